@@ -1,0 +1,1 @@
+"""The built-in calibration corpus, installed as `imatrix.data`."""

@@ -1,0 +1,1 @@
+"""What an importance matrix says: statistics, coverage and comparison."""

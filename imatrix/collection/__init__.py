@@ -1,0 +1,1 @@
+"""Token chunks to sums: the run, its workers and its checkpoints."""

@@ -1,0 +1,33 @@
+"""Every refusal. A message is short, and names the file, the cause and the remedy."""
+
+
+class ImatrixError(Exception):
+    """The base of every error that this package raises on purpose."""
+
+
+class OptionError(ImatrixError):
+    """An option, or a combination of options, cannot work."""
+
+
+class FormatError(ImatrixError):
+    """An imatrix file or a checkpoint is missing, damaged or something else."""
+
+
+class MismatchError(ImatrixError):
+    """Things that must belong to one model or one run do not."""
+
+
+class ModelError(ImatrixError):
+    """A model is missing, damaged or unfit for the job."""
+
+
+class TextError(ImatrixError):
+    """A text is missing, unreadable or too short."""
+
+
+class OutputError(ImatrixError):
+    """An output cannot be written."""
+
+
+class EngineError(ImatrixError):
+    """llama.cpp failed, or the process that ran it died."""

@@ -1,0 +1,1 @@
+"""A model and its sums to a quantized model, and how good that is."""
