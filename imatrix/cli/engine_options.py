@@ -1,0 +1,109 @@
+"""The engine's options, declared once for all commands that run a model."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import typer
+
+# The annotation of each option, by its keyword in the library. None stands for "not given", so
+# that a default lives in the library alone.
+Group = Mapping[str, Any]
+
+
+def with_options(**groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command whole groups of options.
+
+    With `@with_options(engine=ENGINE)`, the command's parameter `engine` is replaced by the group's
+    options, and receives a dict of those that were given.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def gathering(**values: Any) -> None:
+            for name, group in groups.items():
+                taken = {keyword: values.pop(keyword) for keyword in group}
+                values[name] = {key: value for key, value in taken.items() if value is not None}
+            command(**values)
+
+        kind = inspect.Parameter.KEYWORD_ONLY
+        parameters = []
+        for own in inspect.signature(command, eval_str=True).parameters.values():
+            if own.name not in groups:
+                parameters.append(own.replace(kind=kind))
+                continue
+            for keyword, annotation in groups[own.name].items():
+                parameters.append(
+                    inspect.Parameter(keyword, kind, default=None, annotation=annotation)
+                )
+        gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        gathering.__annotations__ = {each.name: each.annotation for each in parameters}
+        return gathering
+
+    return decorate
+
+
+def panel(title: str, *options: tuple[str, Any, str]) -> Group:
+    """A group under one heading of the help, from (spellings, type, help text).
+
+    The spellings may end with a name for the value: "--main-gpu -mg N". The first spelling gives
+    the keyword.
+    """
+    group = {}
+    for usage, kind, text in options:
+        flags = [word for word in usage.split() if word.startswith("-")]
+        value = next((word for word in usage.split() if word not in flags), None)
+        option = typer.Option(
+            *flags, metavar=value, help=text, show_default=False, rich_help_panel=title
+        )
+        keyword = flags[0].split("/")[0].removeprefix("--").replace("-", "_")
+        group[keyword] = Annotated[kind | None, option]
+    return group
+
+
+_GPU = panel(
+    "GPU",
+    ("--n-gpu-layers -ngl N", str, "Layers to offload, or all. Default: auto, as many as fit."),
+    ("--cpu-moe -cmoe", bool, "Keep all experts' weights in the CPU's memory."),
+    ("--n-cpu-moe -ncmoe N", int, "Keep the experts of the first N layers there."),
+    ("--n-cpu-ffn -ncffn N", int, "Keep the dense feed-forward weights of N layers there."),
+    ("--override-tensor -ot PATTERN=BUFFER", list[str], "Where matching tensors go: exps=CPU."),
+    ("--device -dev NAMES", str, "Devices to use, such as CUDA0,CUDA1, or none."),
+    ("--split-mode -sm MODE", str, "How devices share: layer (default), none, row or tensor."),
+    ("--tensor-split -ts SHARES", str, "Each device's share of the model, such as 3,1."),
+    ("--main-gpu -mg N", int, "The one device of split mode none, from 0."),
+    ("--fit-target -fitt MIB", str, "Memory that auto leaves free on each device. Default: 1024."),
+    ("--rpc HOST:PORT", list[str], "llama.cpp RPC servers to use as devices."),
+    ("--op-offload/--no-op-offload", bool, "Let a GPU multiply the CPU's weights (default)."),
+    ("--kv-offload/--no-kv-offload -kvo/-nkvo", bool, "Keep the cache with its layer (default)."),
+    ("--no-host", bool, "Keep no weights in a GPU's pinned host memory."),
+)
+
+_RUNNING = panel(
+    "Engine",
+    ("--flash-attn -fa MODE", str, "Flash attention: auto (default), on or off."),
+    ("--ubatch-size -ub N", int, "Tokens computed at a time. Default: a whole chunk."),
+    ("--batch-size -b N", int, "An upper limit on --ubatch-size."),
+    ("--cache-type-k -ctk TYPE", str, "Type of the cached keys. Default: f16."),
+    ("--cache-type-v -ctv TYPE", str, "Type of the cached values. Default: f16."),
+    ("--override-kv KEY=TYPE:VALUE", list[str], "Replace a value in the model's header."),
+    ("--load-mode -lm MODE", str, "auto (a memory map), none, mmap, mlock, mmap+mlock or dio."),
+    ("--lazy-mode -lzm MODE", str, "Read huge embeddings on demand: auto (default), on or off."),
+    ("--numa MODE", str, "NUMA strategy: distribute, isolate or numactl."),
+    ("--check-tensors", bool, "Refuse a model whose weights hold invalid values."),
+)
+
+_POSITIONS = panel(
+    "Positions (default: as the model says)",
+    ("--rope-scaling MODE", str, "none, linear or yarn."),
+    ("--rope-freq-base X", float, "RoPE's base frequency."),
+    ("--rope-freq-scale X", float, "RoPE's frequency factor: the context grows by 1/X."),
+    ("--yarn-orig-ctx N", int, "YaRN's original context size."),
+    ("--yarn-ext-factor X", float, "YaRN's share of extrapolation."),
+    ("--yarn-attn-factor X", float, "YaRN's factor on attention."),
+    ("--yarn-beta-fast X", float, "YaRN's low correction dimension."),
+    ("--yarn-beta-slow X", float, "YaRN's high correction dimension."),
+)
+
+ENGINE: Group = {**_GPU, **_RUNNING, **_POSITIONS}
