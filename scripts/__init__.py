@@ -1,0 +1,1 @@
+"""Development tools: set-up, the demo, the benchmark, and the models and peer that they need."""

@@ -1,0 +1,87 @@
+import subprocess
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import scripts.peer
+from scripts.models import prepare
+from scripts.text import write_text
+from tests import models
+from tests.peer import Peer
+
+settings.register_profile(
+    "repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps the tests from reading or changing what the user's own runs have cached."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("IMATRIX_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def dense_model(tmp_path_factory):
+    return models.dense(tmp_path_factory.mktemp("model") / "dense.gguf")
+
+
+@pytest.fixture(scope="session")
+def moe_model(tmp_path_factory):
+    return models.moe(tmp_path_factory.mktemp("model") / "moe.gguf")
+
+
+@pytest.fixture(scope="session")
+def mla_model(tmp_path_factory):
+    return models.mla(tmp_path_factory.mktemp("model") / "mla.gguf")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return prepare("smollm2-bf16")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return prepare("gpt2-f16")
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return prepare("minilm-f16")
+
+
+@pytest.fixture(scope="session")
+def t5():
+    return prepare("t5-f16")
+
+
+@pytest.fixture(scope="session")
+def peer():
+    return Peer()
+
+
+@pytest.fixture(scope="session")
+def zoo():
+    return scripts.peer.zoo()
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    """Over 16 chunks of 512 tokens for SmolLM2, and about 100 for the tiny models."""
+    return write_text(tmp_path_factory.mktemp("text") / "text.txt", 48_000)
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the command, capturing its output as text; keywords go to `subprocess.run`."""
+
+    def run(*args, **options):
+        command = [sys.executable, "-m", "imatrix", *map(str, args)]
+        return subprocess.run(command, **{"capture_output": True, "encoding": "utf-8"} | options)
+
+    return run
