@@ -39,8 +39,9 @@ def _library(name: str) -> ctypes.CDLL | None:
 
 def function(name: str, restype: Any, *argtypes: Any) -> Any:
     """A C function of ggml or llama.cpp, whether or not the binding declares it."""
-    # Each library in turn: on Windows one does not answer for those that it links to.
-    for library in map(_library, ("ggml-base", "ggml", "llama", "ggml-cpu")):
+    # llama first: it answers for the libraries that it links to, except on Windows. Opening
+    # those by name would elsewhere load second copies, with tables that nobody has filled.
+    for library in map(_library, ("llama", "ggml", "ggml-base", "ggml-cpu")):
         if library and hasattr(library, name):
             return ctypes.CFUNCTYPE(restype, *argtypes)((name, library))
     raise EngineError(f"this build of llama.cpp lacks {name}; reinstall llama-cpp-python")
