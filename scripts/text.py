@@ -8,7 +8,10 @@ DATA = Path(__file__).resolve().parent.parent / "data"
 
 
 def write_text(path: Path, characters: int) -> Path:
-    """Writes that many characters of documents, in a fixed order that mixes their kinds."""
+    """Writes that many characters of documents, in a fixed order that mixes their kinds.
+
+    Should the corpus run out, it starts over.
+    """
     documents = [
         record["text"]
         for file in sorted(DATA.glob("corpus-*.jsonl"))
@@ -17,7 +20,6 @@ def write_text(path: Path, characters: int) -> Path:
     ]
     random.Random(0).shuffle(documents)
     text = "\n\n".join(documents).replace("\r", "")
-    if len(text) < characters:
-        raise ValueError(f"{DATA} holds {len(text)} characters of text, not {characters}")
+    text *= characters // len(text) + 1
     path.write_text(text[:characters], encoding="utf-8", newline="\n")
     return path

@@ -1,0 +1,60 @@
+"""A command's wall time, and the peak memory of all its processes together."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from threading import Event
+
+import psutil
+
+POLL_SECONDS = 0.2
+GROWTH = 1.02
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    peak_bytes: int | None
+    """Proportional set size, which counts a shared page once. Only Linux reports it."""
+    sampling_seconds: float
+    """The processor time that watching the memory took from the machine."""
+
+
+def measure(command: Sequence[object]) -> Measurement:
+    words = [str(word) for word in command]
+    finished = Event()
+    with tempfile.TemporaryFile() as log, ThreadPoolExecutor(1) as pool:
+        start = time.perf_counter()
+        with subprocess.Popen(words, stdout=log, stderr=log) as process:
+            watcher = pool.submit(_watch, psutil.Process(process.pid), finished)
+            try:
+                status = process.wait()
+            finally:
+                finished.set()
+        seconds = time.perf_counter() - start
+        if status:
+            log.seek(0)
+            last_words = log.read()[-4000:].decode(errors="replace")
+            raise RuntimeError(f"{' '.join(words)} ended with status {status}:\n{last_words}")
+        return Measurement(seconds, *watcher.result())
+
+
+def _watch(root: psutil.Process, finished: Event) -> tuple[int | None, float]:
+    # Proportional size costs a walk over every page, resident size one counter. So the first is
+    # read only when the second has reached a new high for the present set of processes.
+    if sys.platform != "linux":
+        return None, 0.0
+    peak, high, known = 0, 0, []
+    while not finished.wait(POLL_SECONDS):
+        with suppress(psutil.NoSuchProcess):
+            tree = [root, *root.children(recursive=True)]
+            resident = sum(process.memory_info().rss for process in tree)
+            if resident > high * GROWTH or tree != known:
+                peak = max(peak, sum(process.memory_full_info().pss for process in tree))
+                high, known = resident, tree
+    return peak, time.thread_time()
