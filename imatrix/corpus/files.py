@@ -1,0 +1,94 @@
+"""One file -> documents, whatever its format."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from imatrix.corpus import json_values
+from imatrix.corpus.conversations import Conversation
+from imatrix.corpus.parquet import Table
+from imatrix.corpus.records import Document, Fields
+from imatrix.corpus.streams import Cursor, Disk, NoTextError, Pipe, decode, find_encoding, reading
+from imatrix.corpus.tokenizer import pieces
+
+_PACKED = (".gz", ".gzip", ".xz", ".bz2")
+_JSON = (".json", ".jsonl", ".ndjson", ".jsonlines")
+_LOOKS_LIKE_RECORDS = re.compile(r'[\s\[]*\{\s*"')
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """How to read text."""
+
+    #: Whether a special token's spelling in the text becomes that token.
+    parse_special: bool = False
+    #: The field of a record that holds its text or its conversation.
+    field: str | None = None
+    #: The encoding of files that have no byte order mark; UTF-8 if not given.
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        find_encoding(self.encoding)
+
+
+class TextFile:
+    """`label` is for messages, and its suffix tells JSON from plain text."""
+
+    def __init__(self, store: Disk | Pipe, label: str, options: TextOptions) -> None:
+        self.store = store
+        self.label = label
+        self._options = options
+        #: About how much text there is; None for a pipe that has not ended.
+        self.characters: float | None = store.size
+
+    def documents(self) -> Iterator[Document]:
+        return self._open()[0]
+
+    def check(self, characters: int) -> None:
+        """Read about that much text, so that faults show early, and estimate the rest."""
+        documents, share_read = self._open()
+        seen = 0
+        blank = True
+        for piece in itertools.chain.from_iterable(map(_said, documents)):
+            seen += len(piece)
+            blank = blank and not piece.strip()
+            if seen >= characters:
+                share = share_read()
+                self.characters = seen / share if share else None
+                return
+        if blank:
+            raise NoTextError(f"{self.label} has no text in it; give a file that has.")
+        self.characters = seen
+
+    def _open(self) -> tuple[Iterator[Document], Callable[[], float | None]]:
+        cursor = Cursor(self.store)
+        fields = Fields(self._options.field)
+        name = PurePath(self.label.lower())
+        suffix = PurePath(name.stem).suffix if name.suffix in _PACKED else name.suffix
+        with reading(self.label):
+            head = cursor.head()
+        if head.startswith(b"PAR1\x15") or (head and name.suffix == ".parquet"):
+            table = Table(cursor, self.label)
+            return fields.documents(table.records()), table.share_read
+        text = decode(cursor, self.label, self._options.encoding)
+        first = next(text)
+        text = itertools.chain([first], text)
+        # A .txt file is never second-guessed, unless --field says that there are records.
+        open_to_doubt = not suffix or self._options.field is not None
+        if suffix in _JSON or (open_to_doubt and _LOOKS_LIKE_RECORDS.match(first)):
+            return fields.documents(json_values.values(text, self.label)), cursor.share_read
+        return iter([_without_final_newline(text)]), cursor.share_read
+
+
+def _without_final_newline(text: Iterable[str]) -> Iterator[str]:
+    """As llama-imatrix reads a file."""
+    held = ""
+    for piece in filter(None, text):
+        yield held + piece.removesuffix("\n")
+        held = "\n" if piece.endswith("\n") else ""
+
+
+def _said(document: Document) -> Iterable[str]:
+    return [document.plain()] if isinstance(document, Conversation) else pieces(document)

@@ -1,0 +1,74 @@
+"""A model's name -> its file: a local path, or a download from the Hugging Face Hub."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from imatrix.errors import ModelError
+
+# pathlib turns hf:// into hf:/, and on Windows into hf:\.
+_SCHEME = re.compile(r"hf:[/\\]+", re.IGNORECASE)
+_ADDRESS = re.compile(
+    r"(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/pr/\d+|[^/]+))?"
+    r"/(?P<file>.+\.gguf)(@(?P<trailing>.+))?",
+    re.IGNORECASE,
+)
+_PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+
+
+def resolve(model: str | os.PathLike[str], progress: bool = False) -> Path:
+    """The local file of `model`. For hf://OWNER/REPO[@REVISION]/FILE.gguf, fetch all parts."""
+    name = os.fspath(model)
+    scheme = _SCHEME.match(name)
+    if not scheme:
+        return Path(name)
+    address = _ADDRESS.fullmatch(name[scheme.end() :].replace("\\", "/"))
+    if not address or ".." in address["file"].split("/"):
+        raise ModelError(f"{name} names no file; write hf://OWNER/REPO/FILE.gguf.")
+    files = [address["file"]]
+    if part := _PART.fullmatch(address["file"]):
+        files = [
+            f"{part['stem']}-{number:05}-of-{part['count']}{part['suffix']}"
+            for number in range(1, int(part["count"]) + 1)
+        ] or files
+    repo, revision = address["repo"], address["revision"] or address["trailing"]
+    first = _download(repo, files[0], revision, progress)
+    # The cache names a folder after its commit. Asking for that keeps the parts together, even if
+    # the branch moves during a download of hours.
+    commit = first.parents[files[0].count("/")].name
+    for file in files[1:]:
+        _download(repo, file, commit, progress)
+    return first
+
+
+def _download(repo: str, file: str, revision: str | None, progress: bool) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **options | {"disable": None if progress else True})
+
+    try:
+        return Path(hf_hub_download(repo, file, revision=revision, tqdm_class=Bar))
+    except errors.GatedRepoError:
+        problem = f"{repo} is gated; accept its terms on the Hub, and set HF_TOKEN"
+    except errors.RepositoryNotFoundError:
+        problem = f"there is no repository {repo}; check the name, or set HF_TOKEN if it is private"
+    except errors.RevisionNotFoundError:
+        problem = f"{repo} has no revision {revision}; check the branch, tag or commit"
+    except errors.LocalEntryNotFoundError:
+        problem = (
+            "it is not in the cache, and the Hub cannot be reached; "
+            "check the connection, HF_ENDPOINT and HF_HUB_OFFLINE"
+        )
+    except errors.EntryNotFoundError:
+        problem = f"{repo} has no such file; check its list of files on the Hub"
+    except errors.HFValidationError:
+        problem = f"{repo} is not a valid name for a repository; check its spelling"
+    except Exception as error:  # The HTTP client and the Xet client have errors of their own.
+        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        problem = f"the download failed ({cause}); run the command again"
+    raise ModelError(f"Cannot fetch hf://{repo}/{file}: {problem}.")
