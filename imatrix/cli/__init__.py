@@ -1,0 +1,117 @@
+"""The `imatrix` command: its subcommands, and how errors, signals and notes reach the user."""
+
+import importlib
+import importlib.util
+import io
+import logging
+import signal
+import sys
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer.core import TyperCommand
+
+from imatrix.cli.common import Terminated, printable
+from imatrix.errors import ImatrixError
+
+COMMANDS = ("collect", "merge", "convert", "inspect", "compare", "check", "quantize", "evaluate")
+
+
+class _Command(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Group options by `rich_help_panel`, without the tenth of a second that rich costs."""
+        panels: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                default = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                panel = getattr(parameter, "rich_help_panel", None) or default
+                panels.setdefault(panel, []).append(record)
+        for title, records in panels.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Terminated:  # Typer would take it for Ctrl-C.
+            raise typer.Exit(143) from None
+
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"imatrix {version('imatrix')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Importance matrices for quantizing GGUF models.
+
+    Without a command, takes llama-imatrix's command line: imatrix -m MODEL -f TEXT ...
+    """
+
+
+for _name in COMMANDS:
+    if importlib.util.find_spec(f"{__name__}.{_name}"):
+        _module = importlib.import_module(f"{__name__}.{_name}")
+        app.command(_name, cls=_Command)(getattr(_module, _name))
+
+
+class _Notes(logging.Handler):
+    """The library's notes and warnings, a line each, above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A Windows pipe cannot encode every name.
+            stream.reconfigure(errors="backslashreplace")
+    logger = logging.getLogger("imatrix")
+    logger.addHandler(_Notes())
+    logger.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, _terminate)
+    arguments = sys.argv[1:]
+    try:
+        if arguments and arguments[0][:1] == "-" and arguments[0] not in _OWN_OPTIONS:
+            app(importlib.import_module(f"{__name__}.dropin").translate(arguments), "imatrix")
+        else:
+            app(prog_name="imatrix")  # Left to read sys.argv, typer expands wildcards on Windows.
+    except ImatrixError as error:
+        _fail(str(error))
+    except MemoryError:
+        _fail("There is not enough memory; close other programs, or use a larger machine.")
+    except KeyboardInterrupt as interrupt:
+        sys.exit(143 if isinstance(interrupt, Terminated) else 130)
+
+
+_OWN_OPTIONS = ("-h", "--help", "--version")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(1)

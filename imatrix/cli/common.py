@@ -1,0 +1,127 @@
+"""What the commands share: option types, and printing that keeps a file's text as text."""
+
+import enum
+import json
+import math
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+
+
+class OutputFormat(enum.StrEnum):
+    gguf = "gguf"
+    dat = "dat"
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+OutputFormatOption = Annotated[
+    OutputFormat | None,
+    typer.Option("--output-format", help="Default: dat if the output ends in .dat, else gguf."),
+]
+DatChunkSize = Annotated[
+    int | None,
+    typer.Option(
+        "-c",
+        "--ctx-size",
+        min=1,
+        metavar="N",
+        help="Tokens per chunk of a .dat input, which does not record it. "
+        "Default: that of a GGUF input, else 512.",
+    ),
+]
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which stops a command as Ctrl-C does but has its own exit status."""
+
+
+def printable(text: object) -> str:
+    """`text` with control codes, line ends and other invisible characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def say(text: object = "") -> None:
+    """Print one line of a result."""
+    print(printable(text))
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    print(json.dumps(_plain(result), indent=2, allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars.
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def figure(value: float | None, digits: int = 4) -> str:
+    """A number to so many significant digits, or a dash where it is undefined."""
+    if value is None or math.isnan(value):
+        return "-"
+    if 10**digits <= abs(value) < 10 ** (digits + 3):
+        return f"{value:.0f}"
+    return f"{value:.{digits}g}"
+
+
+def byte_size(nbytes: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= size:
+            return f"{nbytes / size:.1f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def terminal_width() -> int | None:
+    """None where output goes to a file or a pipe, which has room for everything."""
+    if sys.stdout.isatty() or "COLUMNS" in os.environ:
+        return shutil.get_terminal_size().columns
+    return None
+
+
+def print_table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    *,
+    left: int = 1,
+    keep: int | None = None,
+) -> list[str]:
+    """Print a table whose first `left` columns are text, and the others figures.
+
+    Columns after the first `keep` are dropped from the right until the table fits the terminal.
+    Returns the headers of those.
+    """
+    from rich.cells import cell_len
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    cells = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(cell_len, column)) + 2 for column in zip(headers, *cells, strict=True)]
+    room = terminal_width() or sum(widths)
+    shown = len(headers)
+    while keep is not None and shown > keep and sum(widths[:shown]) - 2 > room:
+        shown -= 1
+    table = Table(box=None, pad_edge=False)
+    for index, header in enumerate(headers[:shown]):
+        text = index < left
+        table.add_column(
+            Text(header), justify="left" if text else "right", no_wrap=not text, overflow="fold"
+        )
+    for row in cells:
+        table.add_row(*map(Text, row[:shown]))  # A Text is never read as markup.
+    Console(width=room, highlight=False).print(table)
+    return list(headers[shown:])
+
+
+def _cell(value: object) -> str:
+    return figure(value) if value is None or isinstance(value, float) else printable(value)

@@ -1,0 +1,168 @@
+"""The header of any GGUF file, model or imatrix, validated as ggml validates it.
+
+The gguf package's reader takes seconds over a large vocabulary, and believes damaged lengths.
+"""
+
+import math
+import struct
+from collections.abc import Container
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from imatrix.formats.reading import Malformed, Source, cut_off, damaged
+
+MAGIC = b"GGUF"
+ALIGNMENT = 32
+MAX_NAME_BYTES = 63
+MAX_KEYS = 1 << 16
+MAX_TENSORS = 1 << 17
+MAX_STRINGS = 1 << 22  # In all arrays together; a vocabulary and its merges stay under a million.
+MAX_KEPT_STRINGS = 1 << 17
+MAX_STRING_BYTES = 1 << 27
+
+F32 = 0
+UINT32, STRING, ARRAY = 4, 8, 9
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+
+# ggml's type number: (values, bytes) of a block. The gguf package lags behind the engine here.
+BLOCKS = {
+    0: (1, 4), 1: (1, 2), 2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34),
+    9: (32, 36), 10: (256, 84), 11: (256, 110), 12: (256, 144), 13: (256, 176), 14: (256, 210),
+    15: (256, 292), 16: (256, 66), 17: (256, 74), 18: (256, 98), 19: (256, 50), 20: (32, 18),
+    21: (256, 110), 22: (256, 82), 23: (256, 136), 24: (1, 1), 25: (1, 2), 26: (1, 4), 27: (1, 8),
+    28: (1, 8), 29: (256, 56), 30: (1, 2), 34: (256, 54), 35: (256, 66), 39: (32, 17),
+    40: (64, 36), 41: (128, 18), 42: (64, 18), 43: (1, 1),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, int, int, int]
+    """ggml's `ne`: columns first."""
+    type: int
+    path: Path
+    offset: int
+    """From the start of the file."""
+    nbytes: int
+
+    @property
+    def matrices(self) -> int:
+        return self.shape[2] * self.shape[3]
+
+
+@dataclass
+class Keys:
+    values: dict[str, Any] = field(default_factory=dict)
+    """Numbers and strings, and the arrays of strings that were asked for."""
+    types: dict[str, int] = field(default_factory=dict)
+    array_lengths: dict[str, int] = field(default_factory=dict)
+    tensor_count: int = 0
+
+
+def read_keys(source: Source, kept_arrays: Container[str] = ()) -> Keys:
+    """Read from the magic number up to the list of tensors."""
+    source.skip(len(MAGIC), "its header")
+    version = source.number("I", "its header")
+    if version in (2 << 24, 3 << 24):
+        raise Malformed("is a big-endian GGUF file; convert it with gguf-convert-endian")
+    if version not in (2, 3):
+        raise Malformed(f"is damaged, or of GGUF version {version}; only 2 and 3 can be read")
+    keys = Keys(tensor_count=_count(source, MAX_TENSORS, "tensors"))
+    strings_left = MAX_STRINGS
+    for _ in range(_count(source, MAX_KEYS, "keys")):
+        key = source.name(source.number("Q", "its keys"), 0xFFFF, "a key's name")
+        if not key or key in keys.types:
+            raise damaged(f"the key {key[:80]!r} is empty or occurs twice")
+        what = f"the key {key[:80]!r}"
+        kind = keys.types[key] = source.number("I", what)
+        if kind == STRING:
+            keys.values[key] = _string(source, what)
+        elif kind != ARRAY:
+            keys.values[key] = source.number(_scalar(kind, what), what)
+        else:
+            kind = source.number("I", what)
+            length = keys.array_lengths[key] = source.number("Q", what)
+            if kind != STRING:
+                source.skip(length * struct.calcsize("<" + _scalar(kind, what)), what)
+            elif length > (MAX_KEPT_STRINGS if key in kept_arrays else strings_left):
+                raise damaged(f"{what} claims {length} strings, which is past the limit")
+            elif key in kept_arrays:
+                keys.values[key] = [_string(source, what) for _ in range(length)]
+            else:
+                strings_left -= length
+                _skip_strings(source, length, what)
+    return keys
+
+
+def read_tensors(source: Source, keys: Keys, path: Path) -> dict[str, TensorInfo]:
+    """Read the list of tensors that follows the keys, and check that their data is all there."""
+    alignment = keys.values.get("general.alignment", ALIGNMENT)
+    if keys.types.get("general.alignment", UINT32) != UINT32 or alignment.bit_count() != 1:
+        raise damaged("its alignment is not a power of two")
+    listed = [_tensor(source) for _ in range(keys.tensor_count)]
+    start = source.position + -source.position % alignment
+    tensors: dict[str, TensorInfo] = {}
+    expected = 0
+    for name, shape, kind, offset, nbytes in listed:
+        if name in tensors:
+            raise damaged(f"the tensor {name!r} occurs twice")
+        # Tensors that cannot overlap cannot ask for more memory than the file's size.
+        if offset != expected:
+            raise damaged(f"the tensor {name!r} does not start where the one before it ends")
+        if start + offset + nbytes > source.size:
+            raise cut_off(f"the tensor {name!r}")
+        tensors[name] = TensorInfo(name, shape, kind, path, start + offset, nbytes)
+        expected += nbytes + -nbytes % alignment
+    return tensors
+
+
+def _tensor(source: Source) -> tuple[str, tuple[int, int, int, int], int, int, int]:
+    what = "its list of tensors"
+    name = source.name(source.number("Q", what), MAX_NAME_BYTES, "a tensor's name")
+    dimensions = source.number("I", what)
+    if dimensions > 4:
+        raise damaged(f"the tensor {name!r} has {dimensions} dimensions")
+    layout = f"<{dimensions}QIQ"
+    *sizes, kind, offset = struct.unpack(layout, source.take(struct.calcsize(layout), what))
+    columns, rows, third, fourth = (*sizes, 1, 1, 1, 1)[:4]
+    if kind not in BLOCKS:
+        raise Malformed(
+            f"is damaged, or made by a fork of llama.cpp: {name!r} has the unknown type {kind}"
+        )
+    values, nbytes = BLOCKS[kind]
+    if columns % values:
+        raise damaged(f"the rows of {name!r} are not whole blocks of {values} values")
+    return name, (columns, rows, third, fourth), kind, offset, math.prod(sizes) // values * nbytes
+
+
+def _count(source: Source, limit: int, things: str) -> int:
+    count: int = source.number("Q", "its header")
+    if count > limit:
+        raise damaged(f"it claims {count} {things}, where the limit is {limit}")
+    return count
+
+
+def _scalar(kind: int, what: str) -> str:
+    if kind not in _SCALARS:
+        raise damaged(f"{what} has the unknown type {kind}")
+    return _SCALARS[kind]
+
+
+def _string(source: Source, what: str) -> str:
+    length = source.number("Q", what)
+    if length > MAX_STRING_BYTES:
+        raise damaged(f"{what} claims {length} bytes, where the limit is {MAX_STRING_BYTES}")
+    return source.take(length, what).decode(errors="replace")
+
+
+def _skip_strings(source: Source, count: int, what: str) -> None:
+    # Locals, and one check at the end: this loop runs once for each token of a vocabulary.
+    length_at, data, position = struct.Struct("<Q").unpack_from, source.data, source.position
+    try:
+        for _ in range(count):
+            position += 8 + length_at(data, position)[0]
+    except (struct.error, OverflowError):
+        raise cut_off(what) from None
+    source.skip(position - source.position, what)

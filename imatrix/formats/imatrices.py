@@ -1,0 +1,71 @@
+"""Loading and saving an imatrix in either format."""
+
+from os import PathLike
+from pathlib import Path, PureWindowsPath
+
+from imatrix.errors import FormatError, OptionError, OutputError
+from imatrix.formats import dat_file, gguf_file
+from imatrix.formats.header import MAGIC
+from imatrix.formats.reading import Malformed, cut_off, opened
+from imatrix.formats.writing import replacing
+from imatrix.matrix import Imatrix
+
+_WRITERS = {"gguf": gguf_file.write, "dat": dat_file.write}
+MAX_CHUNK_SIZE = 1 << 24
+
+
+def load(path: str | PathLike[str], *, chunk_size: int | None = None) -> Imatrix:
+    """Read a GGUF or .dat imatrix, told apart by its first bytes.
+
+    A .dat file does not record its chunk size: `chunk_size` gives it, and defaults to 512.
+    """
+    if chunk_size is not None and not 0 < chunk_size <= MAX_CHUNK_SIZE:
+        raise OptionError(f"A chunk size must be from 1 to {MAX_CHUNK_SIZE}, not {chunk_size}.")
+    with opened(Path(path), FormatError) as source:
+        start = source.data[: len(MAGIC)]
+        if start == MAGIC:
+            matrix = gguf_file.read(source, Path(path))
+        elif len(start) < len(MAGIC):
+            raise cut_off("its header")
+        elif what := source.impostor():
+            raise Malformed(f"is not an imatrix: it is {what}")
+        else:
+            matrix = dat_file.read(source, chunk_size or dat_file.CHUNK_SIZE)
+    matrix.format = "gguf" if start == MAGIC else "dat"
+    return matrix
+
+
+def format_of(path: str | PathLike[str], output_format: str | None = None) -> str:
+    """The format that an output gets: the one asked for, or else the one that its suffix says."""
+    if output_format is None:
+        return "dat" if Path(path).name.lower().endswith(".dat") else "gguf"
+    if output_format not in _WRITERS:
+        raise OptionError(f"The output format must be gguf or dat, not {output_format!r}.")
+    return output_format
+
+
+def save(matrix: Imatrix, path: str | PathLike[str], output_format: str | None = None) -> None:
+    """Write `matrix` whole or not at all. The same matrix always gives the same bytes."""
+    write = _WRITERS[format_of(path, output_format)]
+    try:
+        _check(matrix)
+        with replacing(path) as temporary:
+            write(matrix, [_bare(name) for name in matrix.datasets], temporary)
+    except (ValueError, TypeError) as problem:
+        raise OutputError(f"{path} cannot hold this imatrix: {problem}.") from problem
+
+
+def _check(matrix: Imatrix) -> None:
+    if not matrix:
+        raise ValueError("it has no entries")
+    for name, entry in matrix.items():
+        if not name or "\0" in name:
+            raise ValueError(f"{name!r} is not a tensor's name")
+        if entry.squares.size == 0 or entry.counts.min() < 0:
+            raise ValueError(f"{name!r} has no values, or a negative count")
+
+
+def _bare(dataset: str) -> str:
+    """A dataset's name without its owner's folders: these files get published."""
+    # Windows' rules know both separators, and the file may come from either kind of system.
+    return PureWindowsPath(dataset).name.encode(errors="replace").decode()

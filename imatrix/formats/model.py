@@ -1,0 +1,167 @@
+"""What a model's header says, read without the engine and without its weights."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from imatrix.errors import ModelError
+from imatrix.formats.header import F32, MAGIC, Keys, TensorInfo, read_keys, read_tensors
+from imatrix.formats.reading import Malformed, opened
+
+__all__ = ["ModelHeader", "TensorInfo", "read_model"]
+
+EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
+OUTPUT = "output.weight"
+
+# Names that llama-quantize leaves alone in every architecture. It spares more in a few of them,
+# where a needless entry does no harm.
+_NEVER_QUANTIZED = re.compile(
+    r"_norm\.weight|ffn_gate_(inp|tid2eid)\.weight|engram_gate\.weight|altup|laurel"
+    r"|per_layer_model_proj|^(position_embd|token_types)\.weight$|ssm_conv1d|conv_dw"
+    r"|shortconv\.conv\.weight|conv2d_spatial\.weight|^a\.(conv1d|gen\.wav\.quant)\."
+    r"|indexer\.[kq]_proj\.weight|attn_rel_b\.weight"
+    r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
+    r"|\.(position_embd|rel_pos|patch_embd|patch_merger)|sam\.(pos_embd|neck\.|net_)"
+    r"|a\.rvq\.codebook|mm\.a\.code_embd"
+)
+_PART = re.compile(r"(.*)-[0-9]{5}-of-[0-9]{5}\.gguf", re.DOTALL)
+_SAMPLED_TENSORS = 32
+_SAMPLED_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class ModelHeader:
+    paths: tuple[Path, ...]
+    metadata: dict[str, Any]
+    """The keys that hold a number or a string."""
+    array_lengths: dict[str, int]
+    tensors: dict[str, TensorInfo]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata["general.architecture"])
+
+    @property
+    def name(self) -> str:
+        return str(self.metadata.get("general.name") or self.paths[0].stem)
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The size of the weights."""
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the header and a sample of the weights, however the model is split."""
+        tensors = [self.tensors[name] for name in sorted(self.tensors)]
+        keys = sorted(item for item in self.metadata.items() if not item[0].startswith("split."))
+        facts = (keys, sorted(self.array_lengths.items()))
+        shapes = [(tensor.name, tensor.shape, tensor.type) for tensor in tensors]
+        step = max(1, len(tensors) // _SAMPLED_TENSORS)
+        return _digest(ascii((facts, shapes)), tensors[::step])
+
+    @cached_property
+    def lineage(self) -> str:
+        """A digest of weights that no conversion rounds, so equal at every precision."""
+        vectors = [
+            tensor
+            for name, tensor in sorted(self.tensors.items())
+            if tensor.type == F32 and tensor.shape[1:] == (1, 1, 1) and "norm" in name
+        ]
+        return _digest("", vectors[:_SAMPLED_TENSORS])
+
+    def identity(self) -> dict[str, str]:
+        """What an imatrix records of its model."""
+        return {
+            # Not the file's name, which changes with the precision and is the user's own affair.
+            "name": str(self.metadata.get("general.name", "")),
+            "architecture": self.architecture,
+            "fingerprint": self.fingerprint,
+            "lineage": self.lineage,
+        }
+
+    @property
+    def head_names(self) -> tuple[str, ...]:
+        """The weight that gives the logits: the output head, or the embeddings if they are tied."""
+        return tuple(name for name in (OUTPUT, EMBEDDINGS[0]) if name in self.tensors)[:1]
+
+    def needing_entries(self) -> list[str]:
+        """The tensors that llama-quantize may quantize, and then wants an entry for."""
+        return [
+            name
+            for name, tensor in self.tensors.items()
+            if name.endswith("weight")
+            and tensor.shape[1:] != (1, 1, 1)
+            and name not in (*EMBEDDINGS, OUTPUT)
+            and not _NEVER_QUANTIZED.search(name)
+        ]
+
+
+def read_model(path: str | PathLike[str]) -> ModelHeader:
+    """Read the header of a GGUF model, or of a split one given its first part."""
+    first = Path(path)
+    keys, tensors = _read_part(first)
+    paths = _part_paths(first, keys)
+    for index, part in enumerate(paths[1:], 1):
+        if not part.exists():
+            raise ModelError(
+                f"{part} is missing: it is part {index + 1} of {len(paths)} of this model; "
+                "put all parts in one folder."
+            )
+        part_keys, part_tensors = _read_part(part)
+        if part_keys.values.get("split.no") != index or tensors.keys() & part_tensors.keys():
+            raise ModelError(f"{part} is not part {index + 1} of {first.name}; fetch it again.")
+        tensors |= part_tensors
+    if not isinstance(keys.values.get("general.architecture"), str) or not tensors:
+        raise ModelError(f"{first} is not a model: it has no architecture or no weights.")
+    if len(paths) > 1 and keys.values.get("split.tensors.count") != len(tensors):
+        raise ModelError(f"The parts of {first} do not belong together; fetch them again.")
+    return ModelHeader(paths, keys.values, keys.array_lengths, tensors)
+
+
+def _read_part(path: Path) -> tuple[Keys, dict[str, TensorInfo]]:
+    with opened(path, ModelError) as source:
+        if source.data[: len(MAGIC)] != MAGIC:
+            what = source.impostor()
+            raise Malformed(f"is {what}" if what else "is not a GGUF model; check the path")
+        keys = read_keys(source)
+        kind = keys.values.get("general.type")
+        if kind in ("imatrix", "adapter"):
+            raise Malformed(f"is an {kind}, not a model; check the order of the arguments")
+        return keys, read_tensors(source, keys, path)
+
+
+def _part_paths(first: Path, keys: Keys) -> tuple[Path, ...]:
+    count, index = keys.values.get("split.count", 1), keys.values.get("split.no", 0)
+    if not (isinstance(count, int) and isinstance(index, int) and count <= 0xFFFF):
+        raise ModelError(f"{first} is damaged: its part numbers make no sense; fetch it again.")
+    if count <= 1:
+        return (first,)
+    match = _PART.fullmatch(first.name)
+    stem = match[1] if match else "NAME"
+    paths = tuple(first.with_name(f"{stem}-{i + 1:05}-of-{count:05}.gguf") for i in range(count))
+    if index != 0:
+        raise ModelError(
+            f"{first} is part {index + 1} of {count}; give the first part, {paths[0].name}."
+        )
+    if first.name != paths[0].name:
+        raise ModelError(
+            f"{first} is the first of {count} parts, and the others are found by its name; "
+            f"call it {paths[0].name}."
+        )
+    return paths
+
+
+def _digest(facts: str, tensors: Iterable[TensorInfo]) -> str:
+    digest = hashlib.sha256(facts.encode())
+    for tensor in tensors:
+        length = min(tensor.nbytes, _SAMPLED_BYTES)
+        with opened(tensor.path, ModelError) as source:
+            middle = tensor.offset + (tensor.nbytes - length) // 2
+            digest.update(source.data[middle : middle + length])
+    return digest.hexdigest()[:32]

@@ -1,0 +1,125 @@
+"""Our own metadata in a GGUF imatrix: a version and a JSON text, which llama.cpp ignores."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from imatrix.formats.reading import Malformed, damaged
+from imatrix.matrix import Imatrix
+
+VERSION = 1
+VERSION_KEY = "imatrix.notes.version"
+JSON_KEY = "imatrix.notes.json"
+MAX_BYTES = 1 << 24
+MAX_DEPTH = 32
+MAX_SHARDS = 1 << 20
+
+
+@dataclass
+class Notes:
+    heads: dict[str, int]
+    """Into how many heads an entry with a single count divides."""
+    guessed: dict[str, list[int]]
+    """The matrices whose count of 1 only makes llama.cpp use a guess."""
+    metadata: dict[str, Any]
+
+    @classmethod
+    def of(cls, matrix: Imatrix) -> "Notes":
+        return cls(
+            {
+                name: entry.matrices
+                for name, entry in matrix.items()
+                if entry.per_head and (entry.counts == entry.counts[0]).all()
+            },
+            {name: entry.guessed for name, entry in matrix.items() if entry.guessed},
+            matrix.metadata,
+        )
+
+    def encode(self) -> str:
+        """The JSON text; a ValueError or TypeError if it could not be read again."""
+        text = json.dumps(vars(self), sort_keys=True, separators=(",", ":"), allow_nan=False)
+        _parse(text)
+        return text
+
+    @classmethod
+    def decode(cls, version: object, text: object) -> "Notes":
+        if _is_count(version) and version > VERSION:  # type: ignore[operator]
+            raise Malformed(
+                f"has metadata of version {version}, and this release reads up to {VERSION}; "
+                "upgrade with `pip install --upgrade imatrix`"
+            )
+        if version != VERSION or not isinstance(text, str):
+            raise damaged(f"{VERSION_KEY} or {JSON_KEY} is missing or invalid")
+        try:
+            notes = _parse(text)
+        except ValueError as problem:
+            raise damaged(f"{JSON_KEY} is invalid ({problem})") from None
+        return cls(notes["heads"], notes["guessed"], notes["metadata"])
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 32
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str)
+
+
+def _list_of(valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(valid, value))
+
+
+def _dict_of(valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, dict) and all(map(valid, value.values()))
+
+
+def _is_shard(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and _is_count(value.get("index"))
+        and _is_count(value.get("count"))
+        and 1 <= value["index"] <= value["count"] <= MAX_SHARDS
+        and _is_text(value.get("run"))
+    )
+
+
+def _is_shallow(value: Any, depth: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return True
+    items = value.values() if isinstance(value, dict) else value
+    return depth > 0 and all(_is_shallow(item, depth - 1) for item in items)
+
+
+_PARTS = {
+    "heads": _dict_of(_is_count),
+    "guessed": _dict_of(_list_of(_is_count)),
+    "metadata": _dict_of(_is_shallow),
+}
+_METADATA = {
+    "model": _dict_of(_is_text),
+    "settings": _dict_of(_is_shallow),
+    "neutral": _list_of(_is_text),
+    "shard": _is_shard,
+    "shards": _list_of(_is_shard),
+    "n_layer_nextn": _is_count,
+}
+
+
+def _parse(text: str) -> dict[str, Any]:
+    if len(text) > MAX_BYTES:
+        raise ValueError(f"it is over {MAX_BYTES} bytes long")
+    try:
+        notes = json.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(notes, dict):
+        raise ValueError("it is not an object")
+    for key, valid in _PARTS.items():
+        if not valid(notes.get(key)):
+            raise ValueError(f"{key!r} is malformed")
+    notes["metadata"] = {key: item for key, item in notes["metadata"].items() if item is not None}
+    for key, valid in _METADATA.items():
+        if key in notes["metadata"] and not valid(notes["metadata"][key]):
+            raise ValueError(f"{key!r} is malformed")
+    return notes

@@ -1,0 +1,70 @@
+"""Outputs that are replaced whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from imatrix.errors import OutputError
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield an empty file beside `path`, which takes its place if the block ends well."""
+    with _temporary(path) as (temporary, target):
+        yield temporary
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        with suppress(OSError):  # There may be no old file, and some file systems have no modes.
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
+        # Makes the rename survive a power cut, where a folder can be opened (not on Windows).
+        with suppress(OSError):
+            folder = os.open(target.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+
+def check_writable(
+    path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()
+) -> None:
+    """Refuse an output that cannot be written or would replace one of `inputs`."""
+    for source in inputs:
+        with suppress(OSError, ValueError):
+            if Path(path).samefile(source):
+                raise OutputError(f"{path} is also an input; choose another output.")
+    with _temporary(path):
+        pass
+
+
+@contextmanager
+def _temporary(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
+    """A new file that is gone after the block, and the file that `path` stands for."""
+    if "\0" in os.fspath(path):
+        raise OutputError(f"{path!r} is not a file name; choose another output.")
+    try:
+        target = Path(os.path.realpath(path))  # A link stays a link.
+        if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
+            raise OutputError(f"{path} is a folder; name a file to write.")
+        if target.exists() and not target.is_file():
+            raise OutputError(f"{path} is a pipe or a device; name a file to write.")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise OutputError(f"{path} is read-only; choose another output.")
+        if not target.parent.is_dir():
+            raise OutputError(f"{path} cannot be written: its folder does not exist; create it.")
+        temporary = target.with_name(f".{target.name[:48]}.{secrets.token_hex(4)}.tmp")
+        try:
+            temporary.touch(exist_ok=False)
+            yield temporary, target
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
+    except OSError as problem:
+        raise OutputError(
+            f"{path} cannot be written: {problem.strerror or problem}; "
+            "make room or choose another output."
+        ) from problem
