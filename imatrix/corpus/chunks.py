@@ -1,5 +1,6 @@
 """Sources -> chunks of tokens."""
 
+import itertools
 import logging
 import os
 from collections import deque
@@ -118,43 +119,18 @@ class Corpus:
         """Chunks of `size` tokens, from each source in turn. Each call starts from the top."""
         self._cutting = tokenizer, Cutter(tokenizer, size, framed).room
         self._given, self._ended = 0, False
-        short: list[tuple[str, int]] = []
-
-        def cut(source: sources.Source) -> Iterator[Tokens]:
-            cutters = [Cutter(tokenizer, size, framed) for _ in source.lanes]
-            used = False
-            for chunk in _in_turns(
-                cutter.add_documents(lane(), self.options.parse_special, source.lenient)
-                for cutter, lane in zip(cutters, source.lanes, strict=True)
-            ):
-                used = True
-                yield chunk
-            # A folder is one source, and so drops one remainder, however many lanes it has.
-            for other in cutters[1:]:
-                for chunk in cutters[0].add_tokens(other.waiting):
-                    used = True
-                    yield chunk
-            if not used:
-                short.append((source.name, len(cutters[0].waiting)))
-                if self._given and not warned:
-                    warn()
-
-        warned = False
-
-        def warn() -> None:
-            nonlocal warned
-            warned = True
-            log.warning("%s, so it is not used; %s.", _shortfall(*short[0], size), _JOIN_THEM)
-
-        for chunk in _in_turns(map(cut, self._sources)):
+        short: list[tuple[int, str]] = []
+        for chunk in _in_turns(self._cut(s, tokenizer, size, framed, short) for s in self._sources):
             self._given += 1
-            if short and not warned:
-                warn()
+            if short and self._given + len(short) >= len(self._sources):  # All have had a turn.
+                log.warning("%s", _shortfall(short, size, len(self._sources)))
+                short.clear()
             yield chunk
         self._ended = True
         if not self._given:
-            remedy = _JOIN_THEM if len(short) > 1 else "give more text, or a smaller --ctx-size"
-            raise TextError(f"{_shortfall(*max(short, key=lambda s: s[1]), size)}; {remedy}.")
+            raise TextError(_shortfall(short, size, len(self._sources)))
+        if short:
+            log.warning("%s", _shortfall(short, size, len(self._sources)))
 
     def estimate_chunks(self) -> int | None:
         """About how many chunks there are in all; None if that cannot be told, or not yet."""
@@ -168,12 +144,38 @@ class Corpus:
             return None
         return max(self._given, sum(int((size or 0) * rate / room) for size in sizes))
 
+    def _cut(
+        self,
+        source: sources.Source,
+        tokenizer: Tokenizer,
+        size: int,
+        framed: bool,
+        short: list[tuple[int, str]],
+    ) -> Iterator[Tokens]:
+        """One source's chunks. If there is none, its tokens and name are added to `short`."""
+        cutters = [Cutter(tokenizer, size, framed) for _ in source.lanes]
+        lanes = _in_turns(
+            cutter.add_documents(lane(), self.options.parse_special, source.lenient)
+            for cutter, lane in zip(cutters, source.lanes, strict=True)
+        )
+        # A folder is one source, and so drops one remainder, however many lanes it has.
+        rests = (chunk for other in cutters[1:] for chunk in cutters[0].add_tokens(other.waiting))
+        chunks = itertools.chain(lanes, rests)
+        if (first := next(chunks, None)) is None:
+            short.append((len(cutters[0].waiting), source.name))
+        else:
+            yield first
+            yield from chunks
 
-_JOIN_THEM = "put short files in one folder, whose files are joined, or lower --ctx-size"
 
-
-def _shortfall(name: str, tokens: int, size: int) -> str:
-    return f"{name} has only {tokens} tokens, too few for one chunk of {size}"
+def _shortfall(short: list[tuple[int, str]], size: int, sources: int) -> str:
+    tokens, name = max(short)
+    others = f", as have {len(short) - 1} more of the sources" if len(short) > 1 else ""
+    remedy = "put short files in a folder, whose files are joined"
+    return (
+        f"{name} has too few tokens ({tokens}) for one chunk of {size}{others}; "
+        f"{remedy if sources > 1 else 'give more text'}, or lower --ctx-size."
+    )
 
 
 def _in_turns(iterators: Iterable[Iterator[Tokens]]) -> Iterator[Tokens]:

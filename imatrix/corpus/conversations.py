@@ -51,7 +51,8 @@ def is_conversation(value: Any) -> bool:
         isinstance(value, list | tuple)
         and len(value) > 0
         and isinstance(value[0], Mapping)
-        and ("role" in value[0] or "from" in value[0])
+        and any(key in value[0] for key in ("role", "from"))
+        and any(key in value[0] for key in ("content", "value", "tool_calls"))
     )
 
 
@@ -116,7 +117,7 @@ def _call(call: Mapping[str, Any], place: str) -> dict[str, Any]:
     function = call.get("function") or call
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise TextError(f'{place} has a tool call without a "name"; add it, or remove the call.')
-    arguments = _parsed(function.get("arguments") or {})
+    arguments = parsed(function.get("arguments") or {})
     return {
         "id": call.get("id"),
         "type": "function",
@@ -143,14 +144,15 @@ def _link_results(messages: list[Message]) -> None:
 
 def _objects(value: Any, what: str, place: str) -> list[Any]:
     """One object or a list of them, possibly serialized."""
-    value = _parsed(value) or []
-    objects = [_parsed(item) for item in value] if isinstance(value, list | tuple) else [value]
+    value = parsed(value) or []
+    objects = [parsed(item) for item in value] if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, Mapping) for item in objects):
         raise TextError(f"{place}: the {what} are not JSON objects; mend or remove them.")
     return objects
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
+    """What a string holds as JSON, if it does. Datasets serialize what has no fixed shape."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

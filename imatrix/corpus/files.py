@@ -14,8 +14,8 @@ from imatrix.corpus.streams import Cursor, Disk, NoTextError, Pipe, decode, find
 from imatrix.corpus.tokenizer import pieces
 
 _PACKED = (".gz", ".gzip", ".xz", ".bz2")
-_JSON = (".json", ".jsonl", ".ndjson", ".jsonlines")
-_LOOKS_LIKE_RECORDS = re.compile(r'[\s\[]*\{\s*"')
+_JSON = (".json", ".jsonl", ".ndjson", ".jsonlines", ".jl")
+_LOOKS_LIKE_RECORDS = re.compile(r'\s*([\[{]\s*)+"')
 
 
 @dataclass(frozen=True)

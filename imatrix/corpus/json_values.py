@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from imatrix.corpus.conversations import is_conversation
 from imatrix.errors import TextError
 
 #: The most characters in one record.
@@ -55,7 +56,7 @@ class _Reader:
         if not _LIST_OF_MESSAGES.match(self._text, self._at):
             return False
         first, _ = self._decode(self._text.index("{", self._at) - self._at)
-        return {"role", "content"} <= first.keys() or {"from", "value"} <= first.keys()
+        return is_conversation([first])
 
     def items(self) -> Iterator[tuple[str, Any]]:
         self._at += 1

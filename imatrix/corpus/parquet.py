@@ -35,12 +35,13 @@ class Table:
             self._rows = file.metadata.num_rows
             columns = [c.name for c in file.schema_arrow if not pa.types.is_temporal(c.type)]
             for batch in file.iter_batches(_ROWS, columns=columns, use_threads=False):
-                for index, record in enumerate(batch.to_pylist()):
+                for index in range(len(batch) if batch.nbytes > RECORD_LIMIT else 0):
+                    if batch.slice(index, 1).nbytes > RECORD_LIMIT:
+                        raise too_large(f"{self._label}, row {self._row + index + 1}")
+                for record in batch.to_pylist():
                     self._row += 1
-                    place = f"{self._label}, row {self._row}"
-                    if batch.nbytes > RECORD_LIMIT and batch.slice(index, 1).nbytes > RECORD_LIMIT:
-                        raise too_large(place)
-                    yield place, {key: _without_nulls(value) for key, value in record.items()}
+                    fields = {key: _without_nulls(value) for key, value in record.items()}
+                    yield f"{self._label}, row {self._row}", fields
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             cause = str(error).partition("\n")[0].partition(". ")[0]
             raise TextError(

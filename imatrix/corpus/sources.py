@@ -53,7 +53,7 @@ def from_names(names: Sequence[str | os.PathLike[str]], options: TextOptions) ->
     sources = []
     seen: set[str] = set()
     budget = max(_CHECKED_CHARACTERS // max(len(names), 1), 1)
-    for name in map(os.fspath, names):
+    for name in (os.fspath(name) for name in names):
         if not name:
             raise TextError("A text file's name is empty; give a file, a folder or -.")
         path = Path(name).expanduser() if name.startswith(("~/", "~\\")) else Path(name)
@@ -159,7 +159,8 @@ def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None
     count = min(max(len(large), 1), _MOST_LANES)
     order = {file: index for index, file in enumerate(files)}
     lanes = [sorted(large[i::count] + small[i::count], key=order.__getitem__) for i in range(count)]
-    return Source(_name(folder), [partial(_joined, lane) for lane in lanes], files, list(fresh))
+    paths = [path for path, file in fresh.items() if file in order]
+    return Source(_name(folder), [partial(_joined, lane) for lane in lanes], files, paths)
 
 
 def _walk(folder: Path, real: str, entered: set[str]) -> Iterator[tuple[Path, str]]:

@@ -1,6 +1,7 @@
 """A model's chat template, run in jinja2's sandbox with the conventions of transformers."""
 
 import copy
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
@@ -17,7 +18,7 @@ from imatrix.corpus.json_values import RECORD_LIMIT
 
 # Templates print today's date. A fixed one gives the same tokens when a run resumes tomorrow.
 _TODAY = datetime(2025, 1, 15, 12)
-_PROBE = "probe{}x"
+_PROBE = re.compile(r"probe\d+x")
 _REMEDY = "leave such conversations out, or save them as plain text"
 
 
@@ -55,11 +56,9 @@ class ChatTemplate:
         text = self._run(source, messages, tools)
         probed, probes = _with_probes(messages)
         if probes:
-            shown = self._run(source, probed, tools).lower()
-            position = 0
-            for probe, what in probes.items():
-                if (position := shown.find(probe, position)) < 0 and probe not in shown:
-                    raise UnfitError(f"the model's chat template drops {what}; {_REMEDY}")
+            shown = set(_PROBE.findall(self._run(source, probed, tools).lower()))
+            if dropped := [what for probe, what in probes.items() if probe not in shown]:
+                raise UnfitError(f"the model's chat template drops {dropped[0]}; {_REMEDY}")
         return text
 
     def _run(self, source: str, messages: list[Message], tools: list[Any]) -> str:
@@ -94,7 +93,7 @@ def _with_probes(messages: list[Message]) -> tuple[list[Message], dict[str, str]
     probes: dict[str, str] = {}
 
     def probe(what: str) -> str:
-        word = _PROBE.format(len(probes))
+        word = f"probe{len(probes)}x"
         probes[word] = what
         return word
 

@@ -68,6 +68,8 @@ def stream(
     """The tokens of the joined `pieces`, which are read only a little ahead of what is taken."""
     sizes = sizes or Sizes()
     text = _Text(pieces, sizes)
+    if not text.has(1):
+        return
     step = sizes.first
     end = text.window_end(step)
     tokens, given = tokenize(text.held[:end]), 0

@@ -49,7 +49,8 @@ def _download(repo: str, file: str, revision: str | None, progress: bool) -> Pat
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
-            super().__init__(*args, **options | {"disable": None if progress else True})
+            options["disable"] = None if progress else True
+            super().__init__(*args, **options)
 
     try:
         return Path(hf_hub_download(repo, file, revision=revision, tqdm_class=Bar))
