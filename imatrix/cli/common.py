@@ -6,10 +6,15 @@ import math
 import os
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+if TYPE_CHECKING:
+    from imatrix.matrix import Imatrix
 
 
 class OutputFormat(enum.StrEnum):
@@ -17,6 +22,7 @@ class OutputFormat(enum.StrEnum):
     dat = "dat"
 
 
+ImatrixFile = Annotated[Path, typer.Argument(metavar="FILE", help="A GGUF or .dat imatrix.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 OutputFormatOption = Annotated[
     OutputFormat | None,
@@ -44,9 +50,27 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def say(text: object = "") -> None:
-    """Print one line of a result."""
-    print(printable(text))
+def say(text: object = "", *, indent: int | None = None) -> None:
+    """Print one line of a result. With `indent`, it wraps at the terminal's edge."""
+    line, width = printable(text), terminal_width()
+    if indent is not None and width and width > 2 * indent:
+        line = textwrap.fill(line, width, subsequent_indent=" " * indent, break_on_hyphens=False)
+    print(line)
+
+
+def counted(count: int, one: str, many: str | None = None) -> str:
+    return f"{count} {one if count == 1 else many or one + 's'}"
+
+
+def report_saved(
+    matrix: "Imatrix", output: Path, output_format: str, as_json: bool, **more: object
+) -> None:
+    if as_json:
+        counts = {"entries": len(matrix), "chunks": matrix.chunk_count}
+        print_json({"output": output, "format": output_format, **counts, **more})
+    else:
+        entries = counted(len(matrix), "entry", "entries")
+        say(f"Wrote {output}: {entries} from {counted(matrix.chunk_count, 'chunk')}.")
 
 
 def print_json(result: Mapping[str, Any]) -> None:

@@ -1,0 +1,50 @@
+"""All that can be said of an imatrix without its model."""
+
+from dataclasses import asdict
+from os import PathLike
+from typing import Any
+
+from imatrix.analysis import suspects
+from imatrix.analysis.coverage import coverage
+from imatrix.analysis.statistics import layer_labels, statistics
+from imatrix.formats.imatrices import load
+from imatrix.formats.shards import missing_shards
+from imatrix.matrix import Entry, Imatrix
+
+
+def inspect(source: Imatrix | str | PathLike[str]) -> dict[str, Any]:
+    """The report that `imatrix inspect --json` prints, with NaN for an undefined figure."""
+    matrix = source if isinstance(source, Imatrix) else load(source)
+    figures, labels, neutral = statistics(matrix), layer_labels(matrix), matrix.neutral
+    experts = coverage(matrix)
+    return {
+        "format": matrix.format,
+        "chunk_count": matrix.chunk_count,
+        "chunk_size": matrix.chunk_size,
+        "datasets": list(matrix.datasets),
+        "model": matrix.metadata.get("model"),
+        "settings": matrix.metadata.get("settings"),
+        "shard": matrix.metadata.get("shard"),
+        "missing_shards": missing_shards(matrix.metadata),
+        "coverage": experts and asdict(experts) | {"summary": experts.summary()},
+        "entries": [
+            {"name": name, "layer": labels.get(name), "neutral": name in neutral}
+            | _describe(matrix[name])
+            | tensor
+            for name, tensor in figures.tensors.items()
+        ],
+        "layers": [{"layer": label} | layer for label, layer in figures.layers.items()],
+        "problems": [asdict(problem) for problem in suspects.find(matrix)],
+    }
+
+
+def _describe(entry: Entry) -> dict[str, Any]:
+    return {
+        "columns": entry.columns,
+        "matrices": entry.matrices,
+        "per_head": entry.per_head,
+        "min_count": int(entry.counts.min()),
+        "max_count": int(entry.counts.max()),
+        "guessed": entry.guessed,
+        "has_sums": entry.sums is not None,
+    }

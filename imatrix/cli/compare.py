@@ -1,0 +1,57 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from imatrix.cli.common import Json, counted, figure, print_json, print_table, say
+
+_NAMED = 5
+
+
+def compare(
+    first: Annotated[Path, typer.Argument(metavar="FILE", help="A GGUF or .dat imatrix.")],
+    second: Annotated[
+        Path, typer.Argument(metavar="REFERENCE", help="Distances are relative to this one.")
+    ],
+    top: Annotated[
+        int,
+        typer.Option("--top", min=0, metavar="N", help="List the N most different; 0 lists all."),
+    ] = 15,
+    as_json: Json = False,
+) -> None:
+    """Show how far two imatrices differ, and where.
+
+    An entry's distance is the L1 distance of the importances over the L1 norm of the reference's.
+    """
+    from imatrix.analysis import comparison
+
+    result = comparison.compare(first, second)
+    if as_json:
+        print_json(asdict(result))
+        return
+    say(
+        f"{counted(len(result.entries), 'entry', 'entries')} in both. Distance: "
+        f"median {figure(result.median_distance)}, largest {figure(result.max_distance)}."
+    )
+    for path, names in ((first, result.only_in_first), (second, result.only_in_second)):
+        if names:
+            more = f" and {len(names) - _NAMED} more" if names[_NAMED:] else ""
+            say(f"Only in {path}: {', '.join(names[:_NAMED])}{more}.")
+    odd = [entry for entry in result.entries if entry.note]
+    for entry in odd[: top or None]:
+        say(f"{entry.name} cannot be compared: {entry.note}.")
+    if top and odd[top:]:
+        say(f"Nor can {len(odd) - top} more.")
+    different = [entry for entry in result.entries if entry.distance and not entry.note]
+    if different:
+        say()
+        print_table(
+            ["Tensor", "Distance", "Worst expert/head", "Worst column"],
+            [
+                (e.name, e.distance, e.worst_matrix, e.worst_column)
+                for e in different[: top or None]
+            ],
+        )
+        if top and different[top:]:
+            say(f"{len(different) - top} more differ less; --top 0 lists all.")

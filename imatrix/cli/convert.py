@@ -1,0 +1,37 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from imatrix.cli.common import DatChunkSize, ImatrixFile, Json, OutputFormatOption, report_saved
+
+
+def convert(
+    file: ImatrixFile,
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="OUT", help="The file to write.")
+    ],
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "-m",
+            "--model",
+            metavar="MODEL",
+            help="Split .dat entries into this model's experts and heads. Only its header is read.",
+        ),
+    ] = None,
+    chunk_size: DatChunkSize = None,
+    output_format: OutputFormatOption = None,
+    as_json: Json = False,
+) -> None:
+    """Convert an imatrix between GGUF and the legacy .dat format."""
+    from imatrix.formats import converting, hub
+    from imatrix.formats.imatrices import format_of
+
+    written_as = format_of(output, output_format)
+    path = None if model is None else hub.resolve(model, progress=True)
+    matrix = converting.convert(
+        file, output, model=path, output_format=written_as, chunk_size=chunk_size
+    )
+    lost = converting.dat_losses(matrix) if written_as == "dat" else []
+    report_saved(matrix, output, written_as, as_json, lost=lost)

@@ -1,0 +1,196 @@
+import fnmatch
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from imatrix.cli.common import ImatrixFile, Json, counted, print_json, print_table, say
+
+Row = dict[str, Any]
+
+# In the order in which a narrow terminal keeps them.
+_FIGURES = {
+    "energy": "Energy",
+    "entropy": "Entropy%",
+    "gain": "Gain",
+    "pearson": "Pearson",
+    "mean": "Mean",
+    "std": "StdDev",
+    "skewness": "Skew",
+    "kurtosis": "Kurtosis",
+    "cosine": "Cosine",
+    "l2_distance": "L2",
+    "covariance": "Covariance",
+}
+_PROBLEMS_OF_A_KIND = 8
+_SORTS = ("layer", "name", "count", *_FIGURES)
+
+
+def inspect(
+    file: ImatrixFile,
+    pattern: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--filter",
+            metavar="TEXT",
+            help="Only tensors whose names contain TEXT, in which * and ? are wildcards; "
+            "repeatable.",
+        ),
+    ] = None,
+    sort: Annotated[
+        str,
+        typer.Option(
+            "--sort",
+            metavar="KEY",
+            help="layer, name, count (fewest rows first), or a figure (largest first): "
+            f"{', '.join(_FIGURES)}.",
+        ),
+    ] = "layer",
+    reverse: Annotated[bool, typer.Option("--reverse", help="Sort the other way.")] = False,
+    top: Annotated[
+        int | None, typer.Option("--top", min=1, metavar="N", help="Only the first N tensors.")
+    ] = None,
+    html: Annotated[
+        Path | None,
+        typer.Option(
+            "--html", metavar="PAGE", help="Write charts to a page, in place of the tables."
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show an imatrix's origin, statistics and anything suspect."""
+    from imatrix.analysis import inspection
+    from imatrix.formats.imatrices import load
+    from imatrix.formats.writing import check_writable, replacing
+
+    if sort not in _SORTS:
+        raise typer.BadParameter(f"choose from {', '.join(_SORTS)}", param_hint="--sort")
+    if html:
+        check_writable(html, [file])
+    matrix = load(file)
+    report = inspection.inspect(matrix)
+    if html:
+        from imatrix.analysis.page import imatrix_page
+
+        with replacing(html) as temporary:
+            temporary.write_text(imatrix_page(matrix, file.name), encoding="utf-8")
+    entries = [entry for entry in report["entries"] if _matches(entry["name"], pattern)]
+    report["entries"] = _sorted(entries, sort, reverse)[:top]
+    report["problems"] = [p for p in report["problems"] if _matches(p["tensor"], pattern)]
+    if as_json:
+        print_json(report | {"html": html})
+        return
+    _print_origin(file, report, len(matrix))
+    if not html:
+        _print_tensors(report["entries"], sort)
+        if report["layers"] and not (pattern or top):
+            _print_layers(report["layers"])
+    _print_problems(report["problems"], everything=bool(pattern))
+    if html:
+        say(f"Wrote {html}.")
+
+
+def _matches(name: str | None, patterns: list[str] | None) -> bool:
+    if name is None or not patterns:
+        return True
+    return any(text in name or fnmatch.fnmatchcase(name, f"*{text}*") for text in patterns)
+
+
+def _sorted(entries: list[Row], sort: str, reverse: bool) -> list[Row]:
+    if sort == "layer":
+        return entries[::-1] if reverse else entries
+    if sort in ("name", "count"):
+        key = "name" if sort == "name" else "min_count"
+        return sorted(entries, key=lambda entry: entry[key], reverse=reverse)
+    sign = 1 if reverse else -1
+    return sorted(entries, key=lambda e: math.inf if math.isnan(e[sort]) else sign * e[sort])
+
+
+def _print_origin(file: Path, report: Row, entries: int) -> None:
+    model, shard = report["model"] or {}, report["shard"]
+    chunks = f"{report['chunk_count']} of {report['chunk_size']} tokens"
+    if report["format"] == "dat":
+        chunks += " (an assumed size: .dat does not record it)"
+    facts = {
+        "File": f"{file} ({report['format']}, {counted(entries, 'entry', 'entries')})",
+        "Model": ", ".join(filter(None, map(model.get, ("name", "architecture")))),
+        "Datasets": ", ".join(report["datasets"]),
+        "Chunks": chunks,
+        "Settings": ", ".join(f"{k}={v}" for k, v in (report["settings"] or {}).items()),
+        "Shards": f"{shard['index']}/{shard['count']} of a run"
+        if shard
+        else "; ".join(report["missing_shards"]),
+        "Experts": report["coverage"]
+        and "{summary}; the least used saw {fewest_rows} rows".format(**report["coverage"]),
+    }
+    for label, text in facts.items():
+        if text:
+            say(f"{label + ':':<10}{text}", indent=10)
+
+
+def _print_tensors(entries: list[Row], sort: str) -> None:
+    say()
+    if not entries:
+        say("No tensor's name matches the filter.")
+        return
+    keys = sorted(_FIGURES, key=lambda key: key != sort)
+    hidden = print_table(
+        ["Tensor", "Shape", "Rows", *(_FIGURES[key] for key in keys)],
+        [
+            [entry["name"].removesuffix(".weight"), _shape(entry), _rows(entry)]
+            + [entry[key] for key in keys]
+            for entry in entries
+        ],
+        keep=4,
+    )
+    if hidden:
+        say(
+            f"No room for {', '.join(hidden)}: widen the terminal, --sort by one, or use --json.",
+            indent=2,
+        )
+
+
+def _shape(entry: Row) -> str:
+    columns, matrices = entry["columns"], entry["matrices"]
+    return (
+        f"{matrices}{'h' if entry['per_head'] else 'e'} x {columns}"
+        if matrices > 1
+        else f"{columns}"
+    )
+
+
+def _rows(entry: Row) -> str:
+    least, most = entry["min_count"], entry["max_count"]
+    if entry["neutral"]:
+        return "neutral"
+    if entry["guessed"]:
+        return f"guess-{most}" if most else "guess"
+    return f"{least}-{most}" if least < most else f"{most}"
+
+
+def _print_layers(layers: list[Row]) -> None:
+    keys = [key for key in _FIGURES if key in layers[0]]
+    say()
+    print_table(
+        ["Layer", *(_FIGURES[key] for key in keys)],
+        [[layer["layer"], *(layer[key] for key in keys)] for layer in layers],
+        keep=2,
+    )
+
+
+def _print_problems(problems: list[Row], everything: bool) -> None:
+    say()
+    if not problems:
+        say("Nothing suspect.")
+    kinds: Counter[str] = Counter()
+    order = ("error", "warning", "note")
+    for problem in sorted(problems, key=lambda problem: order.index(problem["severity"])):
+        kinds[problem["kind"]] += 1
+        if everything or kinds[problem["kind"]] <= _PROBLEMS_OF_A_KIND:
+            parts = problem["severity"], problem["tensor"], problem["message"]
+            say(": ".join(filter(None, parts)), indent=2)
+    for kind, count in kinds.items():
+        if count > _PROBLEMS_OF_A_KIND and not everything:
+            say(f"{count - _PROBLEMS_OF_A_KIND} more of the kind {kind}; --filter '*' lists all.")

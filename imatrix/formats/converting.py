@@ -1,0 +1,85 @@
+"""From one file format to the other, with the importances unchanged."""
+
+import logging
+from os import PathLike
+
+from imatrix.errors import MismatchError
+from imatrix.formats.imatrices import format_of, load
+from imatrix.formats.model import ModelHeader, read_model
+from imatrix.formats.writing import check_writable
+from imatrix.matrix import Imatrix, holds_experts, in_model_order
+
+log = logging.getLogger(__name__)
+
+
+def convert(
+    source: Imatrix | str | PathLike[str],
+    output: str | PathLike[str],
+    *,
+    model: str | PathLike[str] | None = None,
+    output_format: str | None = None,
+    chunk_size: int | None = None,
+) -> Imatrix:
+    """Write `source` to `output`, and return it. `model` tells the shapes that .dat lacks."""
+    written_as = format_of(output, output_format)
+    header = None if model is None else read_model(model)
+    check_writable(output, header.paths if header else ())
+    matrix = source.copy() if isinstance(source, Imatrix) else load(source, chunk_size=chunk_size)
+    if header:
+        divide(matrix, header)
+    matrix.save(output, written_as)
+    if written_as == "dat":
+        note_dat_losses(matrix)
+    elif any(entry.matrices == 1 and holds_experts(name) for name, entry in matrix.items()):
+        log.info(
+            "Each tensor's experts stay end to end in one row, which quantizes the same; "
+            "give the model with -m to tell them apart."
+        )
+    return matrix
+
+
+def divide(matrix: Imatrix, model: ModelHeader) -> None:
+    """Split, in place, the entries that hold several experts or heads end to end."""
+    names = in_model_order(matrix.keys() & model.tensors.keys())
+    if not names:
+        raise MismatchError(
+            f"{model.paths[0]} has none of this imatrix's tensors; give the model that it is for."
+        )
+    for name in names:
+        entry, tensor = matrix[name], model.tensors[name]
+        expected = tensor.shape[0] * tensor.matrices
+        if entry.squares.size != expected:
+            raise MismatchError(
+                f"{name} has {entry.squares.size} values in the imatrix, and {model.paths[0]} "
+                f"needs {expected}; give the model that this imatrix is for."
+            )
+        if entry.matrices == 1 < tensor.matrices:
+            matrix.entries[name] = entry.split(tensor.matrices, per_head=not holds_experts(name))
+    if strangers := in_model_order(matrix.keys() - model.tensors.keys()):
+        log.warning(
+            "%d entries, such as %s, have no tensor in %s, and stay as they are.",
+            len(strangers),
+            strangers[0],
+            model.paths[0],
+        )
+
+
+def dat_losses(matrix: Imatrix) -> list[str]:
+    """What `matrix` has and a .dat file cannot hold."""
+    entries = matrix.values()
+    size = matrix.chunk_size or 1
+    losses = {
+        "the count of each expert": any(entry.has_experts for entry in entries),
+        "the division into heads": any(entry.per_head for entry in entries),
+        "the exact counts": any(entry.counts.max() % size for entry in entries),
+        "the sums of x": any(entry.sums is not None for entry in entries),
+        "which values are guesses": any(entry.guessed for entry in entries),
+        "the chunk size": matrix.format != "dat",
+        "the record of the model and the run": bool(matrix.metadata.keys() - {"neutral"}),
+    }
+    return [what for what, lost in losses.items() if lost]
+
+
+def note_dat_losses(matrix: Imatrix) -> None:
+    if losses := dat_losses(matrix):
+        log.info("A .dat file keeps the importances, and loses: %s.", "; ".join(losses))

@@ -1,0 +1,255 @@
+"""Adding up imatrices of one model, with only the total and one input in memory."""
+
+import copy
+import logging
+import math
+from collections.abc import Iterable, Sequence, Sized
+from os import PathLike, fspath
+from typing import Any
+
+import numpy as np
+
+from imatrix.errors import FormatError, MismatchError, OptionError
+from imatrix.formats.imatrices import load
+from imatrix.formats.model import EMBEDDINGS, OUTPUT
+from imatrix.formats.shards import Ledger
+from imatrix.matrix import Entry, Floats, Imatrix, Place, in_model_order
+from imatrix.progress import Progress
+
+log = logging.getLogger(__name__)
+
+Item = Imatrix | str | PathLike[str]
+
+# Collected only on request, so any file of a model may or may not have them.
+_OPTIONAL = {OUTPUT, *EMBEDDINGS, "nextn.post_projection.weight"}
+
+
+def merge(
+    items: Iterable[Item],
+    *,
+    weights: Sequence[float] | None = None,
+    union: bool = False,
+    chunk_size: int | None = None,
+    progress: bool = False,
+) -> Imatrix:
+    """Add imatrices, given as objects or paths. The inputs stay as they are.
+
+    `weights` gives each input's share of the result, whatever its number of tokens. `union` allows
+    inputs with different sets of entries, or from different fine-tunes of a model. `chunk_size` is
+    that of the .dat inputs; by default, that of the first other input, or else 512.
+    """
+    if isinstance(items, Item):
+        raise OptionError("merge takes a list of imatrices or paths, not a single one.")
+    count = len(items) if isinstance(items, Sized) else None
+    shares = None if weights is None else _checked(weights, count)
+    total = _Total(union, chunk_size)
+    with Progress(progress, "Merging", count, unit="file") as bar:
+        for index, item in enumerate(items):
+            if shares is not None and index >= len(shares):
+                raise _wrong_number(len(shares), "more")
+            total.add(item, None if shares is None else shares[index])
+            bar.advance(1)
+    if not total.labels:
+        raise OptionError("There is nothing to merge; give at least one imatrix.")
+    if shares is not None and len(total.labels) < len(shares):
+        raise _wrong_number(len(shares), len(total.labels))
+    return total.finish()
+
+
+def _checked(weights: Sequence[float], count: int | None) -> list[float]:
+    if count not in (None, len(weights)):
+        raise _wrong_number(len(weights), count)
+    for weight in weights:
+        if not 0 < weight < math.inf:
+            raise OptionError(f"A weight must be a number above 0, not {weight}.")
+    largest = max(weights, default=1)
+    return [max(weight / largest, 1e-100) for weight in weights]
+
+
+def _wrong_number(weights: int, inputs: object) -> OptionError:
+    return OptionError(f"Got {weights} weight(s) for {inputs} inputs; give one for each, in order.")
+
+
+class _Total:
+    def __init__(self, union: bool, dat_chunk_size: int | None) -> None:
+        self.labels: list[str] = []
+        self._matrix = Imatrix()
+        self._union = union
+        self._dat_chunk_size = dat_chunk_size
+        self._only_dat = True
+        self._neutral: set[str] = set()
+        self._shares: dict[str, Floats] = {}
+        self._signatures: dict[int, str] = {}
+        self._ledger = Ledger()
+
+    def add(self, item: Item, weight: float | None) -> None:
+        if isinstance(item, Imatrix):
+            matrix, label = item, f"input {len(self.labels) + 1}"
+        else:
+            size = self._dat_chunk_size or self._matrix.chunk_size or None
+            matrix, label = load(item, chunk_size=size), fspath(item)
+        signature = _signature(matrix, label)
+        if self._matrix and matrix:
+            self._check_same_model(matrix, label)
+        self._ledger.enter(matrix.metadata, label)
+        if signature in self._signatures:
+            log.warning(
+                "%s holds the same data as %s, so it counts twice.",
+                label,
+                self._signatures[signature],
+            )
+        self._signatures.setdefault(signature, label)
+        self._reconcile_chunk_size(matrix, label)
+        self._reconcile_metadata(matrix)
+        self._matrix.add(matrix if weight is None else self._weighted(matrix, weight))
+        self.labels.append(label)
+
+    def finish(self) -> Imatrix:
+        total = self._matrix
+        for gap in self._ledger.gaps():
+            log.warning("The result is incomplete: %s. It can be merged with the rest later.", gap)
+        total.metadata |= {"shards": self._ledger.shards(), "neutral": sorted(self._neutral)}
+        total.metadata["neutral"] = sorted(total.neutral)
+        total.metadata = {key: value for key, value in total.metadata.items() if value != []}
+        return total
+
+    def _check_same_model(self, matrix: Imatrix, label: str) -> None:
+        total, earlier = self._matrix, self.labels[0] + (" and others" if self.labels[1:] else "")
+
+        def refuse(difference: str, remedy: str = "merge files of one model") -> MismatchError:
+            return MismatchError(f"{label} does not match {earlier}: {difference}; {remedy}.")
+
+        ours, theirs = total.metadata.get("model", {}), matrix.metadata.get("model", {})
+
+        def differs(key: str) -> bool:
+            return bool(ours.get(key) and theirs.get(key) and ours[key] != theirs[key])
+
+        if differs("architecture"):
+            raise refuse(
+                f"its model's architecture is {theirs['architecture']}, not {ours['architecture']}"
+            )
+        for name in in_model_order(total.keys() & matrix.keys()):
+            if not total[name].fits(matrix[name]):
+                shapes = f"{matrix[name].describe_shape()}, not {total[name].describe_shape()}"
+                raise refuse(f"its {name} has {shapes}")
+        force = "if they do belong together, use --union"
+        # The fingerprint is left aside: it changes with the model's precision.
+        if differs("name") or differs("lineage"):
+            model = (
+                f"its model is {theirs['name']!r}, not {ours['name']!r}"
+                if differs("name")
+                else "its model has other weights"
+            )
+            if not self._union:
+                raise refuse(model, force)
+            log.warning("%s may not belong with %s: %s.", label, earlier, model)
+        if not self._union:
+            extra = _unexplained(matrix, matrix.neutral, total)
+            lacking = _unexplained(total, self._neutral, matrix)
+            for name in in_model_order(extra | lacking)[:1]:
+                raise refuse(f"it {'alone has' if name in extra else 'lacks'} {name}", force)
+
+    def _reconcile_chunk_size(self, matrix: Imatrix, label: str) -> None:
+        total = self._matrix
+        if matrix.format == "dat" or not matrix.chunk_size:
+            return
+        if self._only_dat and total.chunk_size and self._dat_chunk_size is None:
+            # The .dat files so far were read with an assumed size; now there is a known one.
+            for entry in total.values():
+                _recount(entry, matrix.chunk_size / total.chunk_size)
+            total.chunk_size = matrix.chunk_size
+        self._only_dat = False
+        if total.chunk_size not in (0, matrix.chunk_size):
+            log.warning(
+                "%s has chunks of %d tokens; the result's number of chunks counts them as of %d.",
+                label,
+                matrix.chunk_size,
+                total.chunk_size,
+            )
+
+    def _reconcile_metadata(self, matrix: Imatrix) -> None:
+        """Keep what any input says of the model, and the settings that none contradicts."""
+        self._neutral |= matrix.neutral
+        ours, theirs = self._matrix.metadata, copy.deepcopy(matrix.metadata)
+        for key in theirs.keys() - {"run", "shard", "shards", "neutral"}:
+            if key == "settings" and key in ours:
+                ours[key] = _agreed(ours[key], theirs[key])
+            else:
+                ours.setdefault(key, theirs[key])
+
+    def _weighted(self, matrix: Imatrix, weight: float) -> Imatrix:
+        """Add `matrix`'s entries by weight, and return the rest of it for the plain addition.
+
+        Both sides are rescaled so that their sums, over the plain sum of the counts, give the
+        weighted mean. The total so stays a valid imatrix at each step.
+        """
+        total = self._matrix
+        for name, entry in matrix.items():
+            if name not in total:
+                total.entries[name], self._shares[name] = entry.copy(), np.array([weight])
+                continue
+            ours = total.entries[name] = total[name].shaped_like(entry)
+            theirs = entry.shaped_like(ours).copy()
+            our_share = self._shares[name] * (ours.counts > 0)
+            their_share = weight * (theirs.counts > 0)
+            shares = self._shares[name] = our_share + their_share
+            rows_per_share = (ours.counts + theirs.counts) / np.where(shares > 0, shares, 1)
+            for side, share in ((ours, our_share), (theirs, their_share)):
+                _scale(side, share * rows_per_share / np.maximum(side.counts, 1))
+            ours.add(theirs)
+        return Imatrix(
+            chunk_count=matrix.chunk_count, chunk_size=matrix.chunk_size, datasets=matrix.datasets
+        )
+
+
+def _scale(entry: Entry, factors: Floats) -> None:
+    entry.squares *= factors[:, None]
+    if entry.sums is not None:
+        entry.sums *= factors[:, None]
+
+
+def _recount(entry: Entry, factor: float) -> None:
+    counts = np.rint(entry.counts * factor).astype(np.int64)
+    _scale(entry, counts / np.maximum(entry.counts, 1))
+    entry.counts = counts
+
+
+def _agreed(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in ours.items() if key in theirs and theirs[key] == value}
+
+
+def _signature(matrix: Imatrix, label: str) -> int:
+    """A hash that tells equal data. One pass over the values also finds any that is not finite."""
+    totals = []
+    for name, entry in matrix.items():
+        with np.errstate(all="ignore"):
+            squares = float(entry.squares.sum())
+            others = sum(float(x.sum()) for x in (entry.sums, entry.guess) if x is not None)
+        if not math.isfinite(squares + others):
+            raise FormatError(
+                f"{label} has NaN or infinite values in {name}, which would spoil the result; "
+                "leave it out, or mend it with `imatrix check --fix`."
+            )
+        totals.append((name, squares, entry.counts.tobytes()))
+    return hash(frozenset(totals))
+
+
+def _unexplained(matrix: Imatrix, neutral: set[str], other: Imatrix) -> set[str]:
+    """The entries that `other` would have too, were it of the same model."""
+    # llama-imatrix files some entries under the name of a view, such as "NAME (reshaped)".
+    names = {name for name in matrix.keys() - other.keys() if " (" not in name}
+    names -= neutral | _OPTIONAL
+    if "model" not in matrix.metadata or "model" in other.metadata:
+        return names
+    if matrix.keys().isdisjoint(other):
+        return names
+    # `matrix` is ours. llama-imatrix omits whatever lies outside blk.N, and whole kinds of weights
+    # whose matmuls have few rows.
+    places = [Place.of(name) for name in other]
+    layers, kinds = {place.layer for place in places}, {place.kind for place in places}
+    return {
+        name
+        for name in names
+        if name.startswith("blk.")
+        and (Place.of(name).layer not in layers or Place.of(name).kind in kinds)
+    }

@@ -1,0 +1,67 @@
+"""Which shards of which runs have gone into a merge."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Any
+
+from imatrix.errors import MismatchError
+
+_LISTED = 8
+
+
+class Ledger:
+    def __init__(self) -> None:
+        # run -> number of shards -> index -> the input that held it
+        self._runs: dict[str, dict[int, dict[int, str]]] = {}
+
+    def enter(self, metadata: Mapping[str, Any], label: str) -> None:
+        """Note the shard that an input is, or the shards that it was merged from."""
+        for shard in filter(None, [metadata.get("shard"), *metadata.get("shards", ())]):
+            index, count = shard["index"], shard["count"]
+            divisions = self._runs.setdefault(shard["run"], {})
+            for other_count, holders in divisions.items():
+                # Shard i of n has the chunks that are i - 1 modulo n.
+                step = math.gcd(count, other_count)
+                for other in range((index - 1) % step + 1, other_count + 1, step):
+                    if other in holders:
+                        raise MismatchError(
+                            f"Shard {index}/{count} in {label} repeats chunks of shard "
+                            f"{other}/{other_count} in {holders[other]}, which would count twice; "
+                            "give each shard once."
+                        )
+            divisions.setdefault(count, {})[index] = label
+
+    def shards(self) -> list[dict[str, Any]]:
+        """For the metadata, so that a later merge can go on from this one."""
+        return [
+            {"index": index, "count": count, "run": run}
+            for run, divisions in sorted(self._runs.items())
+            for count, holders in sorted(divisions.items())
+            for index in sorted(holders)
+        ]
+
+    def gaps(self) -> Iterator[str]:
+        """A phrase for each run that is incomplete."""
+        for divisions in self._runs.values():
+            lacking = 1 - sum(Fraction(len(held), count) for count, held in divisions.items())
+            if lacking and len(divisions) > 1:
+                yield f"shards with {lacking} of a run's chunks are missing"
+            elif lacking:
+                ((count, held),) = divisions.items()
+                absent = (f"{i}/{count}" for i in range(1, count + 1) if i not in held)
+                listed, number = ", ".join(itertools.islice(absent, _LISTED)), count - len(held)
+                more = f" and {number - _LISTED} more" if number > _LISTED else ""
+                yield (
+                    f"shards {listed}{more} are missing"
+                    if number > 1
+                    else (f"shard {listed} is missing")
+                )
+
+
+def missing_shards(metadata: Mapping[str, Any]) -> list[str]:
+    """What a file lacks of the sharded runs that it holds a part of."""
+    ledger = Ledger()
+    ledger.enter(metadata, "this file")
+    return list(ledger.gaps())
