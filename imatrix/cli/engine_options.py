@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from imatrix.cli.common import printable
+
 # The annotation of each option, by its keyword in the library. None stands for "not given", so
 # that a default lives in the library alone.
 Group = Mapping[str, Any]
@@ -57,9 +59,22 @@ def panel(title: str, *options: tuple[str, Any, str]) -> Group:
         option = typer.Option(
             *flags, metavar=value, help=text, show_default=False, rich_help_panel=title
         )
-        keyword = flags[0].split("/")[0].removeprefix("--").replace("-", "_")
+        keyword = flags[0].removeprefix("--").replace("-", "_")
         group[keyword] = Annotated[kind | None, option]
     return group
+
+
+def _list_devices(context: typer.Context, wanted: bool | None) -> None:
+    if not wanted:
+        return
+    from imatrix.engine.options import EngineOptions
+    from imatrix.engine.process import Remote
+
+    options = EngineOptions(rpc=context.params.get("rpc") or ())
+    with Remote("imatrix.engine.devices:Listing", options) as listing:
+        for line in listing.call("lines"):
+            typer.echo(printable(line))
+    raise typer.Exit
 
 
 _GPU = panel(
@@ -68,15 +83,14 @@ _GPU = panel(
     ("--cpu-moe -cmoe", bool, "Keep all experts' weights in the CPU's memory."),
     ("--n-cpu-moe -ncmoe N", int, "Keep the experts of the first N layers there."),
     ("--n-cpu-ffn -ncffn N", int, "Keep the dense feed-forward weights of N layers there."),
-    ("--override-tensor -ot PATTERN=BUFFER", list[str], "Where matching tensors go: exps=CPU."),
+    ("--override-tensor -ot RULE", list[str], "PATTERN=BUFFER: where matching tensors go."),
     ("--device -dev NAMES", str, "Devices to use, such as CUDA0,CUDA1, or none."),
     ("--split-mode -sm MODE", str, "How devices share: layer (default), none, row or tensor."),
     ("--tensor-split -ts SHARES", str, "Each device's share of the model, such as 3,1."),
     ("--main-gpu -mg N", int, "The one device of split mode none, from 0."),
     ("--fit-target -fitt MIB", str, "Memory that auto leaves free on each device. Default: 1024."),
-    ("--rpc HOST:PORT", list[str], "llama.cpp RPC servers to use as devices."),
-    ("--op-offload/--no-op-offload", bool, "Let a GPU multiply the CPU's weights (default)."),
-    ("--kv-offload/--no-kv-offload -kvo/-nkvo", bool, "Keep the cache with its layer (default)."),
+    ("--no-op-offload", bool, "Multiply the CPU's weights on the CPU, even with a GPU."),
+    ("--no-kv-offload -nkvo", bool, "Keep the attention cache in the CPU's memory."),
     ("--no-host", bool, "Keep no weights in a GPU's pinned host memory."),
 )
 
@@ -87,7 +101,7 @@ _RUNNING = panel(
     ("--batch-size -b N", int, "An upper limit on --ubatch-size."),
     ("--cache-type-k -ctk TYPE", str, "Type of the cached keys. Default: f16."),
     ("--cache-type-v -ctv TYPE", str, "Type of the cached values. Default: f16."),
-    ("--override-kv KEY=TYPE:VALUE", list[str], "Replace a value in the model's header."),
+    ("--override-kv RULE", list[str], "KEY=TYPE:VALUE, in place of the model's own value."),
     ("--load-mode -lm MODE", str, "auto (a memory map), none, mmap, mlock, mmap+mlock or dio."),
     ("--lazy-mode -lzm MODE", str, "Read huge embeddings on demand: auto (default), on or off."),
     ("--numa MODE", str, "NUMA strategy: distribute, isolate or numactl."),
@@ -106,4 +120,28 @@ _POSITIONS = panel(
     ("--yarn-beta-slow X", float, "YaRN's high correction dimension."),
 )
 
-ENGINE: Group = {**_GPU, **_RUNNING, **_POSITIONS}
+# Eager options are read first, in the order given, so --list-devices needs no model.
+_RPC = typer.Option(
+    "--rpc",
+    metavar="SERVER",
+    help="HOST:PORT of a llama.cpp RPC server to use as a device.",
+    is_eager=True,
+    show_default=False,
+    rich_help_panel="GPU",
+)
+_LIST = typer.Option(
+    "--list-devices",
+    help="Show the devices that the engine sees, with those of an earlier --rpc, and exit.",
+    callback=_list_devices,
+    is_eager=True,
+    show_default=False,
+    rich_help_panel="GPU",
+)
+
+ENGINE: Group = {
+    **_GPU,
+    "rpc": Annotated[list[str] | None, _RPC],
+    "list_devices": Annotated[bool | None, _LIST],
+    **_RUNNING,
+    **_POSITIONS,
+}

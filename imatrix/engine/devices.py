@@ -39,6 +39,9 @@ class Device:
     buffer: str
     buffer_handle: int
 
+    def __str__(self) -> str:
+        return f"{self.name} ({self.description}, {self.free / 2**30:.1f} GiB free)"
+
 
 def _ask(name: str, restype: Any, handle: int) -> Any:
     return library.function(f"ggml_backend_{name}", restype, c_void_p)(handle)
@@ -147,3 +150,14 @@ def tensor_rules(devices: list[Device], options: EngineOptions) -> list[tuple[st
                 f"--override-tensor: there is no buffer {buffer}; choose from {', '.join(owners)}."
             )
     return [(pattern, owners[buffer]) for pattern, buffer in options.tensor_rules()]
+
+
+class Listing:
+    """What --list-devices shows, for a worker to answer."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._devices = besides_cpu(available(options))
+
+    def lines(self) -> list[str]:
+        described = [f"{device}, buffer {device.buffer}" for device in self._devices]
+        return described or ["The engine sees no device but the CPU."]

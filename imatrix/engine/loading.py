@@ -14,7 +14,7 @@ from imatrix.errors import EngineError, ModelError
 _KV_MEMBERS = {int: "val_i64", float: "val_f64", bool: "val_bool", str: "val_str"}  # In tag order.
 _SAME_NAME_IN_CONTEXT = (
     "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx", "yarn_ext_factor",
-    "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow", "op_offload",
+    "yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow",
 )  # fmt: skip
 
 
@@ -111,7 +111,8 @@ class Model:
             flash_attn_type=enums.FLASH_ATTN[options.flash_attn],
             type_k=enums.CACHE_TYPES[options.cache_type_k],
             type_v=enums.CACHE_TYPES[options.cache_type_v],
-            offload_kqv=options.kv_offload,
+            offload_kqv=not options.no_kv_offload,
+            op_offload=not options.no_op_offload,
             swa_full=False,  # The C API's default is True, the tools' is False.
         )
         for name in _SAME_NAME_IN_CONTEXT:

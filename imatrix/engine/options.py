@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from imatrix.errors import OptionError
 
-ALL_LAYERS = -1
+ALL_LAYERS = -2  # As on llama.cpp's command line, where -1 means auto.
 _INT32_MAX = 2**31 - 1
 _MAX_DEVICES = 16  # llama_max_devices()
 _MAX_LAYERS = 4096  # Far above any model: each layer kept on the CPU costs a pattern.
@@ -88,7 +88,7 @@ def _choice(names: Iterable[str]) -> Reader:
 
 
 def _layers(value: Any) -> int | None:
-    if value == "auto":
+    if value in ("auto", "-1", -1):
         return None
     try:
         return ALL_LAYERS if value == "all" else max(_integer(-_INT32_MAX)(value), ALL_LAYERS)
@@ -197,7 +197,7 @@ _per_device = _several(_amount, _shares, _MAX_DEVICES)
 class EngineOptions:
     """Each field takes a Python value or llama.cpp's text for it, and None for its default.
 
-    `n_gpu_layers` is a number, "all" (or -1), or None for as many as fit. `fit_target` is the MiB
+    `n_gpu_layers` is a number, "all", or "auto" for as many as fit. `fit_target` is the MiB
     to leave free on each device. `override_kv` may be a mapping.
     """
 
@@ -212,8 +212,8 @@ class EngineOptions:
     main_gpu: int = _option(0, _integer(-1))
     fit_target: Sequence[float] = _option((1024.0,), _per_device)
     rpc: Sequence[str] = _option((), _several(_server, _commas, _MAX_DEVICES))
-    op_offload: bool = _option(True, _switch)
-    kv_offload: bool = _option(True, _switch)
+    no_op_offload: bool = _option(False, _switch)
+    no_kv_offload: bool = _option(False, _switch)
     no_host: bool = _option(False, _switch)
 
     batch_size: int | None = _option(None, _integer(1))

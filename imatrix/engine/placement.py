@@ -44,34 +44,35 @@ def resolve(
     if not sharing:
         silent = devices.gpus(available) or "none" in options.device or options.n_gpu_layers == 0
         return Placement(on_cpu, False, () if silent else _why_no_gpu(options))
-    pinned = devices.besides_cpu([owner for _, owner in rules])
-    if options.n_gpu_layers == 0 and not (options.op_offload or pinned):
-        return Placement(on_cpu, False, ())
 
+    where = " and ".join(map(str, sharing))
     asked = ALL_LAYERS if options.n_gpu_layers is None else options.n_gpu_layers
     first = footprint.measure(path, replace(options, n_gpu_layers=asked), size, nextn)
     fitter = Fitter(footprint.tensor_sizes(path), first, sharing, rules, options)
     # Row and tensor splits cut each weight across the devices, which the Fitter does not model.
     fitting = options.n_gpu_layers is None and options.split_mode in ("none", "layer")
     if fitting:
-        layers = fitter.most_layers()
-        if layers is not None and layers < first.layers:
-            # Weights left on the CPU pass through a device's compute buffer, which then grows.
-            fitter.reserve(footprint.measure(path, fitter.options_for(layers), size, nextn))
-            layers = fitter.most_layers()
-        if layers is None or not (layers or options.op_offload or pinned):
-            free = ", ".join(f"{device.name} has {_gib(device.free)}" for device in sharing)
-            note = f"Running on the CPU: too little memory is free ({free}); see --fit-target."
-            return Placement(on_cpu, False, (note,))
+        # The compute buffers follow the placement: the logits go with the output layer, and weights
+        # left on the CPU pass through them. So plan, measure that plan, and repeat until it holds.
+        while (placed := fitter.best()) and fitter.reserve(
+            footprint.measure(path, placed, size, nextn)
+        ):
+            pass
     else:
-        layers = first.layers if asked == ALL_LAYERS else min(asked, first.layers)
+        fitter.reserve(first)
+        count = first.layers if asked == ALL_LAYERS else min(asked, first.layers)
+        placed = fitter.options_for(count, fitter.shares())
 
-    where = " and ".join(f"{d.name} ({d.description}, {_gib(d.free)} free)" for d in sharing)
+    # Even with no layers a device may hold single tensors, or multiply the CPU's weights.
+    if not placed or not (placed.n_gpu_layers or any(fitter.compute)):
+        note = f"Running on the CPU: too little is free on {where}; see --fit-target."
+        return Placement(on_cpu, False, (note,) if fitting else ())
+    layers = placed.n_gpu_layers or 0
     why = ", as many as fit" if fitting and layers < first.layers else ""
     note = f"Offloading {layers} of {first.layers} layers to {where}{why}."
-    if not layers and options.op_offload:
-        note += " It may still multiply the CPU's weights; --device none prevents that."
-    return Placement(fitter.options_for(layers), True, (note,))
+    if not layers:
+        note += " It still does some of the computing; --device none prevents that."
+    return Placement(placed, True, (note,))
 
 
 class Fitter:
@@ -88,7 +89,7 @@ class Fitter:
         self.sharing = sharing
         self.options = options
         blocks = measured.layers - 1
-        cache = measured.cache // max(blocks, 1) if options.kv_offload else 0
+        cache = 0 if options.no_kv_offload else measured.cache // max(blocks, 1)
         self.layer_bytes = [cache] * blocks + [0]
         self.pinned: Counter[str] = Counter()
         if "output.weight" not in sizes:  # A tied head is a second copy of the embeddings.
@@ -101,12 +102,15 @@ class Fitter:
                 block = _BLOCK.search(name)
                 self.layer_bytes[min(int(block[1]), blocks) if block else blocks] += nbytes
         self.compute = [0] * len(sharing)
-        self.reserve(measured)
 
-    def reserve(self, measured: Footprint) -> None:
-        """Keeps room for these compute buffers too."""
-        for index, device in enumerate(self.sharing):
-            self.compute[index] = max(self.compute[index], measured.compute.get(device.buffer, 0))
+    def reserve(self, measured: Footprint) -> bool:
+        """Keeps room for these compute buffers too, and tells whether that takes more."""
+        before = self.compute
+        self.compute = [
+            max(kept, measured.compute.get(device.buffer, 0))
+            for kept, device in zip(before, self.sharing, strict=True)
+        ]
+        return self.compute != before
 
     def room(self) -> list[int]:
         """Bytes for layers on each device. Negative where not even the graph fits."""
@@ -127,36 +131,39 @@ class Fitter:
         rooms = [float(max(room, 0) // MIB) for room in self.room()]
         return rooms if any(rooms) else [1.0] * len(rooms)
 
-    def loads(self, layers: int) -> list[int]:
-        """Bytes of layers on each device, divided as llama.cpp does it, in single precision."""
-        ends = np.cumsum(self.shares(), dtype=np.float32)
-        places = np.arange(layers, dtype=np.float32) / np.float32(max(layers, 1))
+    def packed(self, layers: int) -> list[float]:
+        """Layers per device if each, from the last, takes what it can hold; the first, the rest."""
+        waiting = self.layer_bytes[len(self.layer_bytes) - layers :]
+        counts = [0.0] * len(self.sharing)
+        for index, room in reversed(list(enumerate(self.room()))):
+            while waiting and (index == 0 or waiting[-1] <= room):
+                room -= waiting.pop()
+                counts[index] += 1
+        return counts
+
+    def fits(self, layers: int, shares: list[float]) -> bool:
+        """Divides the layers as llama.cpp does, in single precision."""
+        ends = np.cumsum(shares, dtype=np.float32)
+        places = np.arange(layers, dtype=np.float32) / np.float32(layers)
         owners = np.searchsorted(ends / ends[-1], places, side="right")
-        offloaded = self.layer_bytes[len(self.layer_bytes) - layers :]
-        totals = np.bincount(owners, np.array(offloaded, float), len(self.sharing))
-        return [int(total) for total in totals]
+        loads = np.bincount(owners, np.array(self.layer_bytes[-layers:], float), len(shares))
+        return bool(np.all(loads <= np.maximum(self.room(), 0)))
 
-    def most_layers(self) -> int | None:
-        """None if no device has room even for the graph."""
-        rooms = self.room()
-        if max(rooms) < 0:
+    def best(self) -> EngineOptions | None:
+        """The options that offload the most layers. None if no device holds even the graph."""
+        if max(self.room()) < 0:
             return None
-        return next(
-            layers
-            for layers in range(len(self.layer_bytes), -1, -1)
-            if all(
-                load <= max(room, 0) for load, room in zip(self.loads(layers), rooms, strict=True)
-            )
-        )
+        for layers in range(len(self.layer_bytes), 0, -1):
+            own_choice = [] if any(self.options.tensor_split) else [self.packed(layers)]
+            for shares in (self.shares(), *own_choice):
+                if self.fits(layers, shares):
+                    return self.options_for(layers, shares)
+        return self.options_for(0, self.shares())
 
-    def options_for(self, layers: int) -> EngineOptions:
+    def options_for(self, layers: int, shares: list[float]) -> EngineOptions:
         by_layer = len(self.sharing) > 1 and self.options.split_mode == "layer"
-        shares = self.shares() if by_layer else self.options.tensor_split
-        return replace(self.options, n_gpu_layers=layers, tensor_split=shares)
-
-
-def _gib(nbytes: int) -> str:
-    return f"{nbytes / 2**30:.1f} GiB"
+        split = shares if by_layer else self.options.tensor_split
+        return replace(self.options, n_gpu_layers=layers, tensor_split=split)
 
 
 def _why_no_gpu(options: EngineOptions) -> tuple[str, ...]:

@@ -1,0 +1,254 @@
+"""Turns a llama-imatrix command line into one of ours."""
+
+import configparser
+import csv
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, MutableMapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from imatrix.cli.common import printable
+from imatrix.cli.dropin_flags import BY_SPELLING, FLAGS, Fate, Flag
+from imatrix.errors import OptionError
+
+log = logging.getLogger(__name__)
+
+Environment = MutableMapping[str, str]
+
+_ON = ("on", "enabled", "true", "1")
+_OFF = ("off", "disabled", "false", "0")
+_TRACE = 4  # The verbosity from which llama-imatrix shows the engine's whole log.
+# The lowest value that is not llama.cpp's way to ask for the default.
+_LOWEST = {
+    "--chunks": 0,
+    "--from-chunk": 1,
+    "--save-frequency": 1,
+    "--threads": 1,
+    "--threads-batch": 1,
+    "--ubatch-size": 1,
+}
+_BY_VARIABLE = {flag.variable: flag for flag in FLAGS if flag.variable}
+
+
+class _Settings:
+    """The last word on each flag, by its first spelling. A switch's value is on or off."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, list[str]] = {}
+        self.origins: dict[str, str] = {}
+        self.ours: list[str] = []  # Options that llama-imatrix lacks, as they were typed.
+
+    def put(self, flag: Flag, value: str, origin: str) -> None:
+        if flag.name == "--rope-scale":  # One setting with two flags: the later one wins.
+            flag, value = BY_SPELLING["--rope-freq-scale"], _reciprocal(value, origin)
+        earlier = self.values.get(flag.name, []) if flag.repeats else []
+        self.values[flag.name] = [*earlier, value]
+        self.origins[flag.name] = origin
+        if flag.name in _LOWEST and _number(value, origin) < _LOWEST[flag.name]:
+            del self.values[flag.name]
+
+    def get(self, name: str) -> str | None:
+        return self.values[name][-1] if name in self.values else None
+
+    def on(self, name: str) -> bool:
+        return self.get(name) in _ON
+
+    def off(self, name: str) -> bool:
+        return self.get(name) in _OFF
+
+    def active(self, fate: Fate) -> Iterator[Flag]:
+        for name in self.values:
+            flag = BY_SPELLING[name]
+            if flag.fate is fate and (flag.values or self.on(name)):
+                yield flag
+
+    def arguments(self, *flags: Flag) -> list[str]:
+        # Joined by "=", so that no value can be taken for an option.
+        return [
+            f"{flag.name}={value}" if flag.values else flag.name
+            for flag in flags
+            for value in self.values.get(flag.name, [])
+        ]
+
+
+def translate(argv: Sequence[str], environment: Environment = os.environ) -> list[str]:
+    """The arguments of the command that does what llama-imatrix would do with `argv`.
+
+    Like llama-imatrix, it reads llama.cpp's config.ini, then LLAMA_ARG_* variables, then `argv`.
+    --hf-token and --offline become the Hub's own variables in `environment`.
+    """
+    settings = _Settings()
+    for key, value, origin in (*_configured(environment), *_exported(environment)):
+        _put_named(settings, key, value, origin)
+    _put_arguments(settings, list(argv))
+
+    if settings.on("--help"):
+        return ["--help"] if len(argv) == 1 else ["collect", "--help"]
+    if settings.on("--version"):
+        return ["--version"]
+    if settings.on("--list-devices"):
+        return ["collect", *settings.arguments(BY_SPELLING["--rpc"]), "--list-devices"]
+    for flag in settings.active(Fate.REFUSED):
+        raise OptionError(f"{settings.origins[flag.name]} is not supported: {flag.advice}.")
+    for flag in settings.active(Fate.NOTED):
+        log.warning("%s has no effect here: %s.", settings.origins[flag.name], flag.advice)
+
+    in_files = [path for row in settings.values.get("--in-file", []) for path in _paths(row)]
+    if settings.on("--show-statistics"):
+        if len(in_files) != 1:
+            raise OptionError("--show-statistics takes one file, given with --in-file.")
+        return ["inspect", *settings.ours, "--", *in_files]
+    if settings.get("--file") is not None:
+        earlier = [f"--in-file={path}" for path in in_files]
+        return ["collect", *_collecting(settings, environment), *earlier, *settings.ours]
+    if not in_files:
+        raise OptionError(
+            "Give a text with -f, or files to merge with --in-file; "
+            "`imatrix collect -m MODEL` uses the built-in corpus."
+        )
+    settings.values.setdefault("--output", ["imatrix.gguf"])
+    output = [BY_SPELLING["--output"], BY_SPELLING["--output-format"]]
+    if idle := [flag.name for flag in settings.active(Fate.KEPT) if flag not in output]:
+        log.info("Without -f this only merges, and needs no %s.", ", ".join(idle))
+    return ["merge", "--union", *settings.arguments(*output), *settings.ours, "--", *in_files]
+
+
+def _collecting(settings: _Settings, environment: Environment) -> list[str]:
+    values = settings.values
+    if repository := settings.get("--hf-repo"):
+        if "--hf-file" not in values or "--model" in values:
+            raise OptionError(
+                f"{settings.origins['--hf-repo']} needs --hf-file and no -m; "
+                "or use -m hf://OWNER/REPO/FILE.gguf."
+            )
+        values["--model"] = [f"hf://{repository.partition(':')[0]}/{settings.get('--hf-file')}"]
+    if token := settings.get("--hf-token"):
+        environment["HF_TOKEN"] = token
+    if settings.on("--offline"):
+        environment["HF_HUB_OFFLINE"] = "1"
+    if "--threads-batch" in values:  # Collecting is all batches.
+        values["--threads"] = values["--threads-batch"]
+    if (level := settings.get("--verbosity")) and _number(level, "--verbosity") >= _TRACE:
+        values["--verbose"] = ["on"]
+    if settings.off("--fit") and settings.get("--n-gpu-layers") in (None, "auto", "-1"):
+        values["--n-gpu-layers"] = ["all"]
+    if settings.on("--direct-io"):
+        values.setdefault("--load-mode", ["dio"])
+    if settings.on("--mlock"):
+        values.setdefault("--load-mode", ["mlock" if settings.off("--mmap") else "mmap+mlock"])
+    if settings.off("--mmap"):
+        values.setdefault("--load-mode", ["none"])
+
+    if len(values["--file"]) > 1:
+        log.warning("Collecting from every -f, where llama-imatrix reads only the last.")
+    if "--ppl" not in values:
+        log.info("Perplexity is not computed unless you add --ppl.")
+    undone = [f"--no-{name}" for name in ("op-offload", "kv-offload") if settings.off(f"--{name}")]
+    return [*settings.arguments(*settings.active(Fate.KEPT)), *undone]
+
+
+def _put_arguments(settings: _Settings, words: list[str]) -> None:
+    while words:
+        word = words.pop(0)
+        spelling, joined, value = word.partition("=")
+        if spelling.startswith("--"):
+            spelling = spelling.replace("_", "-")
+        if joined:
+            words.insert(0, value)
+        flag = BY_SPELLING.get(spelling)
+        following = words[0] if words else "--"
+        if spelling == "--shard" and re.fullmatch(r"\d+/\d+", following):
+            flag = None  # Our share of the chunks, not llama.cpp's further part of a model.
+
+        if flag is None and spelling.startswith("--") and spelling != "--":
+            # The command itself takes it or refuses it.
+            has_value = joined or not following.startswith("-")
+            settings.ours.append(f"{spelling}={words.pop(0)}" if has_value else spelling)
+        elif flag is None or (joined and not flag.values):
+            _misused(f"{word} is no option of llama-imatrix; see imatrix collect --help.")
+        elif not flag.values:
+            settings.put(flag, "off" if spelling in flag.opposites else "on", spelling)
+        elif flag.name == "--flash-attn" and re.match(r"-\D", following):
+            settings.put(flag, "on", spelling)  # It was a switch in earlier releases.
+        elif len(words) < flag.values:
+            _misused(f"{spelling} needs a value.")
+        else:
+            settings.put(flag, " ".join(words[: flag.values]), spelling)
+            del words[: flag.values]
+
+
+def _put_named(settings: _Settings, key: str, value: str, origin: str) -> None:
+    """Takes a setting by its variable's name, or by a flag's without the dashes."""
+    spelling = next((each for each in (f"--{key}", f"-{key}") if each in BY_SPELLING), key)
+    flag = BY_SPELLING.get(spelling) or _BY_VARIABLE.get(key)
+    if flag is None:
+        return  # These places serve all of llama.cpp's programs.
+    if not flag.values:
+        value = "on" if (value in _ON) != (spelling in flag.opposites) else "off"
+    if flag.fate in (Fate.KEPT, Fate.READ):
+        log.info("Taking %s from %s.", flag.name, origin)
+    settings.put(flag, value, origin)
+
+
+def _exported(environment: Environment) -> Iterator[tuple[str, str, str]]:
+    for variable, flag in _BY_VARIABLE.items():
+        negated = variable.replace("LLAMA_ARG_", "LLAMA_ARG_NO_")
+        if flag.opposites and negated in environment:
+            yield variable, "off", negated
+        elif variable in environment:
+            yield variable, environment[variable], variable
+
+
+def _configured(environment: Environment) -> Iterator[tuple[str, str, str]]:
+    if sys.platform == "win32":
+        folders = [environment.get("PROGRAMDATA"), environment.get("APPDATA")]
+    else:
+        folders = ["/etc", environment.get("XDG_CONFIG_HOME") or "~/.config"]
+    for folder in filter(None, folders):
+        path = Path(os.path.expanduser(folder), "llama.cpp", "config.ini")  # noqa: PTH111
+        parser = configparser.RawConfigParser(
+            delimiters=["="], inline_comment_prefixes=[";", "#"], strict=False
+        )
+        parser.optionxform = str  # type: ignore[assignment]
+        try:
+            lines = path.read_text(encoding="utf-8-sig").splitlines()
+            # Keys before any heading are the default section's, and no value spans lines.
+            parser.read_file(["[default]", *map(str.strip, lines)])
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except (OSError, UnicodeError, configparser.Error) as error:
+            cause = " ".join(str(error).split())
+            raise OptionError(f"Cannot read llama.cpp's settings in {path}: {cause}") from None
+        for section in filter(parser.has_section, ("*", "default")):
+            for key, value in parser.items(section):
+                yield key, value, f"{key} in {path}"
+
+
+def _paths(row: str) -> list[str]:
+    try:
+        return next(csv.reader([row])) or [row]
+    except csv.Error:
+        return [row]
+
+
+def _number(value: str, origin: str) -> int:
+    try:
+        return int(value)
+    except ValueError:
+        _misused(f"{origin} takes a whole number, not {value!r}.")
+
+
+def _reciprocal(value: str, origin: str) -> str:
+    try:
+        return repr(1 / float(value))
+    except (ValueError, ZeroDivisionError):
+        _misused(f"{origin} takes a number above 0, not {value!r}.")
+
+
+def _misused(message: str) -> NoReturn:
+    """Ends as typer does on wrong usage: it is not running yet."""
+    print(f"error: {printable(message)}", file=sys.stderr)
+    raise SystemExit(2)

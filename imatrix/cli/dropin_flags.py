@@ -1,0 +1,198 @@
+"""Every flag of llama-imatrix, and what becomes of it here."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Fate(Enum):
+    KEPT = auto()  # `collect` has it under the first spelling.
+    READ = auto()  # `translate` works out what it means.
+    HARMLESS = auto()  # It does not change the sums, in llama-imatrix either.
+    NOTED = auto()  # The same, but its user expects something of it, and is told.
+    REFUSED = auto()
+
+
+@dataclass(frozen=True)
+class Flag:
+    names: tuple[str, ...]
+    opposites: tuple[str, ...]
+    values: int
+    repeats: bool
+    variable: str | None
+    fate: Fate
+    advice: str
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+def _flags(fate: Fate, rows: str, advice: str = "") -> list[Flag]:
+    """A row holds spellings, those that undo them after a slash, a `_` for each value, `...` if
+    repeats add up, and `$NAME` for the environment variable LLAMA_ARG_NAME."""
+    flags = []
+    for words in filter(None, map(str.split, rows.splitlines())):
+        names, _, opposites = " ".join(word for word in words if word[0] in "-/").partition("/")
+        variable = next((f"LLAMA_ARG_{word[1:]}" for word in words if word[0] == "$"), None)
+        spellings = tuple(names.split()), tuple(opposites.split())
+        flags.append(Flag(*spellings, words.count("_"), "..." in words, variable, fate, advice))
+    return flags
+
+
+_KEPT = """
+    --model -m _ $MODEL
+    --file -f _ ...
+    --output -o --output-file _
+    --output-format _
+    --output-frequency -ofreq _
+    --save-frequency _
+    --ctx-size -c _ $CTX_SIZE
+    --chunks _
+    --from-chunk --chunk _
+    --parse-special
+    --process-output
+    --nextn
+    --model-draft -md --spec-draft-model _ $SPEC_DRAFT_MODEL
+    --ppl / --no-ppl
+    --threads -t _ $THREADS
+    --verbose -v --log-verbose
+
+    --n-gpu-layers -ngl --gpu-layers _ $N_GPU_LAYERS
+    --cpu-moe -cmoe $CPU_MOE
+    --n-cpu-moe -ncmoe _ $N_CPU_MOE
+    --n-cpu-ffn -ncffn _ $N_CPU_FFN
+    --override-tensor -ot _ ... $OVERRIDE_TENSOR
+    --device -dev _ $DEVICE
+    --split-mode -sm _ $SPLIT_MODE
+    --tensor-split -ts _ $TENSOR_SPLIT
+    --main-gpu -mg _ $MAIN_GPU
+    --fit-target -fitt _ $FIT_TARGET
+    --rpc _ ... $RPC
+    --no-host $NO_HOST
+
+    --flash-attn -fa _ $FLASH_ATTN
+    --batch-size -b _ $BATCH
+    --ubatch-size -ub _ $UBATCH
+    --cache-type-k -ctk _ $CACHE_TYPE_K
+    --cache-type-v -ctv _ $CACHE_TYPE_V
+    --override-kv _ ...
+    --load-mode -lm _ $LOAD_MODE
+    --lazy-mode -lzm _ $LAZY_MODE
+    --numa _ $NUMA
+    --check-tensors
+
+    --rope-scaling _ $ROPE_SCALING_TYPE
+    --rope-freq-base _ $ROPE_FREQ_BASE
+    --rope-freq-scale _ $ROPE_FREQ_SCALE
+    --yarn-orig-ctx _ $YARN_ORIG_CTX
+    --yarn-ext-factor _ $YARN_EXT_FACTOR
+    --yarn-attn-factor _ $YARN_ATTN_FACTOR
+    --yarn-beta-fast _ $YARN_BETA_FAST
+    --yarn-beta-slow _ $YARN_BETA_SLOW
+"""
+
+# --mmap, --mlock and --direct-io are those of releases before --load-mode.
+_READ = """
+    --help -h --usage
+    --version
+    --list-devices
+    --in-file _ ...
+    --show-statistics
+    --threads-batch -tb _
+    --verbosity -lv --log-verbosity _ $LOG_VERBOSITY
+    --fit -fit _ $FIT
+    --op-offload / --no-op-offload
+    --kv-offload -kvo / --no-kv-offload -nkvo $KV_OFFLOAD
+    --rope-scale _ $ROPE_SCALE
+    --hf-repo -hf -hfr _ $HF_REPO
+    --hf-file -hff _ $HF_FILE
+    --hf-token -hft _
+    --offline $OFFLINE
+    --mmap / --no-mmap
+    --mlock
+    --direct-io -dio / --no-direct-io -ndio
+"""
+
+_HARMLESS = """
+    --parallel -np _
+    --swa-full
+    --repack / --no-repack -nr
+    --fit-ctx -fitc _
+    --poll _
+    --poll-batch _
+    --perf / --no-perf
+    --log-disable
+    --log-colors _
+    --log-prefix / --no-log-prefix
+    --log-timestamps / --no-log-timestamps
+    --cache-type-k-draft -ctkd --spec-draft-type-k _
+    --cache-type-v-draft -ctvd --spec-draft-type-v _
+    --predict -n --n-predict _
+    --keep _
+    --context-shift / --no-context-shift
+    --ignore-eos
+    --backend-sampling -bs
+    --seed -s _
+    --sampler-seq --sampling-seq _
+    --temp --temperature _
+    --top-nsigma --top-n-sigma _
+    --typical --typical-p _
+    --logit-bias -l _
+    --json-schema -j _
+    --json-schema-file -jf _
+"""
+
+_SAMPLING = """
+    samplers top-k top-p min-p xtc-probability xtc-threshold repeat-last-n repeat-penalty
+    presence-penalty frequency-penalty dry-multiplier dry-base dry-allowed-length
+    dry-penalty-last-n dry-sequence-breaker adaptive-target adaptive-decay dynatemp-range
+    dynatemp-exp mirostat mirostat-lr mirostat-ent grammar grammar-file
+"""
+
+_SCHEDULING = """
+    --cpu-mask -C _
+    --cpu-mask-batch -Cb _
+    --cpu-range -Cr _
+    --cpu-range-batch -Crb _
+    --cpu-strict _
+    --cpu-strict-batch _
+    --prio _
+    --prio-batch _
+"""
+
+_ADAPTERS = """
+    --lora _
+    --lora-scaled _
+"""
+
+_STEERING = """
+    --control-vector _
+    --control-vector-scaled _
+    --control-vector-layer-range _ _
+"""
+
+_DOWNLOADS = """
+    --model-url -mu _ $MODEL_URL
+    --docker-repo -dr _ $DOCKER_REPO
+"""
+
+FLAGS = (
+    *_flags(Fate.KEPT, _KEPT),
+    *_flags(Fate.READ, _READ),
+    *_flags(Fate.HARMLESS, _HARMLESS),
+    *_flags(Fate.HARMLESS, "\n".join(f"--{name} _" for name in _SAMPLING.split())),
+    *_flags(Fate.NOTED, _SCHEDULING, "the system's own tools do that, such as taskset and nice"),
+    *_flags(Fate.NOTED, "--log-file _", "redirect standard error"),
+    *_flags(Fate.NOTED, "--log-jsonl / --no-log-jsonl", "--json gives the result as JSON"),
+    *_flags(Fate.NOTED, "--moe-cache-mib _\n--moe-cache-cpu-share _", "no experts are cached"),
+    *_flags(Fate.REFUSED, "--prompt -p _", "give the text with -f FILE, or pipe it to -f -"),
+    *_flags(Fate.REFUSED, "--binary-file -bf _", "give the text with -f"),
+    *_flags(Fate.REFUSED, "--escape -e / --no-escape", "replace the escapes in the file itself"),
+    *_flags(Fate.REFUSED, _ADAPTERS, "merge the adapter into the model with llama-export-lora"),
+    *_flags(Fate.REFUSED, _STEERING, "collect without control vectors"),
+    *_flags(Fate.REFUSED, _DOWNLOADS, "download the model, or use -m hf://OWNER/REPO/FILE.gguf"),
+    *_flags(Fate.REFUSED, "--shard --ple _ $SHARD", "keep the model's parts in one folder"),
+    *_flags(Fate.REFUSED, "--cache-list -cl\n--completion-bash", "that is llama.cpp's own"),
+)
+
+BY_SPELLING = {name: flag for flag in FLAGS for name in flag.names + flag.opposites}
