@@ -15,6 +15,7 @@ from imatrix.cli.common import Terminated, printable
 from imatrix.errors import ImatrixError
 
 COMMANDS = ("collect", "merge", "convert", "inspect", "compare", "check", "quantize", "evaluate")
+_OWN_OPTIONS = ("-h", "--help", "--version")
 
 
 class _Command(TyperCommand):
@@ -23,7 +24,9 @@ class _Command(TyperCommand):
         panels: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
-                default = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                default = "Options"
+                if parameter.param_type_name == "argument":  # Without its Python type.
+                    default, record = "Arguments", (record[0].split(" <")[0], record[1])
                 panel = getattr(parameter, "rich_help_panel", None) or default
                 panels.setdefault(panel, []).append(record)
         for title, records in panels.items():
@@ -107,9 +110,6 @@ def main() -> None:
         _fail("There is not enough memory; close other programs, or use a larger machine.")
     except KeyboardInterrupt as interrupt:
         sys.exit(143 if isinstance(interrupt, Terminated) else 130)
-
-
-_OWN_OPTIONS = ("-h", "--help", "--version")
 
 
 def _fail(message: str) -> NoReturn:

@@ -38,7 +38,7 @@ def merge(
     inputs with different sets of entries, or from different fine-tunes of a model. `chunk_size` is
     that of the .dat inputs; by default, that of the first other input, or else 512.
     """
-    if isinstance(items, Item):
+    if isinstance(items, Imatrix | str | PathLike):
         raise OptionError("merge takes a list of imatrices or paths, not a single one.")
     count = len(items) if isinstance(items, Sized) else None
     shares = None if weights is None else _checked(weights, count)

@@ -83,6 +83,7 @@ class ModelHeader:
             "architecture": self.architecture,
             "fingerprint": self.fingerprint,
             "lineage": self.lineage,
+            "heads": str(self.metadata.get(f"{self.architecture}.attention.head_count", "")),
         }
 
     @property
