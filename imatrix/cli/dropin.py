@@ -110,10 +110,10 @@ def translate(argv: Sequence[str], environment: Environment = os.environ) -> lis
             "`imatrix collect -m MODEL` uses the built-in corpus."
         )
     settings.values.setdefault("--output", ["imatrix.gguf"])
-    output = [BY_SPELLING["--output"], BY_SPELLING["--output-format"]]
-    if idle := [flag.name for flag in settings.active(Fate.KEPT) if flag not in output]:
+    shared = [BY_SPELLING[name] for name in ("--output", "--output-format", "--ctx-size")]
+    if idle := [flag.name for flag in settings.active(Fate.KEPT) if flag not in shared]:
         log.info("Without -f this only merges, and needs no %s.", ", ".join(idle))
-    return ["merge", "--union", *settings.arguments(*output), *settings.ours, "--", *in_files]
+    return ["merge", "--union", *settings.arguments(*shared), *settings.ours, "--", *in_files]
 
 
 def _collecting(settings: _Settings, environment: Environment) -> list[str]:

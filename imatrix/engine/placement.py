@@ -47,29 +47,32 @@ def resolve(
 
     where = " and ".join(map(str, sharing))
     asked = ALL_LAYERS if options.n_gpu_layers is None else options.n_gpu_layers
-    first = footprint.measure(path, replace(options, n_gpu_layers=asked), size, nextn)
-    fitter = Fitter(footprint.tensor_sizes(path), first, sharing, rules, options)
+    measured = footprint.measure(path, replace(options, n_gpu_layers=asked), size, nextn)
+    fitter = Fitter(footprint.tensor_sizes(path), measured, sharing, rules, options)
     # Row and tensor splits cut each weight across the devices, which the Fitter does not model.
     fitting = options.n_gpu_layers is None and options.split_mode in ("none", "layer")
     if fitting:
         # The compute buffers follow the placement: the logits go with the output layer, and weights
         # left on the CPU pass through them. So plan, measure that plan, and repeat until it holds.
-        while (placed := fitter.best()) and fitter.reserve(
-            footprint.measure(path, placed, size, nextn)
-        ):
-            pass
+        measured_as = replace(options, n_gpu_layers=measured.layers)
+        while placed := fitter.best():
+            if placed != measured_as:
+                measured, measured_as = footprint.measure(path, placed, size, nextn), placed
+            if not fitter.reserve(measured):
+                break
     else:
-        fitter.reserve(first)
-        count = first.layers if asked == ALL_LAYERS else min(asked, first.layers)
+        fitter.reserve(measured)
+        count = measured.layers if asked == ALL_LAYERS else min(asked, measured.layers)
         placed = fitter.options_for(count, fitter.shares())
 
     # Even with no layers a device may hold single tensors, or multiply the CPU's weights.
-    if not placed or not (placed.n_gpu_layers or any(fitter.compute)):
-        note = f"Running on the CPU: too little is free on {where}; see --fit-target."
+    computing = any(measured.compute.get(device.buffer) for device in sharing)
+    if not placed or not (placed.n_gpu_layers or computing):
+        note = f"Running on the CPU: too little is free on {where}; see -ub and --fit-target."
         return Placement(on_cpu, False, (note,) if fitting else ())
     layers = placed.n_gpu_layers or 0
-    why = ", as many as fit" if fitting and layers < first.layers else ""
-    note = f"Offloading {layers} of {first.layers} layers to {where}{why}."
+    why = ", as many as fit" if fitting and layers < measured.layers else ""
+    note = f"Offloading {layers} of {measured.layers} layers to {where}{why}."
     if not layers:
         note += " It still does some of the computing; --device none prevents that."
     return Placement(placed, True, (note,))
@@ -114,10 +117,12 @@ class Fitter:
 
     def room(self) -> list[int]:
         """Bytes for layers on each device. Negative where not even the graph fits."""
-        targets = self.options.fit_target
+        given = self.options.fit_target  # One value serves all devices; a list may end early.
+        filler = given[0] if len(given) == 1 else EngineOptions().fit_target[0]
+        targets = [*given, *[filler] * len(self.sharing)]
         return [
             device.free
-            - round(targets[min(index, len(targets) - 1)] * MIB)
+            - round(targets[index] * MIB)
             - self.compute[index]
             - self.pinned[device.name]
             for index, device in enumerate(self.sharing)
