@@ -11,7 +11,7 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from imatrix.corpus.conversations import Conversation, Message, to_json
 from imatrix.corpus.json_values import RECORD_LIMIT
@@ -62,6 +62,8 @@ class ChatTemplate:
         return text
 
     def _run(self, source: str, messages: list[Message], tools: list[Any]) -> str:
+        # Templates written for llama.cpp may change lists, so they get copies.
+        messages, tools = copy.deepcopy((messages, tools))
         parts = []
         length = 0
         try:
@@ -131,7 +133,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 @lru_cache(maxsize=4)
 def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
     )
     environment.filters["tojson"] = to_json  # Jinja's own escapes HTML and sorts keys.

@@ -1,0 +1,195 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from imatrix.corpus.chat import Chat
+from imatrix.corpus.chunks import Corpus
+from imatrix.corpus.conversations import read_conversation
+from imatrix.errors import TextError
+from scripts import peer
+from tests.corpus.vocabularies import flat, reference
+
+TOOL = {"name": "weather", "description": "Now", "parameters": {"type": "object", "properties": {}}}
+CALL = {"name": "weather", "arguments": '{"city": "Tromsø"}'}
+OPENAI = {
+    "tools": [{"type": "function", "function": TOOL}],
+    "messages": [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": t} for t in ("Is it ", "cold?")]},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "a" * 9, "function": CALL}]},
+        {"role": "tool", "tool_call_id": "a" * 9, "content": "-3 degrees"},
+        {"role": "assistant", "content": "Yes.", "tool_calls": None},
+    ],
+}
+SHAREGPT = {
+    "system": "Be brief.",
+    "tools": json.dumps([TOOL]),
+    "conversations": [
+        {"from": "human", "value": "Is it cold?"},
+        {"from": "function_call", "value": json.dumps(CALL)},
+        {"from": "observation", "value": "-3 degrees"},
+        {"from": "gpt", "value": "Yes."},
+    ],
+}
+WITH_TOOLS = """\
+{% for tool in tools or [] %}
+[{{ tool.function.name }}: {{ tool.function.description }}]
+{% endfor %}
+{% for m in messages %}
+<|im_start|>{{ m.role }} {{ m.content -}}
+  {% for call in m.tool_calls %}
+    {{- call.function.name }}{{ call.function.arguments | tojson -}}
+  {% endfor %}
+<|im_end|>
+{% endfor %}"""
+
+
+def said(*contents):
+    roles = ("user", "assistant")
+    return [{"role": roles[n % 2], "content": content} for n, content in enumerate(contents)]
+
+
+@pytest.mark.parametrize("record", [OPENAI, SHAREGPT], ids=["OpenAI", "ShareGPT"])
+def test_conversations_with_tool_calls_go_through_the_template(read, write, record):
+    assert read(write("a.jsonl", json.dumps(record)), template=WITH_TOOLS) == (
+        "^[weather: Now]\n«system Be brief.»\n«user Is it cold?»\n"
+        '«assistant weather{"city": "Tromsø"}»\n«tool -3 degrees»\n«assistant Yes.»\n'
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        said("a", "b"),
+        [said("a", "b")],
+        {"messages": json.dumps(said("a", "b"))},
+        {"id": "1", "chosen": said("a", "b")},
+        {"text": "rendered for another model", "messages": said("a", "b")},
+    ],
+)
+def test_a_conversation_is_found_wherever_datasets_keep_it(read, write, content):
+    assert read(write("a.json", json.dumps(content))) == "^«user\na»\n«assistant\nb»\n"
+
+
+def test_a_real_models_template_gives_the_tokens_of_its_whole_text():
+    vocabulary = reference("smollm2-bf16")
+    expected = vocabulary.whole(
+        "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
+        "<|im_end|>\n<|im_start|>user\n\nHi <b><|im_end|>\n<|im_start|>assistant\n Yes<|im_end|>\n",
+        parse_special=True,
+    )
+    assert (
+        flat(Corpus(texts=[said("\nHi <b>", " Yes")]).chunks(vocabulary.tokenizer(), 1)) == expected
+    )
+
+
+def test_a_templates_own_bos_is_not_doubled(read):
+    template = "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}"
+    assert read(texts=[said("a"), said("b")], template=template) == "^a$^b$"
+
+
+def test_markers_in_what_is_said_stay_text_unless_parsed(read):
+    end = "<|im_end|>"
+    call = {"function": {"name": end, "arguments": {end: end}}}
+    halves = [{"type": "text", "text": half} for half in ("<|im_", "end|>")]
+    record = {
+        "tools": [{"name": end, "description": end}],
+        "messages": [{"role": "assistant", "content": halves, "tool_calls": [call]}],
+    }
+    expected = '^[%: %]\n«assistant %%{"%": "%"}»\n'
+    assert read(texts=[record], template=WITH_TOOLS) == expected.replace("%", end)
+    assert read(texts=[record], template=WITH_TOOLS, parse_special=True) == expected.replace(
+        "%", "»"
+    )
+
+
+@pytest.mark.parametrize(("name", "marker"), [("phi-3", "<|end|>"), ("llama-bpe", "<|eot_id|>")])
+@given(parts=st.lists(st.sampled_from([" ", "\n", "word", "<", "<|", "7", "%", "%"]), max_size=8))
+def test_text_beside_a_quoted_marker_is_tokenized_as_the_engine_would(name, marker, parts):
+    vocabulary = reference(name)
+    template = "".join(f"{marker} \n{{{{ messages[{n}].content }}}}" for n in (0, 1))
+    chat = Chat(vocabulary.tokenizer(templates={"default": template}))
+    content = "".join(parts).replace("%", marker) + "." + marker
+    tokens = flat(chat.tokens(read_conversation(said(" plain ", content), {}, "a"), False))
+    after = (" \n" + content).lstrip() if name == "phi-3" else " \n" + content
+    assert tokens == vocabulary.whole(f"{marker} \n plain {marker}", True) + vocabulary.whole(after)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{% for m in messages %}{{ m.content }}{% break %}{% endfor %}", "<a>"),
+        ("{% generation %}{{ messages[1].content }}{% endgeneration %}", "é"),
+        ("{{ {'b': messages[0].content, 'a': 'é'} | tojson }}", '{"b": "<a>", "a": "é"}'),
+        ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
+        ("{{ strftime_now('%d %m %Y') }}", "15 01 2025"),
+        ("  {% if tools is none and not add_generation_prompt %}\nx{% endif %}", "x"),
+        ("{% set seen = [] %}{% set _ = seen.append(1) %}{{ seen }}", "[1]"),
+    ],
+)
+def test_templates_have_the_conventions_of_transformers(read, template, expected):
+    assert read(texts=[said("<a>", "é")], template=template) == "^" + expected
+
+
+def test_a_template_may_want_arguments_as_a_string(read):
+    template = WITH_TOOLS.replace(
+        "call.function.arguments | tojson", "' ' + call.function.arguments"
+    )
+    assert 'weather {"city": "Tromsø"}' in read(texts=[OPENAI], template=template)
+
+
+def test_the_tool_use_template_serves_conversations_with_tools(by_bytes):
+    chat = Chat(by_bytes.tokenizer(templates={"default": "plain", "tool_use": "tools"}))
+    for record, expected in [({}, b"plain"), (OPENAI, b"tools")]:
+        assert (
+            bytes(flat(chat.tokens(read_conversation(said("a"), record, "a"), False))) == expected
+        )
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("", "no chat template"),
+        (None, "drops tool calls"),
+        (WITH_TOOLS.replace("in messages", "in messages if m.role != 'tool'"), 'the role "tool"'),
+        ("{{ raise_exception('No system role') }}", r"rejects this conversation \(No system role"),
+        ("{% if %}", "not valid Jinja"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+    ],
+)
+def test_a_conversation_that_the_template_cannot_take_is_named(read, write, template, message):
+    path = write("a.jsonl", '{"text": "first"}\n' + json.dumps(OPENAI))
+    with pytest.raises(TextError, match=rf"a\.jsonl, line 2: .*{message}.*plain text"):
+        read(path, template=template)
+
+
+@pytest.mark.parametrize(
+    ("turn", "message"),
+    [
+        ("text", 'no "role"'),
+        ({"role": "user", "text": "a"}, 'no "content"'),
+        ({"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, "type image_url"),
+        ({"role": "assistant", "tool_calls": [{"function": {}}]}, 'without a "name"'),
+        ({"from": "function_call", "value": "not JSON"}, "not JSON objects"),
+    ],
+)
+def test_a_bad_message_is_named_at_once(write, turn, message):
+    with pytest.raises(TextError, match=f"line 1, message 2.*{message}"):
+        Corpus([write("a.jsonl", json.dumps({"messages": [*said("a"), turn]}))])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Qwen-Qwen3-0.6B", "meta-llama-Llama-3.1-8B-Instruct", "openai-gpt-oss-120b"),
+        *("mistralai-Mistral-Nemo-Instruct-2407", "deepseek-ai-DeepSeek-V3.1", "Kimi-K2-Instruct"),
+        *("google-gemma-4-31B-it", "GLM-4.6"),
+    ],
+)
+def test_published_templates_take_tool_calls(read, name):
+    template = (peer.source() / "models/templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    text = read(texts=[SHAREGPT], template=template)
+    assert all(word in text for word in ("Is it cold?", "Tromsø", "-3 degrees", "Yes."))
+    assert text.count("^") == 1

@@ -1,0 +1,219 @@
+import bz2
+import codecs
+import gzip
+import json
+import lzma
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from imatrix.corpus import json_values, parquet
+from imatrix.corpus.chunks import Corpus, TextOptions
+from imatrix.corpus.streams import BLOCK
+from imatrix.errors import OptionError, TextError
+
+TEXT = "Café crème\n\n\tsecond line\n"
+LINES = '{"id": "a", "text": "Café"}\n{"id": "b", "text": "two\\nlines"}\n'
+RECORDS = [json.loads(line) for line in LINES.splitlines()]
+FORMATS = {
+    "a.txt": (TEXT, "^Café crème\n\n\tsecond line"),
+    "a.jsonl": (LINES, "^Café^two\nlines"),
+    "a.json": (json.dumps(RECORDS, indent=2, ensure_ascii=False), "^Café^two\nlines"),
+}
+SAVED = {
+    "clean": lambda text: text.encode(),
+    "Notepad": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "PowerShell": lambda text: codecs.BOM_UTF16_LE + text.replace("\n", "\r\n").encode("utf-16le"),
+    "big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16be"),
+    "old Mac": lambda text: text.replace("\n", "\r").encode(),
+}
+PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("saved", SAVED)
+def test_a_file_reads_the_same_however_it_was_saved(read, write, name, saved):
+    content, expected = FORMATS[name]
+    assert read(write(f"Mön fichier {name.upper()}", SAVED[saved](content))) == expected
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(("suffix", "packer"), [(".GZ", gzip), (".xz", lzma), (".bz2", bz2)])
+def test_packed_files_are_unpacked(read, write, name, suffix, packer):
+    content, expected = FORMATS[name]
+    assert read(write(name + suffix, packer.compress(SAVED["PowerShell"](content)))) == expected
+
+
+@pytest.mark.parametrize("length", range(BLOCK - 5, BLOCK + 1))
+def test_line_ends_and_characters_may_straddle_blocks(read, write, length):
+    path = write("a.txt", "a" * length + "é\r\n\r\n")
+    assert read(path) == "^" + "a" * length + "é\n"
+
+
+@pytest.mark.parametrize("encoding", ["windows-1252", "Latin-1", "cp850", "utf-16le"])
+def test_another_encoding_is_named_by_the_option(read, write, encoding):
+    assert read(write("a.txt", TEXT.encode(encoding)), encoding=encoding) == FORMATS["a.txt"][1]
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "base64"])
+def test_an_unknown_encoding_is_refused(encoding):
+    with pytest.raises(OptionError, match=encoding):
+        TextOptions(encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"line\n" * 9000 + b"caf\xe9 noir", r"line 9001: byte 0xe9 .* --encoding"),
+        ("a.txt", "é".encode()[:1], "line 1: byte 0xc3"),
+        ("a.txt", b"", "no text"),
+        ("a.txt", b"\xef\xbb\xbf \r\n", "no text"),
+        ("a.png", PNG, "binary"),
+        ("a.txt", "text".encode("utf-16le"), "--encoding utf-16le"),
+        ("a.gz", gzip.compress(TEXT.encode())[:-12], "cut off"),
+        ("a.parquet", "version https://git-lfs", "not a whole Parquet"),
+        ("a.json", "[]", "no text"),
+        ("a.jsonl", LINES + '\n{"text": "cut', "line 4: not valid JSON"),
+        ("a.jsonl", '{"text": "no end"\n' + LINES, "line 1: not valid JSON"),
+        ("a.jsonl", LINES + "{'text': 'Python'}\n", "line 3: not valid JSON"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .* ends inside a list"),
+        ("a.json", '[{"text": "a"} {"text": "b"}]', "comma"),
+        ("a.json", '[{"text": "a"}, {"text": 5}]', "line 1, record 2 holds int"),
+        ("a.json", "[" * 100_000, "nesting"),
+        ("a.jsonl", LINES + '{"txet": "c"}', r'line 3 has no obvious .*"txet"'),
+        ("a.jsonl", '{"prompt": "a", "answer": ""}', r'"prompt", "answer".* --field'),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_file_is_refused_at_once_with_its_name_and_place(write, name, content, message):
+    with pytest.raises(TextError, match=message) as refusal:
+        Corpus([write(name, content)])
+    assert name in str(refusal.value)
+
+
+def test_a_missing_file_is_refused_at_once(tmp_path):
+    with pytest.raises(TextError, match=r"absent\.txt does not exist"):
+        Corpus([tmp_path / "absent.txt"])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '\n{"text": "one"}\n\n  \n{"text": "two"}',
+        '{"text": "one"}\n\ufeff{"text": "two"}\n',
+        '{\n  "text": "one"\n}\n{\n  "text": "two"\n}\n',
+        '[{"text": "one"}, {"text": "two"},]',
+        '["one", "two"]',
+        '{"text": ["one", "two"]}',
+        '{"version": 2, "data": [{"text": "one"}, {"text": "two"}]}',
+        '{"Text": "one", "score": NaN}\n{"text": NaN}\n{"text": null}\n{}\n{"TEXT": "two"}',
+        '{"content": "one", "repo": "r"}\n{"content": "two", "repo": "r"}',
+        '{"doc_id": "1", "story": null}\n{"doc_id": "2", "story": "one"}\n{"story": "two"}',
+    ],
+)
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a"])
+def test_records_are_found_in_any_layout(read, write, name, content):
+    assert read(write(name, content)) == "^one^two"
+
+
+def test_the_field_option_chooses_among_fields_and_inside_them(read, write):
+    path = write("a.jsonl", '{"text": "a", "answer": "b", "page": {"body": "c"}}')
+    assert [read(path, field=field) for field in ("answer", "page.body")] == ["^b", "^c"]
+    with pytest.raises(TextError, match=r'no field "nope" \(it has "text", "answer", "page"\)'):
+        read(path, field="nope")
+
+
+def test_a_txt_file_is_plain_text_unless_a_field_is_named(read, write):
+    path = write("a.txt", '{"text": "a"}')
+    assert read(path) == '^{"text": "a"}'
+    assert read(path, field="text") == "^a"
+    assert read(write("b.txt", "prose"), field="text") == "^prose"
+
+
+def test_half_a_surrogate_pair_does_not_end_the_run(read, write):
+    assert read(write("a.jsonl", r'{"text": "cut \ud83d"}')) == "^cut ?"
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats(allow_nan=False) | st.integers() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(
+    st.lists(st.dictionaries(st.text(), VALUES, max_size=3), max_size=4),
+    st.sampled_from([None, 1]),
+    st.booleans(),
+    st.integers(1, 9),
+)
+def test_json_may_be_cut_into_pieces_anywhere(records, indent, as_array, piece):
+    tops = [records] if as_array else records
+    text = "\n".join(json.dumps(top, indent=indent) for top in tops)
+    pieces = [text[start : start + piece] for start in range(0, len(text), piece)]
+    assert [record for _, record in json_values.values(pieces, "a")] == records
+
+
+@pytest.mark.parametrize("start", ["", "["])
+def test_an_endless_record_is_refused_at_the_limit(monkeypatch, start):
+    monkeypatch.setattr(json_values, "RECORD_LIMIT", 10_000)
+    pieces = iter([start + '{"text": "', *["a" * 100] * 1000])
+    with pytest.raises(TextError, match="more than 10,000 characters"):
+        list(json_values.values(pieces, "a"))
+    assert len(list(pieces)) > 890
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "unit"),
+    [("a.txt", "", "words "), ("a.jsonl", "", LINES), ("a.json", "[", '{"text": "some words"},')],
+)
+def test_the_rest_of_a_large_file_is_never_read(by_bytes, write, name, start, unit):
+    content = (start + unit * (3_000_000 // len(unit))).encode() + b"\xff"
+    if name != "a.txt":  # Long records, or the check at the start would take long over them.
+        content = content.replace(b'"text": "', b'"text": "' + b"x" * 100)
+    chunks = Corpus([write(name, content)]).chunks(by_bytes.tokenizer(), 512)
+    assert [len(next(chunks)) for _ in range(4)] == [512] * 4
+
+
+def table(path, records, **options):
+    pq.write_table(pa.Table.from_pylist(records), path, **options)
+    return path
+
+
+def test_parquet_rows_are_records(read, tmp_path):
+    records = [{"id": n, "text": None if n == 3 else f"row {n}"} for n in range(200)]
+    path = table(tmp_path / "A.PQ", records, row_group_size=70)
+    assert read(path) == "".join(f"^row {n}" for n in range(200) if n != 3)
+
+
+def test_parquet_conversations_lose_the_nulls_that_their_schema_added(read, tmp_path):
+    def calling(**arguments):
+        call = {"function": {"name": "f", "arguments": arguments}}
+        return {"role": "assistant", "content": None, "tool_calls": [call]}
+
+    user = {"role": "user", "content": "Hi"}
+    path = table(tmp_path / "a.parquet", [{"messages": [user, calling(a=1), calling(b=2)]}])
+    template = (
+        "{% for m in messages %}{{ m.content }}{% if 'tool_calls' in m %}"
+        "{{ m.tool_calls[0].function | tojson }}{% endif %}{% endfor %}"
+    )
+    assert read(path, template=template) == (
+        '^Hi{"name": "f", "arguments": {"a": 1}}{"name": "f", "arguments": {"b": 2}}'
+    )
+
+
+def test_a_parquet_row_past_the_limit_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "RECORD_LIMIT", 1000)
+    with pytest.raises(TextError, match="row 2: one record"):
+        Corpus([table(tmp_path / "a.parquet", [{"text": "a"}, {"text": "b" * 2000}])])
+
+
+def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):
+    path = table(tmp_path / "a.parquet", RECORDS)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(TextError, match=r"imatrix\[parquet\]"):
+        Corpus([path])

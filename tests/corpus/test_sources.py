@@ -1,0 +1,163 @@
+import gzip
+import io
+import json
+import os
+import sys
+import threading
+from importlib import resources
+
+import pytest
+
+from imatrix.corpus.chunks import Corpus
+from imatrix.errors import TextError
+from tests.corpus.test_files import PNG
+from tests.corpus.vocabularies import flat, reference
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes or limits")
+
+
+def letters(by_bytes, corpus, size):
+    """The last character of each chunk."""
+    return "".join(chr(chunk[-1]) for chunk in corpus.chunks(by_bytes.tokenizer(), size))
+
+
+def test_sources_take_turns_and_each_drops_its_remainder(by_bytes, write):
+    corpus = Corpus([write("x/a.txt", "a" * 45), write("b.txt", "b" * 15)], ["c" * 25])
+    assert letters(by_bytes, corpus, 10) == "abcacaa"
+    assert corpus.names == ["a.txt", "b.txt", "texts"]
+
+
+def test_a_folder_joins_its_small_files_in_order_of_name(read, write, tmp_path, caplog):
+    kept = [write("a.txt", "1"), write("b/c.jsonl", '{"text": "2"}'), write("d.py", "3\n")]
+    for name in (".DS_Store", ".git/config", "README.md", "LICENSE"):
+        write(name, "not calibration text")
+    write("photo.png", PNG)
+    write("info.json", '{"citation": "a", "homepage": "b"}')
+    write("empty.txt", "")
+    assert read(tmp_path) == "^1^2^3"
+    assert "Leaving out 3 of the files" in caplog.text
+    corpus = Corpus([tmp_path])
+    assert (corpus.names, corpus.paths) == ([tmp_path.name], kept)
+
+
+def test_a_folders_large_files_share_its_turns(by_bytes, write, tmp_path):
+    write("f/a.txt", "a" * 25_000)
+    write("f/b.txt", "b" * 37_000)
+    corpus = Corpus([tmp_path / "f", write("c.txt", "c" * 30_000)])
+    # The last chunk is made of the two files' remainders.
+    assert letters(by_bytes, corpus, 10_000) == "acbcacbbb"
+
+
+def test_a_binary_file_deep_in_a_large_folder_is_left_out(read, write, tmp_path, caplog):
+    for number in range(300):
+        write(f"{number:03}.txt", PNG if number == 250 else "x")
+    assert read(tmp_path) == "^x" * 299
+    assert "250.txt is binary" in caplog.text
+
+
+def test_a_folder_without_text_is_refused(write, tmp_path):
+    with pytest.raises(TextError, match="has no text files"):
+        Corpus([tmp_path])
+    write("a.jsonl", '{"prompt": "a", "answer": "b"}')
+    with pytest.raises(TextError, match=r"a\.jsonl.* --field"):
+        Corpus([tmp_path])
+
+
+def test_text_in_the_wrong_encoding_is_not_left_out_of_a_folder(write, tmp_path):
+    write("a.txt", "fine")
+    write("b.txt", b"caf\xe9 noir")
+    with pytest.raises(TextError, match=r"b\.txt, line 1.* --encoding"):
+        Corpus([tmp_path])
+
+
+def test_a_file_that_is_given_twice_is_read_once(read, write, tmp_path, caplog):
+    path = write("f/a.txt", "once")
+    assert read(path, tmp_path / "f/../f/a.txt") == "^once"
+    assert read(path, path.parent) == read(path.parent, path) == "^once"
+    assert caplog.text.count("more than once") == 3
+
+
+@posix_only
+def test_links_in_a_folder_are_followed_but_not_in_circles(read, write, tmp_path):
+    write("f/a.txt", "1")
+    (tmp_path / "f/b.jsonl").symlink_to(write("blob", '{"text": "2"}'))
+    (tmp_path / "f/circle").symlink_to(tmp_path / "f")
+    (tmp_path / "f/dangling").symlink_to(tmp_path / "gone")
+    assert read(tmp_path / "f") == "^1^2"
+
+
+@posix_only
+def test_files_that_take_turns_hold_no_descriptors(by_bytes, write):
+    import psutil
+
+    paths = [write(f"{n}.gz", gzip.compress(b"words " * 20_000)) for n in range(20)]
+    before = psutil.Process().num_fds()
+    chunks = Corpus(paths).chunks(by_bytes.tokenizer(), 64)
+    assert len([next(chunks) for _ in paths]) == 20
+    assert psutil.Process().num_fds() <= before
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [(b"plain\r\n", "^plain"), (gzip.compress(b'{"text": "a"}\n{"text": "b"}\n'), "^a^b")],
+    ids=["text", "packed records"],
+)
+def test_standard_input_takes_any_format(read, monkeypatch, data, expected):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+    assert read("-") == expected
+
+
+def test_standard_input_is_read_as_needed_and_can_be_cut_again(by_bytes, monkeypatch):
+    stream = io.BytesIO(b"many words " * 500_000)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(stream))
+    corpus = Corpus(["-"])
+    for _ in range(2):
+        assert next(corpus.chunks(by_bytes.tokenizer(), 5)).tolist() == [256, *b"many"]
+    assert stream.tell() < 200_000
+    assert (corpus.names, corpus.paths, corpus.estimate_chunks()) == (["stdin"], [], None)
+
+
+@posix_only
+def test_a_named_pipe_is_opened_once(read, tmp_path):
+    os.mkfifo(pipe := tmp_path / "63")
+    writer = threading.Thread(target=pipe.write_text, args=["piped"])
+    writer.start()
+    assert read(pipe) == "^piped"
+    writer.join()
+
+
+def test_texts_are_strings_records_or_conversations(read):
+    hello = [{"role": "user", "content": "Hi"}]
+    assert read(texts=iter(["a\n", {"text": "b"}, "", hello])) == "^a\n^b^«user\nHi»\n"
+    assert read(texts="one text") == "^one text"
+    assert read(texts=hello) == "^«user\nHi»\n"
+    with pytest.raises(TextError, match=r"texts\[1\] holds bytes"):
+        read(texts=["a", b"b"])
+
+
+def test_no_texts_is_not_the_built_in_corpus(read):
+    with pytest.raises(TextError, match=r"texts has too few tokens \(0\)"):
+        read(texts=[])
+
+
+def test_the_built_in_corpus_keeps_everything_where_there_is_no_template(by_bytes):
+    corpus = Corpus()
+    assert corpus.names == ["built-in corpus"]
+    tokens = flat(corpus.chunks(by_bytes.tokenizer(bos=None, templates={}), 64))
+    documents = bytes(0 if token == 256 else token for token in tokens).split(b"\0")[1:-1]
+    files = sorted(resources.files("imatrix.data").glob("corpus-*.jsonl"))
+    records = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
+    assert len(documents) == len(records) - 1  # The last one may have lost its end.
+    for document, record in zip(map(bytes.decode, documents), records, strict=False):
+        assert document == record.get("text", document)
+        for message in record.get("messages", ()):
+            assert (message.get("content") or "") in document
+            assert all(c["function"]["name"] in document for c in message.get("tool_calls", ()))
+
+
+@pytest.mark.parametrize("name", ["smollm2-bf16", "phi-3", "minilm-f16", "t5-f16", "zoo"])
+def test_the_built_in_corpus_suits_any_model(name):
+    corpus = Corpus()
+    chunks = list(corpus.chunks(reference(name).tokenizer(), 512, framed=name.endswith("-f16")))
+    assert len(chunks) > 10
+    assert {len(chunk) for chunk in chunks} == {512}

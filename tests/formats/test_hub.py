@@ -1,0 +1,146 @@
+"""huggingface-hub reads its settings on import, so each download runs in its own process."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from imatrix.errors import ModelError
+from imatrix.formats.hub import resolve
+
+COMMITS = {"main": "a" * 40, "old": "b" * 40}
+PARTS = [f"q8/big-{number:05}-of-00003.gguf" for number in (1, 2, 3)]
+FILES = {
+    "a" * 40: {"m.gguf": b"new", "half-00001-of-00002.gguf": b"1"} | {p: p.encode() for p in PARTS},
+    "b" * 40: {"m.gguf": b"old"},
+}
+SCRIPT = """
+import sys
+from imatrix.errors import ModelError
+from imatrix.formats.hub import resolve
+for name in sys.argv[1:]:
+    try:
+        print(resolve(name))
+    except ModelError as error:
+        print(error)
+"""
+
+
+class StandIn(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        repo, _, rest = self.path.partition("/resolve/")
+        revision, _, file = rest.partition("/")
+        commit = COMMITS.get(revision, revision)
+        if repo != "/owner/repo":
+            return self.refuse(401, "GatedRepo" if repo == "/owner/gated" else "RepoNotFound")
+        if commit not in FILES:
+            return self.refuse(404, "RevisionNotFound")
+        if file not in FILES[commit]:
+            return self.refuse(404, "EntryNotFound")
+        body = FILES[commit][file]
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        if body := self.do_HEAD():
+            self.server.downloads += 1
+            self.wfile.write(body)
+
+    def refuse(self, status, code):
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
+        server.downloads = 0
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def fetch(hub, tmp_path):
+    def fetch(*names, **settings):
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("HF_", "HUGGING")) and not name.lower().endswith("_proxy")
+        }
+        environment |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        done = subprocess.run(
+            [sys.executable, "-c", SCRIPT, *names],
+            env=environment | settings,
+            capture_output=True,
+            text=True,
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.splitlines()
+
+    return fetch
+
+
+def test_a_file_is_downloaded_once_and_then_works_offline(fetch, hub):
+    first, again, from_path = fetch(*["hf://owner/repo/m.gguf"] * 2, "hf:/owner/repo/m.gguf")
+    assert Path(first).read_bytes() == b"new"
+    assert (again, from_path, hub.downloads) == (first, first, 1)
+    cached, absent = fetch("hf://owner/repo/m.gguf", "hf://owner/repo/x.gguf", HF_HUB_OFFLINE="1")
+    assert cached == first
+    assert "not in the cache" in absent
+
+
+def test_a_revision_follows_the_repository_or_the_file(fetch):
+    paths = fetch("hf://owner/repo@old/m.gguf", "hf://owner/repo/m.gguf@old")
+    assert [Path(path).read_bytes() for path in paths] == [b"old", b"old"]
+
+
+def test_all_parts_of_a_split_model_arrive_side_by_side(fetch):
+    first, from_second = fetch(*(f"hf://owner/repo/{part}" for part in PARTS[:2]))
+    assert from_second == first
+    assert Path(first).read_bytes() == PARTS[0].encode()
+    assert [p.read_bytes().decode() for p in sorted(Path(first).parent.iterdir())] == PARTS
+
+
+def test_each_failure_names_its_cause(fetch):
+    causes = {
+        "owner/typo/m.gguf": "no repository owner/typo",
+        "owner/gated/m.gguf": "accept its terms",
+        "owner/repo@v9/m.gguf": "no revision v9",
+        "owner/repo/x.gguf": "no such file",
+        "owner/repo/half-00001-of-00002.gguf": "half-00002-of-00002.gguf: owner/repo has no such",
+        "owner/a b/m.gguf": "not a valid name",
+    }
+    messages = fetch(*(f"hf://{name}" for name in causes))
+    for cause, message in zip(causes.values(), messages, strict=True):
+        assert cause in message
+
+
+@pytest.mark.parametrize(
+    "name", ["hf://", "hf://owner/repo", "hf://owner/repo:Q8_0", "hf://a/m.gguf"]
+)
+def test_an_address_without_a_file_shows_the_form(name):
+    with pytest.raises(ModelError, match=r"hf://OWNER/REPO/FILE\.gguf"):
+        resolve(name)
+
+
+def test_a_local_path_stays_as_it_is():
+    assert resolve("models/hf.gguf") == Path("models/hf.gguf")
