@@ -16,20 +16,39 @@ from imatrix.errors import (
 )
 
 if TYPE_CHECKING:
-    pass
+    from imatrix.collection.collector import Collector
+    from imatrix.collection.run import collect
+    from imatrix.formats.imatrices import load, save
+    from imatrix.formats.merging import merge
+    from imatrix.matrix import Entry, Imatrix
 
 # Imported on first use, so that `imatrix --help` and file commands pay only for what they need.
-_HOMES: dict[str, str] = {}
+_HOMES = {
+    "Collector": "imatrix.collection.collector",
+    "collect": "imatrix.collection.run",
+    "Entry": "imatrix.matrix",
+    "Imatrix": "imatrix.matrix",
+    "load": "imatrix.formats.imatrices",
+    "save": "imatrix.formats.imatrices",
+    "merge": "imatrix.formats.merging",
+}
 
 __all__ = [
+    "Collector",
     "EngineError",
+    "Entry",
     "FormatError",
+    "Imatrix",
     "ImatrixError",
     "MismatchError",
     "ModelError",
     "OptionError",
     "OutputError",
     "TextError",
+    "collect",
+    "load",
+    "merge",
+    "save",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -1,0 +1,114 @@
+"""The callback that llama.cpp calls for each node of a graph."""
+
+import contextlib
+import ctypes
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from imatrix.engine import routing
+from imatrix.engine.graph import Recorder, Use
+from imatrix.engine.library import llama
+from imatrix.engine.matmul import Multiplier
+from imatrix.engine.plan import Step
+from imatrix.engine.tensor import COMPUTE, Tensor, at, elements, fill, memory, op_name, rows
+from imatrix.errors import EngineError
+
+_SKIPPED = 1 << 30  # Our own flag: COMPUTE was there, and is due back when the graph is reused.
+_CHANGED = "the model's graph changed from one chunk to the next"
+
+# The rows are the engine's memory, and must not be kept beyond the call.
+Sink = Callable[[Use, NDArray[np.float32], routing.Routing], None]
+
+
+def route(node: Tensor) -> routing.Routing:
+    weight, x = node.source(0), node.source(1)
+    if op_name(node.op) == "MUL_MAT":
+        return routing.by_head(weight.shape, x.shape)
+    return routing.by_expert(elements(node.source(2))[0, 0], weight.ne[2], x.ne[1])
+
+
+@dataclasses.dataclass
+class Pass:
+    """One chunk's way through a plan. `carried` holds results by the index of their node."""
+
+    steps: list[Step]
+    sink: Sink
+    multiplier: Multiplier
+    carried: dict[int, NDArray[np.uint8]]
+    index: int = -1
+
+    def ask(self, node: Tensor) -> tuple[bool, bool]:
+        self.index += 1
+        if self.index >= len(self.steps) or self.steps[self.index].op != node.op:
+            raise EngineError(_CHANGED)
+        return self.steps[self.index].compute, self.steps[self.index].visit
+
+    def visit(self, node: Tensor) -> None:
+        step = self.steps[self.index]
+        if step.restore:
+            fill(node.storage(), self.carried[self.index])
+        if step.collect or step.way:
+            x, routes = rows(node.source(1)), route(node)
+            if step.collect:
+                self.sink(step.collect, x, routes)
+            if step.way:
+                self.multiplier.multiply(step.way, node, x, routes)
+        if step.save:
+            self.carried[self.index] = memory(node.storage()).copy()
+
+
+class Hook:
+    """Give `callback` to a context, and compute inside `recording` or `following`."""
+
+    def __init__(self) -> None:
+        self.callback = llama.ggml_backend_sched_eval_callback(self._call)
+        self._ask: Callable[[Tensor], tuple[bool, bool]] = lambda node: (False, False)
+        self._visit: Callable[[Tensor], None] = lambda node: None
+        self._failure: BaseException | None = None
+
+    def _call(self, address: ctypes.c_void_p | int, asking: bool, _: object) -> bool:
+        # An exception that escaped would drop the rest of the graph, and nobody would know.
+        node, compute, visit = at(int(address)), False, False  # type: ignore[arg-type]
+        if asking and node.flags & _SKIPPED:
+            node.flags ^= _SKIPPED | COMPUTE
+        try:
+            if self._failure is None and asking:
+                compute, visit = self._ask(node)
+            elif self._failure is None:
+                self._visit(node)
+        except BaseException as error:
+            # Without its frames, which hold views of the engine's memory.
+            self._failure = error.with_traceback(None)
+        if asking and not compute and node.flags & COMPUTE:
+            node.flags ^= _SKIPPED | COMPUTE
+        return visit or not asking
+
+    @contextlib.contextmanager
+    def _raising(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            failure, self._failure = self._failure, None
+            if failure:
+                raise failure
+
+    @contextlib.contextmanager
+    def recording(self, recorder: Recorder, compute: bool) -> Iterator[None]:
+        def ask(node: Tensor) -> tuple[bool, bool]:
+            recorder.record(node)
+            return compute, False
+
+        self._ask = ask
+        with self._raising():
+            yield
+
+    @contextlib.contextmanager
+    def following(self, course: Pass) -> Iterator[None]:
+        self._ask, self._visit = course.ask, course.visit
+        with self._raising():
+            yield
+        if course.index != len(course.steps) - 1:
+            raise EngineError(_CHANGED)

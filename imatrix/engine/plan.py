@@ -1,0 +1,131 @@
+"""Decides what happens at each node: computed, skipped, multiplied by us, summed, carried over.
+
+A plan covers a window of the nodes, which is all of them unless the model is streamed.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from imatrix.engine.graph import Node, Use
+
+
+@dataclasses.dataclass(slots=True)
+class Step:
+    op: int
+    compute: bool = False  # By the engine.
+    way: str | None = None  # By us.
+    collect: "Use | None" = None
+    restore: bool = False  # Its result comes from an earlier window.
+    save: bool = False  # A later window needs its result.
+    visit: bool = False  # Whether any of that takes a call once the node's turn has come.
+
+
+class Planner:
+    def __init__(
+        self, nodes: "list[Node]", wanted: Callable[[str, int], bool], scored_stage: int | None
+    ) -> None:
+        """Sums the weights that are `wanted` in a stage. `scored_stage` must yield its logits."""
+        self.nodes = nodes
+        self._uses = {
+            index: node.use
+            for index, node in enumerate(nodes)
+            if node.use and wanted(node.use.weight, node.stage)
+        }
+        inputs: dict[str, list[object]] = {}
+        for use in self._uses.values():
+            inputs.setdefault(use.weight, []).append(use.input)
+        first: dict[object, str] = {}
+        # q, k and v take the same rows, as do gate and up: the first is summed for them all.
+        self.owners = {name: first.setdefault(tuple(same), name) for name, same in inputs.items()}
+
+        self.scored = [i for i, n in enumerate(nodes) if n.output and n.stage == scored_stage]
+        roots, needed = set(self.scored), set[int]()
+        self._live = [False] * len(nodes)
+        self._last_read: dict[int, int] = {}
+        for index, node in reversed(list(enumerate(nodes))):
+            self._live[index] = index in roots or node.writes in needed
+            if self._live[index] or index in self._uses:
+                needed |= node.reads
+                for storage in node.reads:
+                    self._last_read.setdefault(storage, index)
+
+    def uses(self, window: range) -> "list[Use]":
+        """The multiplications in a window whose rows are summed."""
+        return [
+            use
+            for index, use in self._uses.items()
+            if index in window and self.owners[use.weight] == use.weight
+        ]
+
+    def weights(self, window: range) -> set[str]:
+        """The weights that computing a window reads."""
+        return set().union(*(self.nodes[i].weights for i in window if self._live[i]))
+
+    def carried(self, cut: int) -> list[int]:
+        """The nodes before a cut that were the last to write something that is read after it."""
+        writers = {
+            node.writes: index
+            for index, node in enumerate(self.nodes[:cut])
+            if self._live[index] and node.writes is not None
+        }
+        return sorted(
+            i for storage, i in writers.items() if self._last_read.get(storage, -1) >= cut
+        )
+
+    def steps(self, window: range, ways: Mapping[str, str]) -> list[Step]:
+        steps = [Step(node.op) for node in self.nodes]
+        for index in window:
+            step, use = steps[index], self.nodes[index].use
+            if self._live[index]:
+                way = ways.get(use.kind, "ggml") if use and use.replaceable else "ggml"
+                step.compute, step.way = way == "ggml", None if way == "ggml" else way
+            if use and index in self._uses and self.owners[use.weight] == use.weight:
+                step.collect = use
+        # Restoring at the writer's own turn needs no knowledge of how the engine reuses memory.
+        for index in self.carried(window.start):
+            steps[index].restore = True
+        for index in self.carried(window.stop):
+            steps[index].save = True
+        for step in steps:
+            step.visit = bool(step.way or step.collect or step.restore or step.save)
+        return steps
+
+    def windows(self, costs: Mapping[str, int], room: int, start: int = 0) -> list[range]:
+        """Windows from `start` on whose weights' costs fit `room`, cut where little is carried."""
+        crossing = [0] * (len(self.nodes) + 1)
+        seen = set()
+        for index, node in enumerate(self.nodes):
+            if self._live[index] and node.writes is not None and node.writes not in seen:
+                seen.add(node.writes)
+                crossing[index + 1] += node.size
+                crossing[max(index, self._last_read.get(node.writes, 0)) + 1] -= node.size
+        crossing = list(itertools.accumulate(crossing))
+
+        windows = []
+        while start < len(self.nodes):
+            held, cost, candidates = set[str](), 0, []
+            for stop in range(start + 1, len(self.nodes) + 1):
+                added = self._touched(stop - 1) - held
+                if added and held and cost + sum(costs[name] for name in added) > room:
+                    break
+                held |= added
+                cost += sum(costs[name] for name in added)
+                candidates.append((cost, stop))
+            else:
+                return [*windows, range(start, len(self.nodes))]
+            stop = min(
+                (stop for filled, stop in candidates if 2 * filled >= cost and filled),
+                key=lambda stop: (crossing[stop], -stop),
+            )
+            windows.append(range(start, stop))
+            start = stop
+        return windows
+
+    def smallest_room(self, costs: Mapping[str, int]) -> int:
+        return max(sum(costs[name] for name in self._touched(i)) for i in range(len(self.nodes)))
+
+    def _touched(self, index: int) -> set[str]:
+        return self.nodes[index].weights if self._live[index] or index in self._uses else set()
