@@ -15,6 +15,9 @@ from imatrix.corpus.tokenizer import pieces
 
 _PACKED = (".gz", ".gzip", ".xz", ".bz2")
 _JSON = (".json", ".jsonl", ".ndjson", ".jsonlines", ".jl")
+# These keep the check quick where records are tiny, or hold mostly other things than text.
+_CHECKED_RECORDS = 5000
+_CHECKED_BYTES = 4 << 20
 _LOOKS_LIKE_RECORDS = re.compile(r'\s*([\[{]\s*)+"')
 
 
@@ -51,11 +54,12 @@ class TextFile:
         documents, share_read = self._open()
         seen = 0
         blank = True
-        for piece in itertools.chain.from_iterable(map(_said, documents)):
+        for count, piece in enumerate(itertools.chain.from_iterable(map(_said, documents))):
             seen += len(piece)
             blank = blank and not piece.strip()
-            if seen >= characters:
-                share = share_read()
+            share = share_read()
+            read = (share or 0) * (self.store.size or 0)
+            if seen >= characters or read > _CHECKED_BYTES or count > _CHECKED_RECORDS:
                 self.characters = seen / share if share else None
                 return
         if blank:

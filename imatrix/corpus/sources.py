@@ -22,7 +22,7 @@ from imatrix.errors import TextError
 log = logging.getLogger(__name__)
 
 BUILT_IN = "built-in corpus"
-# Characters read before the model runs, shared among the files that were named.
+# Characters read before the model runs, shared among the files.
 _CHECKED_CHARACTERS = 1 << 20
 _CHECKED_IN_FOLDER = 200
 # Files of a folder take turns from this many bytes, about eight chunks; smaller ones are joined.
@@ -52,10 +52,10 @@ def from_names(names: Sequence[str | os.PathLike[str]], options: TextOptions) ->
     """A source for each name. A file that is named twice, or also by its folder, counts once."""
     sources = []
     seen: set[str] = set()
-    budget = max(_CHECKED_CHARACTERS // max(len(names), 1), 1)
+    budget = _budget(len(names))
     for name in (os.fspath(name) for name in names):
-        if not name:
-            raise TextError("A text file's name is empty; give a file, a folder or -.")
+        if not name or "\0" in name:
+            raise TextError(f"{name!r} is not a file's name; give a file, a folder or -.")
         path = Path(name).expanduser() if name.startswith(("~/", "~\\")) else Path(name)
         identity = name if name == "-" else os.path.realpath(path)
         source = None
@@ -144,7 +144,7 @@ def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None
     for file in fresh.values():
         try:
             if len(files) < _CHECKED_IN_FOLDER:
-                file.check(BLOCK)
+                file.check(_budget(len(fresh)))
             files.append(file)
         except NoTextError as fault:
             faults.append(fault)
@@ -189,6 +189,10 @@ def _joined(files: Iterable[TextFile]) -> Iterator[Document]:
             if not warned:
                 log.warning("Leaving out files that are not text. %s", fault)
             warned = True
+
+
+def _budget(files: int) -> int:
+    return max(_CHECKED_CHARACTERS // max(files, 1), BLOCK)
 
 
 def _name(path: Path) -> str:

@@ -148,7 +148,8 @@ def decode(cursor: Cursor, label: str, encoding: str | None) -> Iterator[str]:
         started = False
         try:
             for piece in webencodings.iter_decode(blocks, find_encoding(encoding), "strict")[0]:
-                if not started and "\0" in piece:
+                # Exports leave a stray NUL in text; binary files are full of them.
+                if not started and piece.count("\0") > 2 + len(piece) // 100:
                     raise binary
                 started = True
                 piece = newlines.decode(piece)

@@ -95,6 +95,12 @@ def test_a_bad_file_is_refused_at_once_with_its_name_and_place(write, name, cont
     assert name in str(refusal.value)
 
 
+@pytest.mark.parametrize("name", ["", "a\0b"])
+def test_an_impossible_name_is_refused(name):
+    with pytest.raises(TextError, match="not a file's name"):
+        Corpus([name])
+
+
 def test_a_missing_file_is_refused_at_once(tmp_path):
     with pytest.raises(TextError, match=r"absent\.txt does not exist"):
         Corpus([tmp_path / "absent.txt"])
@@ -132,6 +138,11 @@ def test_a_txt_file_is_plain_text_unless_a_field_is_named(read, write):
     assert read(path) == '^{"text": "a"}'
     assert read(path, field="text") == "^a"
     assert read(write("b.txt", "prose"), field="text") == "^prose"
+
+
+def test_the_text_itself_is_never_tidied(read, write):
+    text = " e\u0301\u00a0stray\0 \x1b[32m<b>trailing \n\n"
+    assert read(write("a.txt", text + "\n")) == "^" + text
 
 
 def test_half_a_surrogate_pair_does_not_end_the_run(read, write):
@@ -173,8 +184,6 @@ def test_an_endless_record_is_refused_at_the_limit(monkeypatch, start):
 )
 def test_the_rest_of_a_large_file_is_never_read(by_bytes, write, name, start, unit):
     content = (start + unit * (3_000_000 // len(unit))).encode() + b"\xff"
-    if name != "a.txt":  # Long records, or the check at the start would take long over them.
-        content = content.replace(b'"text": "', b'"text": "' + b"x" * 100)
     chunks = Corpus([write(name, content)]).chunks(by_bytes.tokenizer(), 512)
     assert [len(next(chunks)) for _ in range(4)] == [512] * 4
 

@@ -17,7 +17,8 @@ def test_tokens_are_those_of_the_models_original_tokenizer(name):
 
 
 def test_a_text_may_have_more_tokens_than_bytes():
-    text = "㌀⑴㎯⒇" * 20 + "½" * 400
+    text = "㎯" * 100  # Normalized to rad/s2.
+    assert len(reference("t5-f16").whole(text)) > 400 > len(text.encode())
     assert reference("t5-f16").vocabulary.tokenize(text).tolist() == reference("t5-f16").whole(text)
 
 
