@@ -37,9 +37,13 @@ def measure(path: str, options: EngineOptions, size: int, nextn: bool) -> Footpr
         model.new_context(size, threads=1)
         extra = library.function("llama_model_n_layer_nextn", c_int32, c_void_p)
         blocks = llama.llama_model_n_layer(model.pointer) + extra(model.pointer)
-    text = "".join(log)
+    return from_log("".join(log), blocks + 1)
+
+
+def from_log(text: str, layers: int = 0) -> Footprint:
+    """The buffers that llama.cpp's log shows for the making of a context."""
     return Footprint(
-        layers=blocks + 1,
+        layers=layers,
         cache=round(sum(float(amount) for amount in _CACHE.findall(text)) * MIB),
         compute={buffer: round(float(amount) * MIB) for buffer, amount in _COMPUTE.findall(text)},
     )
