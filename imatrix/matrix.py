@@ -130,7 +130,7 @@ class Entry:
         return self.split(other.matrices, other.per_head)
 
     def describe_shape(self) -> str:
-        size = f"{self.columns} columns"
+        size = f"{self.columns} column{'s' * (self.columns != 1)}"
         return size if self.matrices == 1 else f"{self.matrices} × {size}"
 
     def add(self, other: "Entry") -> None:

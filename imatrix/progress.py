@@ -36,10 +36,10 @@ class Progress:
             )
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
-        elif self._enabled and self._done != self._done_at_last_line:
+        elif self._enabled and error is None and self._done != self._done_at_last_line:
             self._write_line()
 
     @property

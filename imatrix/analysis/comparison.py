@@ -26,8 +26,9 @@ class Difference:
 @dataclass(frozen=True)
 class Comparison:
     max_distance: float
-    """Over the entries that can be compared; NaN if there are none."""
+    """NaN if any entry cannot be compared, lest broken files pass for equal."""
     median_distance: float
+    """Over the entries that can be compared."""
     only_in_first: list[str]
     only_in_second: list[str]
     entries: list[Difference]
@@ -53,7 +54,7 @@ def compare(
     entries.sort(key=lambda entry: -math.inf if math.isnan(entry.distance) else -entry.distance)
     distances = [entry.distance for entry in entries if not math.isnan(entry.distance)]
     return Comparison(
-        max(distances, default=math.nan),
+        entries[0].distance if entries else math.nan,
         statistics.median(distances or [math.nan]),
         in_model_order(a.keys() - b.keys()),
         in_model_order(b.keys() - a.keys()),

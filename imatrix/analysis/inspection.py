@@ -1,5 +1,6 @@
 """All that can be said of an imatrix without its model."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from os import PathLike
 from typing import Any
@@ -36,6 +37,22 @@ def inspect(source: Imatrix | str | PathLike[str]) -> dict[str, Any]:
         "layers": [{"layer": label} | layer for label, layer in figures.layers.items()],
         "problems": [asdict(problem) for problem in suspects.find(matrix)],
     }
+
+
+def origin(report: Mapping[str, Any]) -> dict[str, str]:
+    """Where the imatrix of a report came from, as labelled lines."""
+    model, shard, experts = report["model"] or {}, report["shard"], report["coverage"]
+    assumed = " (an assumed size: .dat does not record it)" if report["format"] == "dat" else ""
+    share = shard and "{index}/{count} of a run".format_map(shard)
+    facts = {
+        "Model": ", ".join(filter(None, map(model.get, ("name", "architecture")))),
+        "Datasets": ", ".join(report["datasets"]),
+        "Chunks": f"{report['chunk_count']} of {report['chunk_size']} tokens{assumed}",
+        "Settings": ", ".join(f"{k}={v}" for k, v in (report["settings"] or {}).items()),
+        "Shards": share or "; ".join(report["missing_shards"]),
+        "Experts": experts and "{summary}; fewest rows {fewest_rows}".format_map(experts),
+    }
+    return {label: text for label, text in facts.items() if text}
 
 
 def _describe(entry: Entry) -> dict[str, Any]:

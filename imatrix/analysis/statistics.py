@@ -15,7 +15,7 @@ from imatrix.matrix import Entry, Floats, Imatrix, Place, in_model_order
 _TINY = 1e-10  # Below this, llama-imatrix takes a deviation, an energy or a share for zero.
 
 Figures = dict[str, float]
-SPREAD = ("energy", "mean", "std", "skewness", "kurtosis", "entropy")
+SPREAD = ("energy", "importance", "mean", "std", "skewness", "kurtosis", "entropy")
 LIKENESS = ("gain", "l2_distance", "cosine", "pearson", "covariance")
 
 
@@ -113,6 +113,7 @@ def _spread(entry: Entry) -> tuple[Figures, int]:
     shares = shares[(shares > _TINY) & (energy > 0)]
     figures = (
         energy.sum(),
+        energy.mean(),
         values.mean(),
         math.sqrt(variance),
         (squares * deviations).mean() / variance**1.5 if varies else 0,

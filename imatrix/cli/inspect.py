@@ -75,14 +75,16 @@ def inspect(
         from imatrix.analysis.page import imatrix_page
 
         with replacing(html) as temporary:
-            temporary.write_text(imatrix_page(matrix, file.name), encoding="utf-8")
+            temporary.write_text(imatrix_page(matrix, file.name, report), encoding="utf-8")
     entries = [entry for entry in report["entries"] if _matches(entry["name"], pattern)]
     report["entries"] = _sorted(entries, sort, reverse)[:top]
     report["problems"] = [p for p in report["problems"] if _matches(p["tensor"], pattern)]
     if as_json:
         print_json(report | {"html": html})
         return
-    _print_origin(file, report, len(matrix))
+    described = f"{file} ({matrix.format}, {counted(len(matrix), 'entry', 'entries')})"
+    for label, text in ({"File": described} | inspection.origin(report)).items():
+        say(f"{label + ':':<10}{text}", indent=10)
     if not html:
         _print_tensors(report["entries"], sort)
         if report["layers"] and not (pattern or top):
@@ -106,28 +108,6 @@ def _sorted(entries: list[Row], sort: str, reverse: bool) -> list[Row]:
         return sorted(entries, key=lambda entry: entry[key], reverse=reverse)
     sign = 1 if reverse else -1
     return sorted(entries, key=lambda e: math.inf if math.isnan(e[sort]) else sign * e[sort])
-
-
-def _print_origin(file: Path, report: Row, entries: int) -> None:
-    model, shard = report["model"] or {}, report["shard"]
-    chunks = f"{report['chunk_count']} of {report['chunk_size']} tokens"
-    if report["format"] == "dat":
-        chunks += " (an assumed size: .dat does not record it)"
-    facts = {
-        "File": f"{file} ({report['format']}, {counted(entries, 'entry', 'entries')})",
-        "Model": ", ".join(filter(None, map(model.get, ("name", "architecture")))),
-        "Datasets": ", ".join(report["datasets"]),
-        "Chunks": chunks,
-        "Settings": ", ".join(f"{k}={v}" for k, v in (report["settings"] or {}).items()),
-        "Shards": f"{shard['index']}/{shard['count']} of a run"
-        if shard
-        else "; ".join(report["missing_shards"]),
-        "Experts": report["coverage"]
-        and "{summary}; the least used saw {fewest_rows} rows".format(**report["coverage"]),
-    }
-    for label, text in facts.items():
-        if text:
-            say(f"{label + ':':<10}{text}", indent=10)
 
 
 def _print_tensors(entries: list[Row], sort: str) -> None:

@@ -1,0 +1,95 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+from imatrix.analysis.page import evaluation_page, imatrix_page
+from imatrix.matrix import Imatrix
+from tests.imatrices import EXPERTS, Q, entry, full
+
+BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome", "msedge")
+MARKUP = '</script><b>x</b><a href="#y">&lt;%{z}'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, BROWSERS)), None)
+    if program is None and not os.environ.get("CI"):
+        pytest.skip("needs Chromium or Chrome on the PATH")
+    assert program, "CI must install Chromium"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a page offline. An error, or a request for anything else, fails the test."""
+    page, trouble = browser.new_page(offline=True), []
+    page.on("pageerror", trouble.append)
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on("request", lambda sent: sent.url.startswith(("file:", "data:")) or trouble.append(sent))
+
+    def open_page(html):
+        (tmp_path / "page.html").write_text(html, encoding="utf-8")
+        page.goto((tmp_path / "page.html").as_uri())
+        page.wait_for_selector("body[data-drawn]", state="attached")
+        return page
+
+    yield open_page
+    page.close()
+    assert trouble == []
+
+
+def plotted(page, title, field, trace=0):
+    chart = page.locator("section", has_text=title).locator(".chart")
+    assert chart.locator("svg .hm image, svg .point").count()
+    return chart.evaluate(f"chart => chart.data[{trace}].{field}")
+
+
+def test_the_charts_show_the_files_figures(show):
+    matrix = full()
+    matrix.metadata["model"]["heads"] = "2"
+    matrix.entries["blk.0.attn_output.weight"] = entry([1, 1, 2, 16], 128)
+    page = show(imatrix_page(matrix, "tiny.gguf"))
+    kinds, means = (plotted(page, "Layers × tensors", field) for field in ("y", "customdata"))
+    assert dict(zip(kinds, means, strict=True))["attn_output"] == [5]
+    assert plotted(page, "Layers × experts", "customdata") == [[100, 0, 28]]
+    assert plotted(page, "Layers × experts", "z", trace=1) == [[None, 1, None]]
+    assert plotted(page, "Strongest columns", "x")[0] == 0.8
+    assert plotted(page, "Strongest columns", "text")[0] == "column 3"
+    assert plotted(page, "Attention heads", "customdata") == [[0.6, 1.4]]
+    page.locator("section", has_text="Attention heads").locator("select").select_option(index=1)
+    assert plotted(page, "Attention heads", "customdata") == [[0.2, 1.8]]
+    assert "neutral entry" in page.inner_text("table")
+
+
+def test_names_stay_text_and_bad_values_leave_the_page_whole(show):
+    entries = {
+        f"blk.0.{MARKUP}.weight": entry([1, 0], 1),
+        Q: entry([np.nan, np.inf], 1),
+        EXPERTS: entry([[0], [0]], [0, 0]),
+    }
+    page = show(imatrix_page(Imatrix(entries, datasets=[MARKUP]), MARKUP))
+    assert page.title() == page.inner_text("h1") == MARKUP
+    assert MARKUP in page.inner_text("dl") and MARKUP in page.inner_text("table")
+    ticks = [tick.strip() for tick in page.locator(".ytick text").all_text_contents()]
+    assert MARKUP in ticks and f"blk.0.{MARKUP}" in ticks
+    assert page.locator("b, svg a").count() == 0
+
+
+def test_the_evaluation_page_plots_size_against_divergence(show):
+    scores = {"same_top": 0.875, "perplexity": 12.5}
+    models = [
+        {"path": "out/q4.gguf", "bytes": 4_000_000, "kld": 0.25, "kld_error": 0.01} | scores,
+        {"path": "<i>q8.gguf", "bytes": 8_000_000, "kld": 0.001, "kld_error": None} | scores,
+    ]
+    page = show(evaluation_page(models))
+    assert plotted(page, "Size against", "x") == [4, 8]
+    assert plotted(page, "Size against", "y") == [0.25, 0.001]
+    assert page.locator(".textpoint").all_text_contents() == ["q4.gguf", "<i>q8.gguf"]
+    cells = page.locator("tr").nth(1).locator("td").all_text_contents()
+    assert cells == ["out/q4.gguf", "4,000,000", "0.25", "0.01", "87.5%", "12.5"]

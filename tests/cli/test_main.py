@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from tests.imatrices import Q, plain, written
+
+
+def test_a_refusal_is_one_line_of_text_and_status_1(cli, tmp_path):
+    plain(Q).save(tmp_path / "a")
+    plain(Q, "\x1b[2J\n").save(tmp_path / "b")
+    done = cli("merge", "a", "b", "-o", written(tmp_path / "out", b"old"), "--json", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (1, "")
+    (line,) = done.stderr.splitlines()
+    assert line.startswith(r"error: b does not match a: it alone has \x1b[2J\n;")
+    assert (tmp_path / "out").read_bytes() == b"old"
+
+
+def test_warnings_go_to_standard_error(cli, tmp_path):
+    plain(Q).save(tmp_path / "a")
+    done = cli("merge", "a", "a", "-o", "out", cwd=tmp_path)
+    assert done.stdout == "Wrote out: 1 entry from 0 chunks.\n"
+    assert "warning: a holds the same data as a" in done.stderr
+
+
+def test_names_that_the_terminal_cannot_encode_are_spelled_out(cli, tmp_path):
+    plain("名").save(tmp_path / "a")
+    done = cli("inspect", tmp_path / "a", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and r"\u540d" in done.stdout
+
+
+@pytest.mark.parametrize("arguments", [[], ["inspect"], ["nonsense"]])
+def test_wrong_usage_has_status_2(cli, arguments):
+    assert cli(*arguments).returncode == 2
+
+
+def test_the_version_is_the_distributions(cli):
+    assert cli("--version").stdout == f"imatrix {version('imatrix')}\n"
+
+
+def test_help_imports_no_heavy_library(cli):
+    done = cli("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "merge" in done.stdout and "typer" in imported
+    assert not imported & {"numpy", "rich", "gguf", "llama_cpp", "tqdm", "jinja2"}
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143)])
+def test_a_signal_during_a_save_has_its_status_and_leaves_no_file(tmp_path, name, status):
+    plain(Q).save(tmp_path / "a")
+    script = (
+        "import os, signal, imatrix.cli;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"
+        f"os.fsync = lambda _: signal.raise_signal(signal.{name});"
+        "imatrix.cli.main()"
+    )
+    command = [sys.executable, "-c", script, "convert", "a", "-o", "out"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (status, "")
+    assert [file.name for file in tmp_path.iterdir()] == ["a"]
