@@ -97,7 +97,7 @@ INLINE void tile(const int tokens, const word *panel, int64_t depth, const word 
         __builtin_prefetch(y[t] + column, 1);
         __builtin_prefetch(y[t] + column + WIDTH - 1, 1);
     }
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++) {
+    for (int64_t k = 0; k < depth; k++) {
         const words *w = (const words *)(panel + k * WIDTH);
         UNROLLED for (int t = 0; t < tokens; t++)
             UNROLLED for (int v = 0; v < VECTORS; v++)
@@ -107,7 +107,8 @@ INLINE void tile(const int tokens, const word *panel, int64_t depth, const word 
         float edge[WIDTH], *into = y[t] + column;
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             if (width < WIDTH) ((floats *)edge)[v] = sum[t][v];
-            else ((floats *)into)[v] = add ? ((floats *)into)[v] + sum[t][v] : sum[t][v];
+            else if (add) ((floats *)into)[v] += sum[t][v];
+            else ((floats *)into)[v] = sum[t][v];
         }
         if (width < WIDTH)
             for (int64_t i = 0; i < width; i++) into[i] = add ? into[i] + edge[i] : edge[i];
