@@ -1,0 +1,114 @@
+import itertools
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from imatrix.cli.common import Json, byte_size, counted, figure, print_json, print_table, say
+from imatrix.cli.engine_options import ENGINE, panel, with_options
+
+if TYPE_CHECKING:
+    from imatrix.quantizing.scores import Evaluation, Score
+
+_TEXT = panel(
+    "Text",
+    ("--chunks N", int, "At most N chunks. Default: the whole text."),
+    ("--ctx-size -c N", int, "Tokens per chunk. Default: 512."),
+    ("--parse-special", bool, "Read the spelling of a special token as that token."),
+    ("--field NAME", str, "The field of a record that holds its text."),
+    ("--encoding NAME", str, "The encoding of text files. Default: UTF-8."),
+)
+
+
+@with_options(text=_TEXT, engine=ENGINE)
+def evaluate(
+    base: Annotated[str, typer.Argument(metavar="BASE", help="The model before quantizing.")],
+    models: Annotated[list[str], typer.Argument(metavar="QUANT...", help="Models made from it.")],
+    files: Annotated[
+        list[str],
+        typer.Option(
+            "-f",
+            "--file",
+            metavar="TEXT",
+            help="Text that took no part in calibrating: a file, a folder or -; repeatable.",
+        ),
+    ],
+    text: dict[str, Any],
+    engine: dict[str, Any],
+    html: Annotated[
+        Path | None,
+        typer.Option("--html", metavar="PAGE", help="Also chart size against divergence."),
+    ] = None,
+    scratch_dir: Annotated[
+        Path | None,
+        typer.Option(
+            "--scratch-dir",
+            metavar="FOLDER",
+            help="Where the base's predictions wait. Default: a temporary folder.",
+        ),
+    ] = None,
+    threads: Annotated[
+        int | None,
+        typer.Option("-t", "--threads", min=1, metavar="N", help="Default: all usable cores."),
+    ] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show llama.cpp's log.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Measure how far quantized models' predictions are from their base's."""
+    from dataclasses import asdict
+
+    from imatrix.quantizing import evaluation
+
+    result = evaluation.evaluate(
+        base,
+        *models,
+        files=files,
+        html=html,
+        scratch_dir=scratch_dir,
+        threads=threads,
+        progress=True,
+        verbose=verbose,
+        **text,
+        **engine,
+    )
+    if as_json:
+        print_json(asdict(result) | {"html": html})
+        return
+    size, perplexity = byte_size(result.base.bytes), figure(result.base.perplexity, 5)
+    print_table(
+        ["Model", "Size", "KL divergence", "99%", "Same top", "Perplexity"],
+        [[result.base.path, size, "base", None, None, perplexity], *map(_row, result.models)],
+    )
+    say(f"Scored {result.tokens} tokens in {counted(result.chunks, 'chunk')}.")
+    _print_differences(result)
+    if html:
+        say(f"Wrote {html}.")
+
+
+def _row(score: "Score") -> list[object]:
+    return [
+        score.path,
+        byte_size(score.bytes),
+        _with_error(score.kld, score.kld_error),
+        score.kld_p99,
+        f"{score.same_top:.1%}" if score.same_top >= 0 else None,
+        figure(score.perplexity, 5),
+    ]
+
+
+def _with_error(value: float, error: float | None) -> str:
+    return figure(value) if error is None else f"{figure(value)} ± {figure(error, 2)}"
+
+
+def _print_differences(result: "Evaluation") -> None:
+    """Of each model and the next best, which says all that the other pairs would."""
+    pairs = {frozenset((each.first, each.second)): each for each in result.differences}
+    ranked = sorted((score for score in result.models if score.kld >= 0), key=lambda s: s.kld)
+    for better, worse in itertools.pairwise(ranked):
+        pair = pairs[frozenset((better.path, worse.path))]
+        share = f" ({abs(pair.kld) / worse.kld:.0%})" if worse.kld else ""
+        verdict = "within the noise" if pair.within_noise else "beyond the noise"
+        if pair.kld_error is None:
+            verdict = "and one chunk cannot tell that from noise"
+        by = _with_error(abs(pair.kld), pair.kld_error)
+        say(f"{better.path} diverges less than {worse.path} by {by}{share}, {verdict}.", indent=2)

@@ -1,0 +1,203 @@
+"""How much quantized models differ from their base, on a text."""
+
+import itertools
+import logging
+import math
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from imatrix.corpus.chunks import Corpus, TextOptions
+from imatrix.corpus.tokenizer import Tokenizer
+from imatrix.engine.options import EngineOptions
+from imatrix.engine.process import Remote
+from imatrix.errors import MismatchError, OptionError, OutputError
+from imatrix.formats import hub
+from imatrix.formats.model import ModelHeader, read_model
+from imatrix.formats.writing import check_writable, replacing
+from imatrix.progress import Progress
+from imatrix.quantizing import provenance
+from imatrix.quantizing.cores import cores
+from imatrix.quantizing.scores import Evaluation, Tally, differences
+
+log = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+CHUNK_SIZE = 512
+SCRATCH_BYTES = 4 << 30
+_NAMELESS = ("stdin", "texts")  # Sources whose names say nothing of their text.
+
+
+def evaluate(
+    base: PathLike,
+    *models: PathLike,
+    files: PathLike | Sequence[PathLike] = (),
+    texts: Iterable[Any] | None = None,
+    chunks: int | None = None,
+    ctx_size: int | None = None,
+    html: PathLike | None = None,
+    scratch_dir: PathLike | None = None,
+    scratch_bytes: int | None = None,
+    threads: int | None = None,
+    progress: bool = False,
+    verbose: bool = False,
+    **options: Any,
+) -> Evaluation:
+    """Compare each of `models` with `base`, over the second half of each chunk of the text.
+
+    `options` are `collect`'s for reading text and for the engine. The base's predictions wait in
+    a scratch file; a text that would overfill it is taken in rounds.
+    """
+    started = time.monotonic()
+    engine = EngineOptions.take(options)
+    reading = {f.name: options.pop(f.name) for f in fields(TextOptions) if f.name in options}
+    threads = cores(threads)
+    files = [files] if isinstance(files, str | os.PathLike) else files
+    _check_arguments(options, models, bool(files) or texts is not None, chunks, ctx_size)
+    corpus = Corpus(files, texts, TextOptions(**reading))
+    headers = [read_model(hub.resolve(model, progress)) for model in (base, *models)]
+    if html is not None:
+        check_writable(html, [*corpus.paths, *(path for h in headers for path in h.paths)])
+    size = _chunk_size(ctx_size, headers[0])
+    folder = _scratch_folder(scratch_dir)
+
+    arguments = headers[0].paths[0], engine, size, threads, folder
+    with Remote("imatrix.quantizing.judge:Judge", *arguments, verbose=verbose) as judge:
+        tokenizer = Tokenizer(partial(judge.call, "tokenize"), **judge.call("facts"))
+        for header in headers[1:]:
+            _vet(judge, header, headers[0], corpus)
+        scored = size - size // 2 - 1
+        per_round = _round_size(folder, 2 * scored * tokenizer.size, scratch_bytes, headers[0])
+        stream = itertools.islice(corpus.chunks(tokenizer, size), chunks)
+        tallies = [Tally() for _ in headers]
+        with Progress(progress, "Evaluating") as bar:
+            while batch := list(itertools.islice(stream, per_round)):
+                done = len(tallies[0]) + len(batch)
+                expected = max(done, min(corpus.estimate_chunks() or done, chunks or math.inf))
+                bar.total = (expected if len(batch) == per_round else done) * size * len(headers)
+                _round(judge, headers, tallies, batch, bar)
+
+    scores = [
+        tally.score(os.fspath(name), sum(path.stat().st_size for path in header.paths))
+        for name, header, tally in zip((base, *models), headers, tallies, strict=True)
+    ]
+    for score in scores:
+        if math.isnan(score.kld):
+            log.warning("%s predicts NaN or infinity, so it has no figures.", score.path)
+    count = len(tallies[0])
+    if chunks and count < chunks:
+        log.info("The text holds only %d of the %d chunks asked for.", count, chunks)
+    result = Evaluation(
+        base=scores[0],
+        models=scores[1:],
+        differences=differences(scores[1:], tallies[1:]),
+        chunks=count,
+        chunk_size=size,
+        tokens=count * scored,
+        seconds=time.monotonic() - started,
+    )
+    if html is not None:
+        from imatrix.analysis.page import evaluation_page  # Plotly is slow to import.
+
+        with replacing(html) as temporary:
+            temporary.write_text(evaluation_page(asdict(result)["models"]), encoding="utf-8")
+    return result
+
+
+def _round(
+    judge: Remote,
+    headers: Sequence[ModelHeader],
+    tallies: Sequence[Tally],
+    batch: Sequence[NDArray[np.int32]],
+    bar: Progress,
+) -> None:
+    """Runs the base and then each model on the same chunks."""
+    for index, (header, tally) in enumerate(zip(headers, tallies, strict=True)):
+        bar.show(f"model {index} of {len(headers) - 1}" if index else "base")
+        for note in judge.call("load", header.paths[0]):
+            log.info("%s: %s", header.paths[0].name, note)
+        for chunk in batch:
+            tally.add(judge.call("compare" if index else "record", chunk))
+            bar.advance(len(chunk))
+
+
+def _check_arguments(
+    unknown: dict[str, Any],
+    models: Sequence[PathLike],
+    has_text: bool,
+    chunks: int | None,
+    ctx_size: int | None,
+) -> None:
+    if unknown:
+        raise OptionError(f"evaluate has no option {next(iter(unknown))!r}; check its spelling.")
+    if not models:
+        raise OptionError("There is nothing to compare; name a quantized model after the base.")
+    if not has_text:
+        raise OptionError("There is no text; give one that took no part in calibrating.")
+    if chunks is not None and chunks < 1:
+        raise OptionError(f"--chunks must be at least 1, not {chunks}.")
+    if ctx_size is not None and ctx_size < 3:
+        raise OptionError(f"A chunk of {ctx_size} tokens leaves none to score; raise --ctx-size.")
+
+
+def _chunk_size(given: int | None, base: ModelHeader) -> int:
+    limit = base.metadata.get(f"{base.architecture}.context_length")
+    size = given or CHUNK_SIZE
+    if not isinstance(limit, int) or not 2 < limit < size:
+        return size
+    if not given:
+        log.info("Chunks are %d tokens long, which is this model's limit.", limit)
+        return limit
+    if "position_embd.weight" in base.tensors:
+        raise OptionError(f"{base.paths[0]} has only {limit} positions; lower --ctx-size.")
+    log.warning("%s was trained on %d tokens at a time, not %d.", base.paths[0], limit, size)
+    return size
+
+
+def _vet(judge: Remote, model: ModelHeader, base: ModelHeader, corpus: Corpus) -> None:
+    path = model.paths[0]
+    if not judge.call("shares_vocabulary", path):
+        raise MismatchError(
+            f"{path} has another vocabulary than {base.paths[0]}, so their predictions cannot be "
+            "compared; give the model that it was quantized from as the base."
+        )
+    names = [name for name in corpus.names if name not in _NAMELESS]
+    if seen := provenance.calibrated_on(model, names):
+        log.warning(
+            "%s records %s as its calibration text, which flatters it; evaluate on another text.",
+            path,
+            seen[0],
+        )
+
+
+def _scratch_folder(given: PathLike | None) -> Path:
+    if given is not None:
+        if not (Path(given).is_dir() and os.access(given, os.W_OK)):
+            raise OutputError(f"{given} is no folder to write in; choose another --scratch-dir.")
+        return Path(given)
+    # Many Linux systems keep /tmp in memory, and none /var/tmp.
+    if os.name == "posix" and "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK):
+        return Path("/var/tmp")
+    return Path(tempfile.gettempdir())
+
+
+def _round_size(folder: Path, chunk_bytes: int, limit: int | None, base: ModelHeader) -> int:
+    """Chunks in a round. Each round loads every model again, so a large base gets long ones."""
+    free = shutil.disk_usage(folder).free
+    if free < chunk_bytes:
+        raise OutputError(
+            f"{folder} lacks the {chunk_bytes / 1e6:,.0f} MB that one chunk's predictions take; "
+            "make room or choose another --scratch-dir."
+        )
+    limit = max(SCRATCH_BYTES, base.nbytes) if limit is None else limit
+    return max(1, min(limit, free // 2) // chunk_bytes)

@@ -1,0 +1,57 @@
+"""How an imatrix's entries fit a model's tensors."""
+
+import os
+
+from imatrix.formats.imatrices import load
+from imatrix.formats.model import ModelHeader, TensorInfo
+from imatrix.matrix import Entry, Imatrix, holds_experts
+
+ImatrixSource = Imatrix | str | os.PathLike[str]
+
+
+def opened(source: ImatrixSource) -> tuple[Imatrix, str]:
+    """The matrix, and what messages call it."""
+    if isinstance(source, Imatrix):
+        return source, "The imatrix"
+    return load(source), os.fspath(source)
+
+
+def wanted_shape(tensor: TensorInfo) -> tuple[int, int]:
+    return tensor.matrices, tensor.shape[0]
+
+
+def fits(entry: Entry, tensor: TensorInfo) -> bool:
+    """The quantizer counts the values, and no more."""
+    return entry.squares.size == tensor.matrices * tensor.shape[0]
+
+
+def shaped(entry: Entry, tensor: TensorInfo) -> Entry:
+    """With a row for each expert or head, where the file did not tell them apart."""
+    if entry.matrices == 1 < tensor.matrices and fits(entry, tensor):
+        return entry.split(tensor.matrices, per_head=not holds_experts(tensor.name))
+    return entry
+
+
+def foreign_by_shapes(matrix: Imatrix, model: ModelHeader) -> str | None:
+    """Why the entries cannot be this model's, if they cannot. A few misfits prove nothing."""
+    fitting = [fits(matrix[name], model.tensors[name]) for name in matrix if name in model.tensors]
+    if not fitting:
+        return "none of its entries names one of the model's tensors"
+    if 2 * sum(fitting) < len(fitting):
+        return f"{fitting.count(False)} of its {len(matrix)} entries have the wrong size"
+    return None
+
+
+def foreign_by_record(matrix: Imatrix, model: ModelHeader) -> str | None:
+    """How the model recorded in the imatrix differs. The fingerprint may: precision changes it."""
+    recorded, actual = matrix.metadata.get("model", {}), model.identity()
+    differing = [
+        key
+        for key in ("architecture", "name", "lineage")
+        if recorded.get(key) and actual[key] and recorded[key] != actual[key]
+    ]
+    if not differing:
+        return None
+    if (key := differing[0]) == "lineage":
+        return "it was collected from a model of the same name with other weights"
+    return f"it was collected from a model with the {key} {recorded[key]!r}, not {actual[key]!r}"

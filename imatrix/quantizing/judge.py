@@ -1,0 +1,101 @@
+"""The worker's side of an evaluation: logits are too large to send to the caller."""
+
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from imatrix.engine import placement
+from imatrix.engine.loading import Model
+from imatrix.engine.options import EngineOptions
+from imatrix.engine.scoring import Predictor, vocabulary_digest
+from imatrix.engine.vocabulary import Vocabulary
+from imatrix.errors import ModelError, OutputError
+from imatrix.quantizing import divergence
+from imatrix.quantizing.divergence import Values
+
+T = TypeVar("T")
+_SLICE = 200_000  # Logits worked on at a time: their temporaries stay in a core's cache.
+
+
+class Judge:
+    """Holds one model at a time, and the base's predictions for some chunks in a scratch file."""
+
+    def __init__(
+        self, base: Path, options: EngineOptions, size: int, threads: int, scratch: Path
+    ) -> None:
+        self._base, self._options, self._size, self._threads = base, options, size, threads
+        self._folder = scratch
+        # A file without a name disappears however this process ends.
+        self._scratch = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        self._words = Model(base, options, vocab_only=True)
+        self._vocabulary = Vocabulary(self._words.pointer)
+        self._digest = vocabulary_digest(self._words)
+        self._pool = ThreadPoolExecutor(threads)
+        self._placed: dict[Path, EngineOptions] = {}
+        self._predictor: Predictor | None = None
+
+    def facts(self) -> dict[str, Any]:
+        return self._vocabulary.facts()
+
+    def tokenize(self, text: str, parse_special: bool) -> NDArray[np.int32]:
+        return self._vocabulary.tokenize(text, parse_special)
+
+    def shares_vocabulary(self, path: Path) -> bool:
+        with Model(path, self._options, vocab_only=True) as model:
+            return vocabulary_digest(model) == self._digest
+
+    def load(self, path: Path) -> tuple[str, ...]:
+        """Changes to this model, and back to the first chunk. Returns notes for the user."""
+        if self._predictor:
+            self._predictor.close()
+            self._predictor = None
+        notes: tuple[str, ...] = ()
+        if path not in self._placed:
+            placed = placement.resolve(path, self._options, self._size)
+            self._placed[path], notes = placed.options, placed.notes
+        self._predictor = Predictor(path, self._placed[path], self._size, self._threads)
+        self._scratch.seek(0)
+        return notes
+
+    def record(self, tokens: NDArray[np.int32]) -> Values:
+        """Stores the loaded model's predictions for the next chunk. Scores it against itself."""
+        assert self._predictor
+        logits, targets = self._predictor.predict(tokens)
+        parts = self._sliced(lambda rows: divergence.pack(logits[rows], targets[rows]), logits)
+        surprises = np.concatenate([surprise for _, surprise in parts])
+        if not np.isfinite(surprises).all():
+            raise ModelError(f"{self._base} predicts NaN or infinity, so it cannot be the base")
+        try:
+            for packed, _ in parts:
+                self._scratch.write(packed.data)
+            self._scratch.flush()
+        except OSError as error:
+            raise OutputError(
+                f"cannot keep the base's predictions in {self._folder}: {error.strerror}; "
+                "choose another folder with --scratch-dir"
+            ) from None
+        return np.stack([np.zeros_like(surprises), surprises, np.ones_like(surprises)])
+
+    def compare(self, tokens: NDArray[np.int32]) -> Values:
+        """`divergence.score` of the loaded model, on the next chunk that was recorded."""
+        assert self._predictor
+        logits, targets = self._predictor.predict(tokens)
+        base = np.frombuffer(self._scratch.read(2 * logits.size), np.uint16).reshape(logits.shape)
+        parts = self._sliced(
+            lambda rows: divergence.score(base[rows], logits[rows], targets[rows]), logits
+        )
+        return np.concatenate(parts, axis=1)
+
+    def _sliced(self, work: Callable[[slice], T], logits: divergence.Logits) -> list[T]:
+        step = max(1, _SLICE // logits.shape[1])
+
+        def one(start: int) -> T:
+            with np.errstate(invalid="ignore"):  # A broken model's NaN is reported by name.
+                return work(slice(start, start + step))
+
+        return list(self._pool.map(one, range(0, len(logits), step)))

@@ -1,0 +1,156 @@
+"""A model and an imatrix -> a quantized model."""
+
+import logging
+import math
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from imatrix.analysis.suspects import Problem
+from imatrix.engine.recipe import Choice, Recipe
+from imatrix.errors import MismatchError, OptionError
+from imatrix.formats import hub
+from imatrix.formats.model import ModelHeader, read_model
+from imatrix.formats.writing import check_writable
+from imatrix.matrix import Imatrix
+from imatrix.quantizing import encoding, fitting
+from imatrix.quantizing.checking import judge
+from imatrix.quantizing.choosing import choose_types
+from imatrix.quantizing.cores import cores
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    outputs: list[Path]
+    """The files written: none after a dry run, several for a split model that stays split."""
+    type: str
+    tensors: list[Choice]
+    source_bytes: int
+    weights: int
+    problems: list[Problem]
+    """What `check` warns of."""
+    seconds: float
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the tensors, without the header."""
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.nbytes / self.weights
+
+    @property
+    def fallbacks(self) -> list[Choice]:
+        return [tensor for tensor in self.tensors if tensor.fallback_from]
+
+
+def quantize(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None,
+    type: str,
+    *,
+    imatrix: fitting.ImatrixSource | None = None,
+    dry_run: bool = False,
+    threads: int | None = None,
+    progress: bool = False,
+    verbose: bool = False,
+    **options: Any,
+) -> Quantized:
+    """Quantize `model` to llama-quantize's `type`, once `check` has found no error.
+
+    `options`: `pure`, `tensor_type` ("PATTERN=TYPE" texts, or a mapping), `output_tensor_type`,
+    `token_embedding_type`, `leave_output_tensor`, `allow_requantize` and `keep_split`.
+    A dry run needs no output.
+    """
+    started = time.monotonic()
+    recipe = Recipe.of(type, **options)
+    threads = cores(threads)
+    if output is None and not dry_run:
+        raise OptionError("There is no output; name one with -o, or ask for a --dry-run.")
+    matrix, label = (None, "") if imatrix is None else fitting.opened(imatrix)
+    imatrix_file = None if matrix is imatrix else label
+    header = read_model(hub.resolve(model, progress))
+    outputs = [] if dry_run or output is None else encoding.output_paths(output, header, recipe)
+    for path in outputs:
+        check_writable(path, [*header.paths, *filter(None, [imatrix_file])])
+
+    [choices] = choose_types(header, [recipe], with_imatrix=matrix is not None, verbose=verbose)
+    problems = vet(header, recipe, choices, matrix, label, dry_run=dry_run)
+    if outputs:
+        with encoding.staging(outputs, sum(choice.nbytes for choice in choices)) as files:
+            encoding.encode(
+                header,
+                recipe,
+                choices,
+                files,
+                matrix,
+                imatrix_name=imatrix_file,
+                threads=threads,
+                progress=progress,
+                verbose=verbose,
+            )
+    weights = sum(math.prod(tensor.shape) for tensor in header.tensors.values())
+    seconds = time.monotonic() - started
+    return Quantized(outputs, recipe.type, choices, header.nbytes, weights, problems, seconds)
+
+
+def vet(
+    model: ModelHeader,
+    recipe: Recipe,
+    choices: Sequence[Choice],
+    matrix: Imatrix | None,
+    label: str,
+    *,
+    dry_run: bool = False,
+) -> list[Problem]:
+    """Refuses what would stop the quantizer, and warns of the rest. A dry run only warns."""
+    # The quantizer gets the values and not the file, so the file's own keys do not matter.
+    problems = [p for p in judge(matrix, model, [(recipe, choices)]) if p.kind != "metadata"]
+    again = next((choice for choice in choices if choice.requantized), None)
+    if again and not recipe.allow_requantize:
+        message = f"is {again.source} already; use a BF16 or F16 model, or --allow-requantize"
+        problems.insert(0, Problem(again.name, "requantize", "error", message))
+
+    errors = [problem for problem in problems if problem.severity == "error"]
+    if not dry_run:
+        if matrix is not None and (why := fitting.foreign_by_shapes(matrix, model)):
+            raise MismatchError(
+                f"{label} is not for {model.paths[0]}: {why}; collect an imatrix from this model."
+            )
+        if errors and matrix is not None and errors[0].kind not in ("requantize", "type"):
+            raise MismatchError(f"{label} cannot quantize {model.paths[0]}: {_summed(errors)}")
+        if errors:
+            raise OptionError(f"{model.paths[0]} cannot be quantized: {_summed(errors)}")
+
+    kinds = defaultdict(list)
+    for problem in problems:
+        if problem.severity != "note":
+            kinds[problem.severity, problem.kind].append(problem)
+    for (severity, _), alike in kinds.items():
+        log.warning("%s%s", "a real run would fail: " * (severity == "error"), _summed(alike))
+    _warn_of_idle_rules(recipe, choices)
+    return problems
+
+
+def _summed(problems: Sequence[Problem]) -> str:
+    first = problems[0]
+    others = len({problem.tensor for problem in problems if problem.kind == first.kind}) - 1
+    subject = f"{first.tensor} and {others} more" if others else first.tensor
+    return f"{subject}: {first.message}." if subject else f"{first.message}."
+
+
+def _warn_of_idle_rules(recipe: Recipe, choices: Sequence[Choice]) -> None:
+    for pattern, _ in recipe.tensor_types:
+        try:
+            if not any(re.search(pattern, choice.name) for choice in choices):
+                log.warning("--tensor-type %s matches no tensor's name.", pattern)
+        except re.error:
+            pass  # C++ knows a few forms that Python does not.
