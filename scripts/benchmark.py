@@ -15,11 +15,11 @@ from typing import Any
 
 import psutil
 
-from imatrix.analysis.comparison import distance
+from imatrix.analysis.comparison import compare
 from imatrix.formats.imatrices import load
 from imatrix.formats.model import read_model
 from scripts import peer
-from scripts.cache import cached
+from scripts.cache import cached, folder
 from scripts.floor import flops_per_token, peak_flops
 from scripts.measure import measure
 from scripts.models import prepare
@@ -50,6 +50,10 @@ def processor() -> str:
     return platform.processor() or platform.machine()
 
 
+def busy() -> bool:
+    return psutil.cpu_percent(interval=0.5) > 20
+
+
 def job(model: Path, text: Path, output: Path, chunks: int) -> list[object]:
     """The arguments that both sides share."""
     return ["-m", model, "-f", text, "-o", output, "-c", CHUNK_SIZE, "--chunks", chunks]
@@ -59,7 +63,7 @@ def peer_command() -> list[object]:
     return [peer.tool("llama-imatrix"), "--no-ppl"]
 
 
-def best_peer_settings(model: Path, text: Path) -> list[str]:
+def best_peer_settings(model: Path, text: Path, scratch: Path) -> list[str]:
     """Tries one change at a time, and keeps each that makes a short run faster."""
     changes = [{"-fa": "off"}, {"-b": "1024", "-ub": "1024"}]
     if (physical := psutil.cpu_count(logical=False) or cores()) < cores():
@@ -80,7 +84,12 @@ def best_peer_settings(model: Path, text: Path) -> list[str]:
 
     setting = f"{processor()} {cores()} {peer.tools().name} {changes}"
     name = f"trials/{model.stem}-{hashlib.sha256(setting.encode()).hexdigest()[:12]}.json"
-    return json.loads(cached(name, search).read_text())
+    if busy() and not (folder() / name).exists():
+        # A choice that other work has skewed must not handicap the peer in later runs.
+        search(found := scratch / "trial.json")
+    else:
+        found = cached(name, search)
+    return json.loads(found.read_text())
 
 
 def run_case(name: str, text: Path, scratch: Path, options: argparse.Namespace) -> dict[str, Any]:
@@ -89,7 +98,7 @@ def run_case(name: str, text: Path, scratch: Path, options: argparse.Namespace) 
     with model.open("rb") as file:  # Into the page cache.
         while file.read(1 << 24):
             pass
-    settings = options.peer or best_peer_settings(model, text)
+    settings = options.peer or best_peer_settings(model, text, scratch)
     commands = {
         "ours": [*IMATRIX, "collect", *options.ours],
         "peer": [*peer_command(), *settings],
@@ -112,14 +121,16 @@ def run_case(name: str, text: Path, scratch: Path, options: argparse.Namespace) 
             f"{text} gave {ours.chunk_count} chunks to imatrix and {theirs.chunk_count} to "
             f"llama-imatrix, not {chunks}: give a longer --text or fewer --chunks."
         )
-    distances = [distance(ours[entry], theirs[entry]) for entry in theirs]
+    comparison = compare(ours, theirs)
+    if comparison.only_in_second:
+        sys.exit(f"Only llama-imatrix wrote {', '.join(comparison.only_in_second)}.")
     return {
         "case": name,
         "chunks": chunks,
         "peer_settings": settings,
         "runs": runs,
-        "median_distance": median(distances),
-        "max_distance": max(distances),
+        "median_distance": comparison.median_distance,
+        "max_distance": comparison.max_distance,
         "flops": flops_per_token(read_model(model)) * chunks * CHUNK_SIZE,
     }
 
@@ -194,6 +205,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options = parse_arguments()
     options.json.parent.mkdir(parents=True, exist_ok=True)
+    if busy():
+        say("Other work is running on this machine, so the times will mislead.")
     results = {
         "processor": processor(),
         "cores": cores(),
@@ -205,8 +218,8 @@ def main() -> None:
         "peak_flops": peak_flops(),
         "cases": [],
     }
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
         longest = max(options.chunks or max(CASES.values()), TRIAL_CHUNKS)
         text = options.text or write_text(scratch / "text.txt", longest * CHARACTERS_PER_CHUNK)
         for name in options.cases:

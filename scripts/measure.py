@@ -49,12 +49,16 @@ def _watch(root: psutil.Process, finished: Event) -> tuple[int | None, float]:
     # read only when the second has reached a new high for the present set of processes.
     if sys.platform != "linux":
         return None, 0.0
-    peak, high, known = 0, 0, []
+    peak, high, everyone, tree = 0, 0, [], set()
     while not finished.wait(POLL_SECONDS):
         with suppress(psutil.NoSuchProcess):
-            tree = [root, *root.children(recursive=True)]
+            # Finding children reads a file for every process on the machine; listing them does not.
+            if (pids := psutil.pids()) != everyone:
+                if (found := {root, *root.children(recursive=True)}) != tree:
+                    tree, high = found, 0
+                everyone = pids
             resident = sum(process.memory_info().rss for process in tree)
-            if resident > high * GROWTH or tree != known:
+            if resident > high * GROWTH:
                 peak = max(peak, sum(process.memory_full_info().pss for process in tree))
-                high, known = resident, tree
+                high = resident
     return peak, time.thread_time()
