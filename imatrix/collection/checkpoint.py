@@ -96,6 +96,7 @@ def remove(folder: Path) -> None:
 def _flatten(tally: Tally, prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
     """What JSON can hold of a tally. The rest goes into `arrays`."""
     plain = {**vars(tally), "left_out": list(tally.left_out.items())}
+    del plain["products"]
     for part in _MATRICES:
         matrix: Imatrix = getattr(tally, part)
         entries = [[name, entry.per_head] for name, entry in matrix.items()]

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _PROCESS = 75 << 20  # Python, NumPy and the engine's code.
 _PER_TOKEN = 300  # Of the vocabulary.
+_CORRELATED_CHUNKS = 8
 _TRANSFER_RATE = 500e6  # Bytes of sums a second, from a worker into the total.
 
 
@@ -35,11 +37,17 @@ class Crew:
     """Once made it can tokenize; after `load` it can run chunks.
 
     `recorded` holds the `settings` of an earlier part of the same run, which are then kept.
+    To `correlate` is to sum x xᵀ as well, which is so large that the model is always streamed.
     """
 
     def __init__(
-        self, subject: Subject, options: Options, recorded: Mapping[str, Any] | None = None
+        self,
+        subject: Subject,
+        options: Options,
+        recorded: Mapping[str, Any] | None = None,
+        correlate: bool = False,
     ) -> None:
+        self._correlate = correlate
         self.subject, self.options, self._recorded = subject, options, recorded or {}
         self._machine = Machine.here()
         self._cores = options.threads or min(
@@ -60,7 +68,9 @@ class Crew:
         engine = self.options.engine
         if engine.n_gpu_layers is None and self._recorded.get("offload"):
             engine = EngineOptions(**{**self._recorded["offload"], **engine.given()})
-        self.setup = dataclasses.replace(self.subject.setup, engine=engine)
+        self.setup = dataclasses.replace(
+            self.subject.setup, engine=engine, correlate=self._correlate
+        )
         self.survey: Survey = self.pool.call("survey", self.setup)
         if self.options.ppl and not self.survey.predicts:
             raise OptionError(
@@ -129,7 +139,7 @@ class Crew:
         subject, vocabulary = self.subject, self.tokenizer.size
         logits = 4 * subject.size * vocabulary if self.survey.has_logits else 0
         return Needs(
-            weights=subject.nbytes,
+            weights=math.inf if self._correlate else subject.nbytes,
             sums=sum(map(subject.sums_bytes, subject.tensors)),
             parent=_PROCESS,
             worker=_PROCESS + _PER_TOKEN * vocabulary + self.survey.buffers + logits,
@@ -138,9 +148,12 @@ class Crew:
 
     def costs(self, workers: int) -> dict[str, int]:
         """The memory that each weight takes while its window runs."""
+        subject = self.subject
         return {
-            name: tensor.nbytes + 3 * workers * self.subject.sums_bytes(name)
-            for name, tensor in self.subject.tensors.items()
+            name: tensor.nbytes
+            + 3 * workers * subject.sums_bytes(name)
+            + (2 * workers + 1) * self._correlate * subject.products_bytes(name)
+            for name, tensor in subject.tensors.items()
         }
 
     def _divide(self, memory: int) -> Division:
@@ -178,6 +191,8 @@ class Crew:
             size = 1
             if transfer > 0.2 and self._seconds_per_chunk:
                 size += int(10 * transfer * len(self.pool.workers) / self._seconds_per_chunk)
+            if self._correlate:  # Products are float32, so their bits depend on the batches.
+                size = _CORRELATED_CHUNKS
             if end := limit(first.position):
                 size = min(size, end - first.position)
             yield [first, *itertools.islice(source, size - 1)]

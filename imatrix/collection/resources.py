@@ -51,13 +51,13 @@ def _limits(name: str, root: Path = Path("/")) -> Iterator[list[int]]:
 class Needs:
     """Bytes."""
 
-    weights: int  # Mapped once for all workers.
+    weights: float  # Mapped once for all workers.
     sums: int
     parent: int  # Without sums, like the next.
     worker: int
     smallest_window: int
 
-    def resident(self, workers: int) -> int:
+    def resident(self, workers: int) -> float:
         # The parent holds the total, a copy while it saves, and up to two tasks for each worker.
         return self.weights + self.parent + 2 * self.sums + workers * (self.worker + 3 * self.sums)
 

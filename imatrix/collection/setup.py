@@ -33,6 +33,7 @@ class Setup:
     process_output: bool
     ppl: bool
     engine: EngineOptions
+    correlate: bool = False
     offloading: bool = False
     streaming: bool = False
     ways: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -56,6 +57,7 @@ class Survey:
 @dataclasses.dataclass(frozen=True)
 class Graph:
     owners: dict[str, str]  # For each weight that gets an entry, the one whose sums it shares.
+    last_use: dict[str, int]  # For each of those, the last node that adds to its sums.
     nodes: int
     digest: str
 
@@ -98,6 +100,10 @@ class Subject:
         """Of this weight's entry in memory."""
         columns, _, ne2, ne3 = self.tensors[name].shape
         return 16 * columns * ne2 * ne3 if self._is_matrix(name) else 0
+
+    def products_bytes(self, name: str) -> int:
+        """Of the correlations of this weight's inputs."""
+        return self.sums_bytes(name) // 4 * self.tensors[name].shape[0]
 
     def samples(self) -> list[tuple[tuple[int, ...], float]]:
         """For each kind of weight, a typical multiplication and the products in a whole chunk."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from imatrix.collection.products import Products
 from imatrix.engine import kernel
 from imatrix.engine.graph import Use
 from imatrix.engine.routing import Indices, Routing
@@ -30,8 +31,11 @@ def accumulate(x: NDArray[np.float32], rows: Indices, squares: Floats, sums: Flo
 class Sums:
     """An entry for each weight in `uses`, sized by the model's header as the quantizer wants it."""
 
-    def __init__(self, uses: Iterable[Use], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(
+        self, uses: Iterable[Use], shapes: Mapping[str, tuple[int, ...]], correlate: bool = False
+    ) -> None:
         self.entries: dict[str, Entry] = {}
+        self.products: dict[str, Products] = {}
         for use in uses:
             columns, _, ne2, ne3 = shapes[use.weight]
             size = ne2 * ne3
@@ -39,6 +43,8 @@ class Sums:
             per_head = not use.experts and len(set(use.matrices)) == size > 1
             zeros = np.zeros((size, columns)), np.zeros((size, columns)), np.zeros(size, np.int64)
             self.entries[use.weight] = Entry(*zeros, per_head)
+            if correlate:
+                self.products[use.weight] = Products(size, columns)
 
     def add(self, use: Use, x: NDArray[np.float32], routing: Routing) -> None:
         entry = self.entries[use.weight]
@@ -47,6 +53,8 @@ class Sums:
             row = use.matrices[matrix]
             accumulate(x, rows, entry.squares[row], entry.sums[row])
             entry.counts[row] += len(rows)
+            if self.products:
+                self.products[use.weight].add(row, x[rows])
 
     def first_non_finite(self) -> str | None:
         bad = (name for name, entry in self.entries.items() if not entry.squares.max() < _LARGEST)

@@ -33,6 +33,8 @@ class Tally:
     # A sample of the sums, for the even and for the odd chunks apart: see convergence.py.
     even: Imatrix = dataclasses.field(default_factory=Imatrix)
     odd: Imatrix = dataclasses.field(default_factory=Imatrix)
+    # For refining alone: sums of x xᵀ, shaped (matrices, columns, columns).
+    products: dict[str, NDArray[np.float32]] = dataclasses.field(default_factory=dict)
     loss: float = 0.0  # Negative log-likelihood, summed over `scored` tokens.
     scored: int = 0
     # The chunks that were not finite: their number, and the first weight that showed it.
@@ -44,6 +46,11 @@ class Tally:
         self.matrix.add(later.matrix)
         self.even.add(later.even)
         self.odd.add(later.odd)
+        for name, product in later.products.items():
+            if name in self.products:
+                self.products[name] += product
+            else:
+                self.products[name] = product  # Taken over, since they are too large to copy.
         self.loss += later.loss
         self.scored += later.scored
         self.left_out |= later.left_out

@@ -86,6 +86,7 @@ class Worker:
         outline = [(tensor.op_name(node.op), node.size) for node in recorder.nodes]
         return Graph(
             owners=self._planner.owners,
+            last_use=self._planner.last_use,
             nodes=len(recorder.nodes),
             digest=hashlib.sha256(repr(outline).encode()).hexdigest()[:32],
         )
@@ -102,7 +103,7 @@ class Worker:
         left_out: dict[int, str] = {}
         while True:
             # A chunk is added as it runs, so a bad one spoils the sums: they start again.
-            sums = Sums(self._planner.uses(task.window), self._setup.shapes)
+            sums = Sums(self._planner.uses(task.window), self._setup.shapes, self._setup.correlate)
             sampler, tally, carried = convergence.Sampler(sums.entries), Tally(), {}
             for chunk in (chunk for chunk in task.chunks if chunk.number not in left_out):
                 carried[chunk.position] = self._follow(chunk, task, sums)
@@ -115,6 +116,7 @@ class Worker:
             else:
                 break
         tally.matrix, tally.left_out = Imatrix(sums.entries), left_out
+        tally.products = {name: product.total() for name, product in sums.products.items()}
         if task.window.stop == len(self._planner.nodes):  # Only now are the chunks finished.
             tally.matrix.chunk_count = len(carried)
             tally.taken, tally.digest = len(task.chunks), task.chunks[-1].digest

@@ -41,6 +41,7 @@ class Planner:
         # q, k and v take the same rows, as do gate and up: the first is summed for them all.
         self.owners = {name: first.setdefault(tuple(same), name) for name, same in inputs.items()}
 
+        self.last_use = {use.weight: index for index, use in self._uses.items()}
         self.scored = [i for i, n in enumerate(nodes) if n.output and n.stage == scored_stage]
         roots, needed = set(self.scored), set[int]()
         self._live = [False] * len(nodes)
