@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import imatrix
 from imatrix.corpus.chunks import Corpus, Cutter, TextOptions
 from imatrix.errors import OptionError, TextError
 from tests.corpus.vocabularies import reference
@@ -104,3 +105,17 @@ def test_invalid_ids_are_refused_and_none_is_added(by_bytes, ids):
     with pytest.raises(TextError, match="Token id"):
         cutter.add_tokens(ids)
     assert lists(cutter.add_tokens(iter([5, 511]))) == [[BOS, 511]]
+
+
+def test_llama_imatrix_sees_the_same_tokens(peer, dense_model, text_file, write, tmp_path):
+    text = "<|im_end|>\\n" + text_file.read_text(encoding="utf-8")[:6000]
+    # Tokens are bytes. With its final newline, the text would fill one more chunk.
+    text += "." * (-(len(text.encode()) + 2) % 512) + "\n"
+    path = write("a.txt", text)
+    # With three chunks in a batch, llama-imatrix would not count the last rows of each.
+    theirs = imatrix.load(peer.collect(dense_model, path, tmp_path / "p.gguf", "-b", 512, "-t", 1))
+    ours = imatrix.collect(dense_model, path, matmul="ggml", workers=1, threads=1)
+    assert ours.chunk_count == theirs.chunk_count == len(text.encode()) // 512
+    # The first layer's input depends on nothing but the tokens.
+    name = "blk.0.attn_q.weight"
+    np.testing.assert_allclose(ours[name].squares, theirs[name].squares, rtol=1e-4)
