@@ -5,22 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from imatrix.cli.common import Json, byte_size, counted, figure, print_json, print_table, say
-from imatrix.cli.engine_options import ENGINE, panel, with_options
+from imatrix.cli.engine_options import ENGINE, with_options
+from imatrix.cli.run_options import TEXT
 
 if TYPE_CHECKING:
     from imatrix.quantizing.scores import Evaluation, Score
 
-_TEXT = panel(
-    "Text",
-    ("--chunks N", int, "At most N chunks. Default: the whole text."),
-    ("--ctx-size -c N", int, "Tokens per chunk. Default: 512."),
-    ("--parse-special", bool, "Read the spelling of a special token as that token."),
-    ("--field NAME", str, "The field of a record that holds its text."),
-    ("--encoding NAME", str, "The encoding of text files. Default: UTF-8."),
-)
 
-
-@with_options(text=_TEXT, engine=ENGINE)
+@with_options(text=TEXT, engine=ENGINE)
 def evaluate(
     base: Annotated[str, typer.Argument(metavar="BASE", help="The model before quantizing.")],
     models: Annotated[list[str], typer.Argument(metavar="QUANT...", help="Models made from it.")],

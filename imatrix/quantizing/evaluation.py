@@ -16,85 +16,82 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.corpus.chunks import Corpus, TextOptions
+from imatrix.collection.options import FilePath, Options, as_paths
+from imatrix.collection.resources import Machine
+from imatrix.corpus.chunks import Corpus
 from imatrix.corpus.tokenizer import Tokenizer
-from imatrix.engine.options import EngineOptions
 from imatrix.engine.process import Remote
-from imatrix.errors import MismatchError, OptionError, OutputError
+from imatrix.errors import MismatchError, OptionError, OutputError, TextError
 from imatrix.formats import hub
 from imatrix.formats.model import ModelHeader, read_model
 from imatrix.formats.writing import check_writable, replacing
 from imatrix.progress import Progress
 from imatrix.quantizing import provenance
-from imatrix.quantizing.cores import cores
 from imatrix.quantizing.scores import Evaluation, Tally, differences
 
 log = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
-
 CHUNK_SIZE = 512
 SCRATCH_BYTES = 4 << 30
+_OPTIONS = {"chunks", "from_chunk", "ctx_size", "threads", "progress", "verbose"}
 _NAMELESS = ("stdin", "texts")  # Sources whose names say nothing of their text.
 
 
 def evaluate(
-    base: PathLike,
-    *models: PathLike,
-    files: PathLike | Sequence[PathLike] = (),
+    base: FilePath,
+    *models: FilePath,
+    files: FilePath | Sequence[FilePath] = (),
     texts: Iterable[Any] | None = None,
-    chunks: int | None = None,
-    ctx_size: int | None = None,
-    html: PathLike | None = None,
-    scratch_dir: PathLike | None = None,
+    html: FilePath | None = None,
+    scratch_dir: FilePath | None = None,
     scratch_bytes: int | None = None,
-    threads: int | None = None,
-    progress: bool = False,
-    verbose: bool = False,
     **options: Any,
 ) -> Evaluation:
     """Compare each of `models` with `base`, over the second half of each chunk of the text.
 
-    `options` are `collect`'s for reading text and for the engine. The base's predictions wait in
-    a scratch file; a text that would overfill it is taken in rounds.
+    `options` are `collect`'s for the text and for the engine, `threads`, `progress` and `verbose`.
+    The base's predictions wait in a scratch file; a text that would overfill it is taken in rounds.
     """
     started = time.monotonic()
-    engine = EngineOptions.take(options)
-    reading = {f.name: options.pop(f.name) for f in fields(TextOptions) if f.name in options}
-    threads = cores(threads)
-    files = [files] if isinstance(files, str | os.PathLike) else files
-    _check_arguments(options, models, bool(files) or texts is not None, chunks, ctx_size)
-    corpus = Corpus(files, texts, TextOptions(**reading))
-    headers = [read_model(hub.resolve(model, progress)) for model in (base, *models)]
+    named, paths = as_paths([base, *models]), as_paths([files])
+    asked = _checked(options, len(named) > 1, bool(paths) or texts is not None)
+    chunks, progress = asked.chunks, asked.progress
+    corpus = Corpus(paths, texts, asked.text)
+    headers = [read_model(hub.resolve(model, progress)) for model in named]
     if html is not None:
         check_writable(html, [*corpus.paths, *(path for h in headers for path in h.paths)])
-    size = _chunk_size(ctx_size, headers[0])
+    size = _chunk_size(asked.ctx_size, headers[0])
     folder = _scratch_folder(scratch_dir)
 
-    arguments = headers[0].paths[0], engine, size, threads, folder
-    with Remote("imatrix.quantizing.judge:Judge", *arguments, verbose=verbose) as judge:
+    threads = asked.threads or Machine.here().cores
+    arguments = headers[0].paths[0], asked.engine, size, threads, folder
+    with Remote("imatrix.quantizing.judge:Judge", *arguments, verbose=asked.verbose) as judge:
         tokenizer = Tokenizer(partial(judge.call, "tokenize"), **judge.call("facts"))
         for header in headers[1:]:
             _vet(judge, header, headers[0], corpus)
         scored = size - size // 2 - 1
         per_round = _round_size(folder, 2 * scored * tokenizer.size, scratch_bytes, headers[0])
-        stream = itertools.islice(corpus.chunks(tokenizer, size), chunks)
+        first = asked.from_chunk
+        stream = itertools.islice(corpus.chunks(tokenizer, size), first, chunks and first + chunks)
         tallies = [Tally() for _ in headers]
         with Progress(progress, "Evaluating") as bar:
             while batch := list(itertools.islice(stream, per_round)):
                 done = len(tallies[0]) + len(batch)
-                expected = max(done, min(corpus.estimate_chunks() or done, chunks or math.inf))
+                expected = max(
+                    done, min((corpus.estimate_chunks() or 0) - first, chunks or math.inf)
+                )
                 bar.total = (expected if len(batch) == per_round else done) * size * len(headers)
                 _round(judge, headers, tallies, batch, bar)
 
+    if not (count := len(tallies[0])):
+        raise TextError(f"The text ends before chunk {first + 1}; lower --from-chunk.")
     scores = [
         tally.score(os.fspath(name), sum(path.stat().st_size for path in header.paths))
-        for name, header, tally in zip((base, *models), headers, tallies, strict=True)
+        for name, header, tally in zip(named, headers, tallies, strict=True)
     ]
     for score in scores:
         if math.isnan(score.kld):
             log.warning("%s predicts NaN or infinity, so it has no figures.", score.path)
-    count = len(tallies[0])
     if chunks and count < chunks:
         log.info("The text holds only %d of the %d chunks asked for.", count, chunks)
     result = Evaluation(
@@ -131,23 +128,17 @@ def _round(
             bar.advance(len(chunk))
 
 
-def _check_arguments(
-    unknown: dict[str, Any],
-    models: Sequence[PathLike],
-    has_text: bool,
-    chunks: int | None,
-    ctx_size: int | None,
-) -> None:
-    if unknown:
-        raise OptionError(f"evaluate has no option {next(iter(unknown))!r}; check its spelling.")
-    if not models:
+def _checked(options: dict[str, Any], has_models: bool, has_text: bool) -> Options:
+    if for_collecting := options.keys() & {field.name for field in fields(Options)} - _OPTIONS:
+        raise OptionError(f"{min(for_collecting)} is an option of collect, not of evaluate.")
+    asked = Options.of(options)
+    if not has_models:
         raise OptionError("There is nothing to compare; name a quantized model after the base.")
     if not has_text:
         raise OptionError("There is no text; give one that took no part in calibrating.")
-    if chunks is not None and chunks < 1:
-        raise OptionError(f"--chunks must be at least 1, not {chunks}.")
-    if ctx_size is not None and ctx_size < 3:
-        raise OptionError(f"A chunk of {ctx_size} tokens leaves none to score; raise --ctx-size.")
+    if asked.ctx_size == 2:
+        raise OptionError("A chunk of 2 tokens leaves none to score; raise --ctx-size.")
+    return asked
 
 
 def _chunk_size(given: int | None, base: ModelHeader) -> int:
@@ -180,7 +171,7 @@ def _vet(judge: Remote, model: ModelHeader, base: ModelHeader, corpus: Corpus) -
         )
 
 
-def _scratch_folder(given: PathLike | None) -> Path:
+def _scratch_folder(given: FilePath | None) -> Path:
     if given is not None:
         if not (Path(given).is_dir() and os.access(given, os.W_OK)):
             raise OutputError(f"{given} is no folder to write in; choose another --scratch-dir.")

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from imatrix.analysis.suspects import Problem
+from imatrix.collection.options import Options
+from imatrix.collection.resources import Machine
 from imatrix.engine.recipe import Choice, Recipe
 from imatrix.errors import MismatchError, OptionError
 from imatrix.formats import hub
@@ -21,7 +23,6 @@ from imatrix.matrix import Imatrix
 from imatrix.quantizing import encoding, fitting
 from imatrix.quantizing.checking import judge
 from imatrix.quantizing.choosing import choose_types
-from imatrix.quantizing.cores import cores
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def quantize(
     """
     started = time.monotonic()
     recipe = Recipe.of(type, **options)
-    threads = cores(threads)
+    threads = Options(threads=threads).threads or Machine.here().cores
     if output is None and not dry_run:
         raise OptionError("There is no output; name one with -o, or ask for a --dry-run.")
     matrix, label = (None, "") if imatrix is None else fitting.opened(imatrix)
@@ -143,8 +144,8 @@ def vet(
 def _summed(problems: Sequence[Problem]) -> str:
     first = problems[0]
     others = len({problem.tensor for problem in problems if problem.kind == first.kind}) - 1
-    subject = f"{first.tensor} and {others} more" if others else first.tensor
-    return f"{subject}: {first.message}." if subject else f"{first.message}."
+    more = f" (and {others} more like it)" if others else ""
+    return ": ".join(filter(None, (first.tensor, first.message))) + f"{more}."
 
 
 def _warn_of_idle_rules(recipe: Recipe, choices: Sequence[Choice]) -> None:
