@@ -9,7 +9,7 @@ from imatrix.engine import devices, library
 from imatrix.engine import options as enums
 from imatrix.engine.library import llama
 from imatrix.engine.options import ALL_LAYERS, EngineOptions
-from imatrix.errors import EngineError, ModelError
+from imatrix.errors import EngineError, ModelError, OptionError
 
 _KV_MEMBERS = {int: "val_i64", float: "val_f64", bool: "val_bool", str: "val_str"}  # In tag order.
 _SAME_NAME_IN_CONTEXT = (
@@ -99,6 +99,9 @@ class Model:
     def new_context(self, size: int, threads: int, **fields: Any) -> Any:
         """A context for one sequence of `size` tokens. Keywords are llama_context_params fields."""
         options = self.options
+        if fields.get("cb_eval") and self._offloading and options.split_mode == "tensor":
+            # The engine raises no error, but a graph that stops at nodes then computes nonsense.
+            raise OptionError("Activations cannot be read with --split-mode tensor; use layer.")
         step = min(size, options.ubatch_size or size, options.batch_size or size)
         params = _filled(
             llama.llama_context_default_params(),

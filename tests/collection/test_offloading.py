@@ -8,6 +8,7 @@ import pytest
 
 import imatrix
 import tests.rpc
+from imatrix.errors import OptionError
 
 rpc_server = tests.rpc.rpc_server
 
@@ -66,3 +67,10 @@ def test_default_options_use_a_device_and_agree_with_the_cpu(rpc_server, moe_mod
     )
     for name, entry in on_the_cpu(moe_model, text_file).items():
         np.testing.assert_allclose(result[name].importance, entry.importance, 1e-2, err_msg=name)
+
+
+def test_tensor_parallelism_is_refused_since_its_sums_would_be_wrong(
+    rpc_server, dense_model, text_file
+):
+    with pytest.raises(OptionError, match="--split-mode tensor"):
+        collect(dense_model, text_file, rpc=rpc_server, split_mode="tensor")
