@@ -16,7 +16,7 @@ _ENOUGH = panel(
     "Text",
     (
         "--until-converged [TOL]",
-        float,
+        str,
         "Stop once the experts are covered and the error left is under TOL. Default: 0.015.",
     ),
 )

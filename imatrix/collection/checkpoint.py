@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import shutil
+import tokenize
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ import numpy as np
 from imatrix.collection.streaming import Pending, discard_carries
 from imatrix.collection.tally import Tally
 from imatrix.errors import FormatError, ImatrixError, OutputError
+from imatrix.formats import imatrices
 from imatrix.formats.writing import replacing
 from imatrix.matrix import Entry, Imatrix
 
 VERSION = 1
-STATE = "state.npz"
+STATE, EARLIER = "state.npz", "earlier.gguf"
 _MATRICES = ("matrix", "even", "odd")
 _ARRAYS = ("squares", "sums", "counts")
 
@@ -28,6 +30,7 @@ class Checkpoint:
     settings: dict[str, Any]  # What was decided automatically, and is kept.
     tally: Tally
     pending: Pending | None = None
+    earlier: Imatrix | None = None  # What --in-file gave, since the output may replace that file.
 
 
 def folder_for(output: str | os.PathLike[str]) -> Path:
@@ -48,11 +51,14 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
         "tally": _flatten(checkpoint.tally, "total", arrays),
         "pending": pending and {**vars(pending), "tally": _flatten(pending.tally, "pass", arrays)},
         "carry_bytes": pending and (folder / pending.carry).stat().st_size,
+        "earlier": checkpoint.earlier is not None,
     }
     try:
         folder.mkdir(exist_ok=True)
     except OSError as error:
         raise OutputError(f"{folder} cannot be made: {error.strerror}; make room.") from error
+    if checkpoint.earlier is not None:
+        checkpoint.earlier.save(folder / EARLIER)
     with replacing(folder / STATE) as path, path.open("wb") as file:
         np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
     discard_carries(folder, {pending.carry} if pending else set())
@@ -73,6 +79,8 @@ def load(folder: Path) -> Checkpoint:
                 dict(header["settings"]),
                 _unflatten(header["tally"], "total", arrays),
             )
+            if header["earlier"]:
+                checkpoint.earlier = imatrices.load(folder / EARLIER)
             # Without what its chunks carry, an unfinished pass is simply done again.
             if pending := header["pending"]:
                 carry = folder / Path(pending["carry"]).name
@@ -84,7 +92,7 @@ def load(folder: Path) -> Checkpoint:
         raise
     except (
         *(OSError, EOFError, ValueError, LookupError, TypeError, RuntimeError),
-        *(zipfile.BadZipFile, ImatrixError),
+        *(zipfile.BadZipFile, tokenize.TokenError, ImatrixError),
     ) as error:
         raise FormatError(f"{folder} is a damaged checkpoint ({error}); {afresh}.") from error
 
@@ -111,7 +119,10 @@ def _flatten(tally: Tally, prefix: str, arrays: dict[str, Any]) -> dict[str, Any
 def _unflatten(plain: dict[str, Any], prefix: str, arrays: Any) -> Tally:
     def matrix(part: str) -> Imatrix:
         entries = {
-            name: Entry(*(arrays.get(f"{prefix}.{part}.{index}.{f}") for f in _ARRAYS), per_head)
+            name: Entry(
+                per_head=per_head,
+                **{f: arrays.get(f"{prefix}.{part}.{index}.{f}") for f in _ARRAYS},
+            )
             for index, (name, per_head) in enumerate(plain[part]["entries"])
         }
         return Imatrix(entries, chunk_count=int(plain[part]["chunks"]))

@@ -1,6 +1,6 @@
 """A model that stays loaded while a program feeds it text."""
 
-import contextlib
+import dataclasses
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
@@ -47,18 +47,20 @@ class Collector:
         self._settings: dict[str, Any] | None = None
         crew = self._working_crew()
         self._owners = crew.graph.owners
-        self._cutter = Cutter(crew.tokenizer, self._subject.size, crew.survey.encoder)
+        self._cutter = Cutter(
+            dataclasses.replace(crew.tokenizer, tokenize=self._tokenize),
+            self._subject.size,
+            crew.survey.encoder,
+        )
 
     def add_text(self, text: Any) -> None:
         """Adds a document, or a conversation. What does not fill a chunk waits for more."""
         with self._turn:
-            self._working_crew()
             self._add(self._cutter.add_text(text, self._options.text.parse_special))
 
     def add_tokens(self, ids: Iterable[int]) -> None:
         """Adds token ids as they are. What does not fill a chunk waits for more."""
         with self._turn:
-            self._working_crew()
             self._add(self._cutter.add_tokens(ids))
 
     def result(self) -> Imatrix:
@@ -93,44 +95,37 @@ class Collector:
         if self._closed:
             raise OptionError("This Collector is closed; make a new one.")
         if not self._crew:
-            crew = self._crew = Crew(self._subject, self._options, self._settings)
-            with self._dismissing_on_failure():
-                crew.load()
-            self._settings = crew.settings
-            if hasattr(self, "_cutter"):
-                waiting = self._cutter.waiting
-                self._cutter = Cutter(crew.tokenizer, self._subject.size, crew.survey.encoder)
-                self._cutter.waiting = waiting
+            self._crew = Crew(self._subject, self._options, self._settings)
+            try:
+                self._crew.load()
+            except BaseException:
+                self._dismiss()
+                raise
+            self._settings = self._crew.settings
         return self._crew
+
+    def _tokenize(self, text: str, parse_special: bool) -> NDArray[np.int32]:
+        return self._working_crew().tokenizer.tokenize(text, parse_special)
 
     def _add(self, tokens: Iterator[NDArray[np.int32]]) -> None:
         ledger, size, crew = self._ledger, self._subject.size, self._working_crew()
         chunks = numbered(enumerate(tokens, ledger.tally.taken), ledger.tally.taken)
-        with (
-            self._dismissing_on_failure(),
-            tempfile.TemporaryDirectory() as folder,
-            Progress(self._options.progress, "Collecting") as progress,
-        ):
-            for step in streaming.flow(
-                crew, chunks, Path(folder), lambda done: progress.advance(round(done * size))
-            ):
-                if isinstance(step, Pending):
-                    streaming.discard_carries(Path(folder), {step.carry})
-                else:
-                    ledger.whole(ledger.tally.add, step)
-                    ledger.report(step)
-
-    @contextlib.contextmanager
-    def _dismissing_on_failure(self) -> Iterator[None]:
-        """Stops the workers at once. The next call starts new ones."""
+        progress = Progress(self._options.progress, "Collecting")
         try:
-            yield
+            with progress, tempfile.TemporaryDirectory() as folder:
+                for step in streaming.flow(
+                    crew, chunks, Path(folder), lambda done: progress.advance(round(done * size))
+                ):
+                    if isinstance(step, Pending):
+                        streaming.discard_carries(Path(folder), {step.carry})
+                    else:
+                        ledger.whole(ledger.tally.add, step)
+                        ledger.report(step)
         except TextError:
             raise
         except BaseException:
-            self._dismiss()
-            if hasattr(self, "_cutter"):
-                self._cutter.waiting = self._cutter.waiting[:0]
+            self._dismiss()  # Stops the workers at once. The next call starts new ones.
+            self._cutter.waiting = self._cutter.waiting[:0]
             raise
 
     def _dismiss(self) -> None:

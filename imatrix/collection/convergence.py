@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from imatrix.analysis.coverage import coverage
 from imatrix.collection.tally import Tally
 from imatrix.matrix import Entry, Imatrix
 
@@ -45,6 +46,14 @@ def error(tally: Tally) -> float | None:
         if (used := a + b > 0).any():
             errors.append(np.mean(np.abs(a - b)[used] / (a + b)[used]))
     return float(np.mean(errors)) if errors else None
+
+
+def reached(tally: Tally, tolerance: float, streaming: bool) -> bool:
+    """Whether this is a point to judge at, the error is small and the experts are covered."""
+    if tally.taken != next_check(max(tally.taken - 1, 0), streaming):
+        return False
+    left, experts = error(tally), coverage(tally.matrix)
+    return left is not None and left <= tolerance and (not experts or experts.covered)
 
 
 def chunks_needed(chunks: int, error: float, tolerance: float) -> int:

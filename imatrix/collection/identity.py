@@ -30,17 +30,20 @@ def choices(subject: Subject, options: Options) -> dict[str, Any]:
 
 
 def identify(subject: Subject, corpus: Corpus, options: Options) -> dict[str, Any]:
+    # The output changes as the run goes, so of an --in-file that it replaces only the name counts.
+    added = [Path(path).resolve() for path in options.in_file]
+    replaced = options.output is not None and Path(options.output).resolve()
     return {
         "model": subject.header.fingerprint,
         "draft model": subject.draft and subject.draft.fingerprint,
         "text": _files_digest(corpus.paths),
-        "--in-file": _files_digest([Path(path) for path in options.in_file]),
+        "--in-file": [path == replaced or _files_digest([path]) for path in added],
         "options": choices(subject, options),
     }
 
 
 def require_same(earlier: Mapping[str, Any], now: Mapping[str, Any], checkpoint: Path) -> None:
-    for what in now.keys() - {"options"}:
+    for what in sorted(now.keys() - {"options"}):
         if earlier.get(what) != now[what]:
             raise refusal(checkpoint, f"another {what}")
     before, after = earlier.get("options", {}), now["options"]

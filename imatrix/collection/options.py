@@ -1,5 +1,6 @@
 """What a run can be asked, checked before anything starts."""
 
+import contextlib
 import dataclasses
 import numbers
 import os
@@ -93,6 +94,8 @@ class Options:
                 "--shard cannot be combined with --until-converged, since each shard would stop "
                 "at another point; give --chunks."
             )
+        if self.engine.rpc and ((self.workers or 1) > 1 or self.ray):
+            raise OptionError("An --rpc server serves one worker; leave out --workers and --ray.")
         if (self.resume or self.save_frequency) and self.output is None:
             raise OptionError("resume and save_frequency need an output to work with.")
 
@@ -134,11 +137,12 @@ def _shard(shard: Any) -> tuple[int, int] | None:
 
 
 def _tolerance(value: Any) -> float | None:
-    if value is None or isinstance(value, bool):
+    if value in (None, False, True, "auto") and not isinstance(value, float):
         return DEFAULT_TOLERANCE if value else None
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < 1:
-        raise _refusal("until_converged", "a tolerance between 0 and 1, such as 0.02", value)
-    return float(value)
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 < float(value) < 1:
+            return float(value)
+    raise _refusal("until_converged", "a tolerance between 0 and 1, such as 0.02", value)
 
 
 def _refusal(name: str, expected: str, value: object) -> OptionError:

@@ -8,20 +8,18 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from imatrix.analysis.coverage import coverage
-from imatrix.collection import checkpoint, convergence, identity, streaming
-from imatrix.collection.checkpoint import Checkpoint
+from imatrix.collection import advice, checkpoint, convergence, identity, resuming, streaming
 from imatrix.collection.crew import Crew
 from imatrix.collection.ledger import Ledger, detached
 from imatrix.collection.options import FilePath, Options, as_paths
 from imatrix.collection.saving import Saver
+from imatrix.collection.selection import how_many, select
 from imatrix.collection.setup import Subject
 from imatrix.collection.streaming import Pending
-from imatrix.collection.tally import Chunk, Tally, numbered
+from imatrix.collection.tally import Chunk, Tally
 from imatrix.corpus.chunks import Corpus
-from imatrix.errors import FormatError, ImatrixError, MismatchError, TextError
-from imatrix.formats.imatrices import load
-from imatrix.formats.merging import merge
+from imatrix.errors import MismatchError
+from imatrix.formats.merging import merge, model_difference
 from imatrix.formats.writing import check_writable
 from imatrix.matrix import Imatrix
 from imatrix.progress import Progress
@@ -43,166 +41,94 @@ def collect(
     return Run(model, as_paths(files), texts, Options.of(options)).execute()
 
 
-def select(corpus: Corpus, crew: Crew) -> Iterator[Chunk]:
-    """The chunks of a run: --from-chunk applies first, then --chunks, then --shard."""
-    options = crew.options
-    index, count = options.shard or (1, 1)
-    stop = options.chunks and options.from_chunk + options.chunks
-    text = corpus.chunks(crew.tokenizer, crew.subject.size, framed=crew.survey.encoder)
-    chunks = numbered(
-        itertools.islice(enumerate(text), options.from_chunk + index - 1, stop, count)
-    )
-    if (first := next(chunks, None)) is None:
-        culprit = "--shard and --from-chunk leave" if options.shard else "--from-chunk leaves"
-        raise TextError(
-            f"{culprit} none of the {corpus.estimate_chunks()} chunks of "
-            f"{', '.join(corpus.names)}; lower that, or give more text."
-        )
-    return itertools.chain([first], chunks)
-
-
 class Run:
     def __init__(
         self, model: FilePath, files: list[FilePath], texts: Iterable[Any] | None, options: Options
     ) -> None:
-        self._options = options
+        self._options, self._folder = options, None
         if options.output is not None:
-            check_writable(options.output)
+            check_writable(options.output)  # Before a download.
+            self._folder = checkpoint.folder_for(options.output)
         self._corpus = Corpus(files, texts, options.text)
         self._subject = Subject(model, options)
-        self._folder = None if options.output is None else checkpoint.folder_for(options.output)
         if options.output is not None:
             check_writable(options.output, [*self._subject.paths, *self._corpus.paths])
-        self._earlier = self._load_in_files()
-        self._identity = identity.identify(self._subject, self._corpus, options)
-        self._resumed = self._find_checkpoint()
-        self._ledger = Ledger(self._subject, self._resumed and self._resumed.tally)
-        self._pending = self._resumed and self._resumed.pending
+        run = identity.identify(self._subject, self._corpus, options)
+        self._state = resuming.starting_point(self._folder, run, options.resume)
+        if options.in_file and self._state.earlier is None:
+            self._state.earlier = _in_files(options, self._subject)
+        self._ledger = Ledger(self._subject, self._state.tally)
         self.stopped: str | None = None
         self.result: Imatrix | None = None  # Of the finished chunks, even after an interruption.
 
     def execute(self) -> Imatrix:
+        options, state = self._options, self._state
         with contextlib.ExitStack() as stack:
             stack.callback(self._ledger.close)
-            self._crew = Crew(
-                self._subject, self._options, self._resumed and self._resumed.settings
-            )
+            self._crew = Crew(self._subject, options, state.settings)
             stack.callback(self._crew.close)
             chunks = select(self._corpus, self._crew)
-            if not self._resumed and (chunks := self._unless_finished(chunks)) is None:
-                assert self.result is not None
-                return self.result
-            self._skip_finished(chunks)
+            if self._folder and state.settings:
+                resuming.skip_finished(chunks, state.tally, self._folder)
+            elif options.resume and options.output is not None:
+                chunks, ahead = itertools.tee(chunks)
+                self.result = resuming.finished_output(options.output, state.identity, ahead)
+                del ahead  # Else it would keep every later chunk.
+                if self.result:
+                    log.info("%s is finished already.", options.output)
+                    self.stopped = self.result.metadata["run"]["stopped"]
+                    return self.result
             self._crew.load()
+            state.settings = self._crew.settings
             folder = self._folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            saver = self._folder and Saver(self._options, self._snapshot, self._state)
+            saver = Saver(options, state, self._snapshot) if self._folder else None
             try:
                 self.stopped = self._consume(chunks, folder, saver)
-            except BaseException as error:
-                self._crew.close()
-                self.stopped = "signal" if isinstance(error, KeyboardInterrupt) else "error"
-                self._ledger.whole(self._wind_up, saver)
+            except KeyboardInterrupt:
+                self.stopped = "signal"
                 raise
-            self._crew.close()
-            self._ledger.whole(self._wind_up, saver)
+            finally:
+                self._crew.close()
+                self._ledger.whole(self._wind_up, saver)
+        advice.warn(state.tally, options.until_converged, self._subject.size)
         assert self.result is not None
-        self._advise(self.result)
         return self.result
 
-    def _load_in_files(self) -> Imatrix | None:
-        if not self._options.in_file:
-            return None
-        earlier = merge(self._options.in_file, union=True)
-        for name, entry in earlier.items():
-            columns, _, ne2, ne3 = self._subject.setup.shapes.get(name, (0, 0, 0, 0))
-            if columns and entry.squares.size != columns * ne2 * ne3:
-                raise MismatchError(f"--in-file is of another model: {name} has another size.")
-        # Whatever else merging would refuse at the end, it refuses now.
-        merge([earlier, Imatrix(earlier, metadata={"model": self._subject.header.identity()})])
-        return earlier
-
-    def _find_checkpoint(self) -> Checkpoint | None:
-        if not self._folder or not checkpoint.exists(self._folder):
-            return None
-        if not self._options.resume:
-            log.warning(
-                "%s holds an unfinished run, which this one will replace; to go on with it, "
-                "press Ctrl-C and add --resume.",
-                self._folder,
-            )
-            return None
-        found = checkpoint.load(self._folder)
-        identity.require_same(found.identity, self._identity, self._folder)
-        log.info("Resuming after %d chunks.", found.tally.taken)
-        return found
-
-    def _unless_finished(self, chunks: Iterator[Chunk]) -> Iterator[Chunk] | None:
-        """None if resuming finds this very run complete in the output."""
-        if not self._options.resume or self._options.output is None:
-            return chunks
-        try:
-            found = load(self._options.output)
-        except FormatError:
-            return chunks
-        run = found.metadata.get("run", {})
-        same = run.get("identity") == identity.digest(self._identity)
-        if not same or run.get("stopped") not in ("end", "limit", "converged"):
-            return chunks
-        taken = list(itertools.islice(chunks, run["taken"] + 1))
-        more = len(taken) > run["taken"] and run["stopped"] != "converged"
-        if more or taken[: run["taken"]][-1].digest != run["digest"]:
-            return itertools.chain(taken, chunks)
-        log.info("%s is finished already.", self._options.output)
-        self.result, self.stopped = found, run["stopped"]
-        return None
-
-    def _skip_finished(self, chunks: Iterator[Chunk]) -> None:
-        digest = ""
-        for chunk in itertools.islice(chunks, self._ledger.tally.taken):
-            digest = chunk.digest
-        if self._folder and digest != self._ledger.tally.digest:
-            raise identity.refusal(self._folder, "another text")
-
     def _consume(self, chunks: Iterator[Chunk], folder: Path, saver: Saver | None) -> str:
-        tally, size = self._ledger.tally, self._subject.size
-        if self._converged():
-            return "converged"
-        done_before = tally.taken
-        with Progress(self._options.progress, "Collecting") as progress:
+        options, state, size = self._options, self._state, self._subject.size
+        tally, done_before = state.tally, state.tally.taken
+        with Progress(options.progress, "Collecting") as progress:
 
-            def advance(chunks: float) -> None:
-                total = self._expected_chunks()
+            def advance(done: float) -> None:
+                total = how_many(options, self._corpus.estimate_chunks())
                 progress.total = total and max(total - done_before, 0) * size
-                progress.advance(round(chunks * size))
+                progress.advance(round(done * size))
 
             advance(0)
-            flow = streaming.flow(self._crew, chunks, folder, advance, self._limit, self._pending)
-            for step in flow:
+            flow = streaming.flow(self._crew, chunks, folder, advance, self._limit, state.pending)
+            while not self._converged():
+                if (step := next(flow, None)) is None:
+                    if not tally.matrix.chunk_count:
+                        raise self._ledger.non_finite("every chunk")
+                    return "limit" if tally.taken == how_many(options) else "end"
                 self._ledger.whole(self._note, step)
                 if isinstance(step, Tally):
                     self._ledger.report(step)
-                    if self._options.progress:
-                        progress.show(self._status())
-                    if self._converged():
-                        return "converged"
+                    if options.progress:
+                        progress.show(advice.status(tally))
                 if saver:
                     self._ledger.whole(saver.if_due)
-                needed = {
-                    self._pending.carry if self._pending else "",
-                    saver.carry if saver else "",
-                }
-                streaming.discard_carries(folder, needed)
-        if not tally.matrix.chunk_count:
-            raise self._ledger.non_finite("every chunk")
-        limited = self._options.chunks and tally.taken == self._expected_chunks(text=False)
-        return "limit" if limited else "end"
+                needed = state.pending, saver.pending if saver else None
+                streaming.discard_carries(folder, {each.carry for each in needed if each})
+        return "converged"
 
     def _note(self, step: Pending | Tally) -> None:
-        self._pending = step if isinstance(step, Pending) else None
+        self._state.pending = step if isinstance(step, Pending) else None
         if isinstance(step, Tally):
-            self._ledger.tally.add(step)
+            self._state.tally.add(step)
 
     def _limit(self, position: int) -> int | None:
+        """The next position at which the total must be looked at."""
         ends = []
         if self._options.until_converged:
             ends.append(convergence.next_check(position, self._crew.setup.streaming))
@@ -211,84 +137,49 @@ class Run:
         return min(ends, default=None)
 
     def _converged(self) -> bool:
-        tally, tolerance = self._ledger.tally, self._options.until_converged
-        due = convergence.next_check(max(tally.taken - 1, 0), self._crew.setup.streaming)
-        if not tolerance or tally.taken != due:
-            return False
-        error, experts = convergence.error(tally), coverage(tally.matrix)
-        return error is not None and error <= tolerance and (not experts or experts.covered)
-
-    def _expected_chunks(self, text: bool = True) -> int | None:
-        options = self._options
-        available = self._corpus.estimate_chunks() if text else None
-        bounds = [options.chunks, available and max(available - options.from_chunk, 1)]
-        index, count = options.shard or (1, 1)
-        total = min(filter(None, bounds), default=None)
-        return total and len(range(index - 1, total, count))
-
-    def _status(self) -> str:
-        error, experts = convergence.error(self._ledger.tally), coverage(self._ledger.tally.matrix)
-        parts = [error is not None and f"error {error:.1%}", experts and experts.summary()]
-        return ", ".join(part for part in parts if part)
-
-    def _state(self) -> Checkpoint:
-        return Checkpoint(self._identity, self._crew.settings, self._ledger.tally, self._pending)
+        tolerance, streams = self._options.until_converged, self._crew.setup.streaming
+        return bool(tolerance and convergence.reached(self._state.tally, tolerance, streams))
 
     def _snapshot(self) -> Imatrix:
-        tally, options = self._ledger.tally, self._options
+        state, shard = self._state, self._options.shard
         notes: dict[str, Any] = {
-            "settings": {**self._identity["options"], "chosen": self._crew.settings},
+            "settings": {**state.identity["options"], "chosen": state.settings},
             "run": {
                 "stopped": self.stopped,
-                "identity": identity.digest(self._identity),
-                "taken": tally.taken,
-                "digest": tally.digest,
+                "identity": identity.digest(state.identity),
+                "taken": state.tally.taken,
+                "digest": state.tally.digest,
             },
         }
-        if options.shard:
-            run = identity.digest(self._identity, "shard", "matmul", "ppl")
-            notes["shard"] = {"index": options.shard[0], "count": options.shard[1], "run": run}
+        if shard:
+            run = identity.digest(state.identity, "shard", "matmul", "ppl")
+            notes["shard"] = {"index": shard[0], "count": shard[1], "run": run}
         result = self._ledger.result(self._crew.graph.owners, self._corpus.names, notes)
-        if self._earlier:
-            run_notes = result.metadata["run"]
-            result = merge([self._earlier, result], union=True)
-            result.metadata["run"] = run_notes
-        return result
+        if state.earlier is None:
+            return result
+        merged = merge([state.earlier, result], union=True)
+        merged.metadata["run"] = result.metadata["run"]
+        return merged
 
     def _wind_up(self, saver: Saver | None) -> None:
-        chunks = self._ledger.tally.matrix.chunk_count
-        if chunks:
+        if self._state.tally.matrix.chunk_count:
             self.result = detached(self._snapshot())
-        if saver and self.stopped not in ("signal", "error"):
+        if saver and self.stopped in resuming.COMPLETE:
             saver.finished()
-        elif saver and (chunks or self._pending):
-            try:
-                saver.stopped()
-            except ImatrixError as error:  # What stopped the run is the news.
-                log.warning("%s", error)
-            else:
-                where = f"{chunks} chunks are saved in {self._options.output}; " if chunks else ""
-                log.warning("%s--resume goes on from here.", where)
-        elif self._folder and not checkpoint.exists(self._folder):
-            checkpoint.remove(self._folder)
+        elif saver:
+            saver.cut_short()
 
-    def _advise(self, result: Imatrix) -> None:
-        blind = [name for name, e in result.items() if e.counts.any() and not e.squares.any()]
-        if blind:
-            log.warning(
-                "Every activation was zero at %d weights, such as %s; the model or the engine's "
-                "backend is faulty.",
-                *(len(blind), blind[0]),
+
+def _in_files(options: Options, subject: Subject) -> Imatrix:
+    """Their sum. Whatever merging it with the result would refuse at the end is refused now."""
+    earlier = merge(options.in_file, union=True)
+    for name, entry in earlier.items():
+        columns, _, ne2, ne3 = subject.setup.shapes.get(name, (0, 0, 0, 0))
+        if columns and entry.squares.size != columns * ne2 * ne3:
+            raise MismatchError(
+                f"--in-file is of another model than {subject.paths[0]}: the size of {name} differs."
             )
-        experts = coverage(result)
-        if experts and not experts.covered:
-            log.warning("Only %s; add more text, or more varied text.", experts.summary())
-        error, tolerance = result.metadata["run"]["error"], self._options.until_converged
-        if tolerance and self.stopped != "converged" and error and error > tolerance:
-            done = self._ledger.tally.matrix.chunk_count
-            more = convergence.chunks_needed(done, error, tolerance) - done
-            log.warning(
-                "The text ended at an error of %.1f%%; reaching %.2g%% takes about %d more chunks "
-                "(%s tokens).",
-                *(100 * error, 100 * tolerance, more, f"{more * self._subject.size:,}"),
-            )
+    ours, theirs = subject.header.identity(), earlier.metadata.get("model", {})
+    if difference := model_difference(theirs, ours, ["architecture"]):
+        raise MismatchError(f"--in-file does not match {subject.paths[0]}: {difference}.")
+    return earlier

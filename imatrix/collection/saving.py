@@ -1,9 +1,10 @@
 """Keeps a run's output and its checkpoint up to date, without slowing the run."""
 
+import contextlib
 import logging
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from imatrix.collection import checkpoint
@@ -18,82 +19,86 @@ SHARE_OF_TIME = 0.02
 
 
 class Saver:
-    def __init__(
-        self, options: Options, result: Callable[[], Imatrix], state: Callable[[], Checkpoint]
-    ) -> None:
+    def __init__(self, options: Options, state: Checkpoint, result: Callable[[], Imatrix]) -> None:
+        """`state` is the run's own, and changes as it goes."""
         assert options.output is not None
-        self._options, self._result, self._state = options, result, state
+        self._options, self._state, self._result = options, state, result
         self._output = Path(options.output)
         self._folder = checkpoint.folder_for(options.output)
-        self._saved_at = self._copied_at = state().tally.taken
+        self._saved_at = self._copied_at = state.tally.taken
         self._not_before = 0.0
-        self.carry = ""  # The file of streaming state that the checkpoint on disk relies on.
+        self.pending = state.pending  # As the checkpoint on disk has it.
 
     def if_due(self) -> None:
         """A failure is only a warning: the sums are still here, and the next save may work."""
-        state, options = self._state(), self._options
-        taken, started = state.tally.taken, time.monotonic()
+        options, taken = self._options, self._state.tally.taken
         try:
             if _passed(self._copied_at, taken, options.save_frequency):
                 self._copied_at = taken
                 self._write(self._output.with_name(f"{self._output.name}.at_{taken}"))
-            due = state.pending or _passed(self._saved_at, taken, options.output_frequency)
-            if due and started >= self._not_before:
+            due = self._state.pending or _passed(self._saved_at, taken, options.output_frequency)
+            if due and (started := time.monotonic()) >= self._not_before:
                 try:
-                    self._save(state)
+                    self._save()
                 finally:
                     self._not_before = started + (time.monotonic() - started) / SHARE_OF_TIME
         except ImatrixError as error:
             log.warning("%s The run goes on, and will try again.", error)
 
-    def stopped(self) -> None:
-        """Saves an unfinished run."""
-        self._or_elsewhere(lambda: self._save(self._state()))
+    def cut_short(self) -> None:
+        """Saves an unfinished run. What stopped it is the news, so a failure here only warns."""
+        chunks = self._state.tally.matrix.chunk_count
+        if not (chunks or self._state.pending):
+            if not checkpoint.exists(self._folder):
+                checkpoint.remove(self._folder)
+            return
+        try:
+            with self._rescuing():
+                self._save()
+        except ImatrixError as error:
+            log.warning("%s", error)
+        else:
+            where = f"{self._output} holds the {chunks} finished chunks; " if chunks else ""
+            log.warning("%s--resume goes on from here.", where)
 
     def finished(self) -> None:
-        try:
-            self._or_elsewhere(lambda: self._write(self._output))
-        except OutputError:
+        with self._rescuing():
             try:
-                checkpoint.save(self._folder, self._state())
-            except OutputError as error:
-                log.warning("%s", error)
-            raise
+                self._write(self._output)
+            except OutputError:
+                with contextlib.suppress(OutputError):
+                    checkpoint.save(self._folder, self._state)
+                raise
         checkpoint.remove(self._folder)
 
-    def _save(self, state: Checkpoint) -> None:
+    def _save(self) -> None:
+        self._saved_at = self._state.tally.taken
         try:
-            checkpoint.save(self._folder, state)
-            self.carry = state.pending.carry if state.pending else ""
+            checkpoint.save(self._folder, self._state)
+            self.pending = self._state.pending
         finally:
             self._write(self._output)
-        self._saved_at = state.tally.taken
 
     def _write(self, path: Path) -> None:
-        if self._state().tally.matrix.chunk_count:
+        if self._state.tally.matrix.chunk_count:
             legacy = self._output.suffix.lower() == ".dat"
             self._result().save(path, self._options.output_format or ("dat" if legacy else "gguf"))
 
-    def _or_elsewhere(self, save: Callable[[], None]) -> None:
-        """The last chance: another disk may have room."""
+    @contextlib.contextmanager
+    def _rescuing(self) -> Iterator[None]:
+        """For the last save: if it fails, another disk may have room."""
         try:
-            save()
+            yield
         except OutputError as error:
-            if not self._state().tally.matrix.chunk_count:
-                raise
-            for parent in (tempfile.gettempdir(), Path.home()):
-                try:
+            for parent in (None, Path.home()) if self._state.tally.matrix.chunk_count else ():
+                with contextlib.suppress(OSError):
                     folder = Path(tempfile.mkdtemp(prefix="imatrix-rescued-", dir=parent))
                     try:
-                        self._write(folder / self._output.name)
+                        self._write(path := folder / self._output.name)
                     except OutputError:
                         folder.rmdir()
-                        continue
-                except OSError:
-                    continue
-                raise OutputError(
-                    f"{error} The result is safe in {folder / self._output.name}."
-                ) from error
+                    else:
+                        raise OutputError(f"{error} The result is safe in {path}.") from error
             raise
 
 

@@ -86,7 +86,7 @@ class Subject:
         self.size = _chunk_size(self.header, options)
         self.setup = Setup(
             model=str(self.header.paths[0].absolute()),
-            draft=self.draft and str(self.draft.paths[0].absolute()),
+            draft=str(self.draft.paths[0].absolute()) if self.draft else None,
             own_nextn=bool(self.nextn_layers and not self.draft),
             shapes={name: tensor.shape for name, tensor in self.tensors.items()},
             heads=(OUTPUT, *EMBEDDINGS),
@@ -112,7 +112,7 @@ class Subject:
             if self._is_matrix(name):
                 kinds[tensor.type, holds_experts(name)].append(tensor)
         used = _number(self.header, "expert_used_count") or 1
-        samples = []
+        samples: list[tuple[tuple[int, ...], float]] = []
         for (kind, experts), tensors in kinds.items():
             columns, features, count, _ = max(tensors, key=lambda tensor: tensor.nbytes).shape
             rows = max(1, self.size * used // count) if experts else self.size
@@ -134,7 +134,7 @@ def _chunk_size(header: ModelHeader, options: Options) -> int:
     trained = _number(header, "context_length")
     # Learned positions end where their table ends; other kinds go on, if badly.
     table = header.tensors.get("position_embd.weight")
-    limit = min(filter(None, (trained, table and table.shape[1])), default=math.inf)
+    limit = min(filter(None, (trained, table.shape[1] if table else 0)), default=math.inf)
     size = options.ctx_size or int(min(CHUNK_SIZE, limit))
     if table and size > table.shape[1]:
         raise OptionError(

@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import logging
 import os
+import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -54,9 +55,7 @@ class Streamer:
         )
 
     def windows(self, start: int) -> list[tuple[range, int]]:
-        windows: list[tuple[range, int]]
-        windows = self._crew.pool.call("windows", self._costs, self._crew.division.room, start)
-        return windows
+        return list(self._crew.pool.call("windows", self._costs, self._crew.division.room, start))
 
     def run(self, chunks: Sequence[Chunk], pending: Pending | None) -> Iterator[Pending | Tally]:
         """One pass: its state after each window but the last, and then its Tally."""
@@ -68,7 +67,7 @@ class Streamer:
             window, _ = windows.pop(0)
             left_out = pending.tally.left_out
             good = [chunk for chunk in chunks if chunk.number not in left_out]
-            name = f"carry-{chunks[0].position}-{window.stop}-{len(left_out)}"
+            name = f"carry-{secrets.token_hex(8)}"  # Never that of an older checkpoint's.
             share = Tally()
             for tally in self.through(window, good, pending.carry, name):
                 share.add(tally)
@@ -138,8 +137,9 @@ def flow(
             advance(tally.taken)
             yield tally
         return
-    streamer = Streamer(crew, folder, advance)
+    streamer = None
     for first in chunks:
+        streamer = streamer or Streamer(crew, folder, advance)
         size = streamer.pass_chunks
         if end := limit(first.position):
             size = min(size, end - first.position)

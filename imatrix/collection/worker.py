@@ -37,6 +37,7 @@ class Worker:
         log: list[str] = []
         with library.listening(log.append):
             model = self._load(dataclasses.replace(setup, engine=planning), 1, no_alloc=True)
+        planned = footprint.from_log("".join(log))
         return Survey(
             engine=placed.options,
             offloading=placed.offloading,
@@ -45,16 +46,7 @@ class Worker:
             encoder=stages.is_encoder(model),
             predicts=stages.predicts_tokens(model),
             has_logits=self._stages.has_logits,
-            buffers=round(
-                sum(
-                    map(
-                        float,
-                        footprint._CACHE.findall("".join(log))
-                        + [a for _, a in footprint._COMPUTE.findall("".join(log))],
-                    )
-                )
-                * 2**20
-            ),
+            buffers=planned.cache + sum(planned.compute.values()),
         )
 
     def tokenize(self, text: str, parse_special: bool) -> NDArray[np.int32]:

@@ -1,7 +1,6 @@
 """The callback that llama.cpp calls for each node of a graph."""
 
 import contextlib
-import ctypes
 import dataclasses
 from collections.abc import Callable, Iterator
 
@@ -69,9 +68,9 @@ class Hook:
         self._visit: Callable[[Tensor], None] = lambda node: None
         self._failure: BaseException | None = None
 
-    def _call(self, address: ctypes.c_void_p | int, asking: bool, _: object) -> bool:
+    def _call(self, address: int, asking: bool, _: object) -> bool:
         # An exception that escaped would drop the rest of the graph, and nobody would know.
-        node, compute, visit = at(int(address)), False, False  # type: ignore[arg-type]
+        node, compute, visit = at(address), False, False
         if asking and node.flags & _SKIPPED:
             node.flags ^= _SKIPPED | COMPUTE
         try:

@@ -105,7 +105,7 @@ class Planner:
                 crossing[max(index, self._last_read.get(node.writes, 0)) + 1] -= node.size
         crossing = list(itertools.accumulate(crossing))
 
-        windows = []
+        windows: list[range] = []
         while start < len(self.nodes):
             held, cost, candidates = set[str](), 0, []
             for stop in range(start + 1, len(self.nodes) + 1):

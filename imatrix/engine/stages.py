@@ -15,6 +15,8 @@ from imatrix.errors import EngineError
 
 Tokens = NDArray[np.int32]
 
+_EMBEDDING_POOLS = ("1", "2", "3")  # Mean, first token and last token, as a header has them.
+
 
 def is_encoder(model: Model) -> bool:
     """Whether the model reads a text whole, between the vocabulary's opening and closing tokens."""
@@ -48,7 +50,9 @@ class Stages:
             # keeps them all, and has no logits nor a buffer for them. Ranking is the pooling
             # that also runs a classifier, should there be one.
             declared = model.metadata(f"{model.metadata('general.architecture')}.pooling_type")
-            pooling = max(int(declared or 0), 0) or llama.LLAMA_POOLING_TYPE_RANK
+            pooling = (
+                int(declared) if declared in _EMBEDDING_POOLS else llama.LLAMA_POOLING_TYPE_RANK
+            )
             fields |= {"embeddings": True, "pooling_type": pooling}
         self._context = model.new_context(size, threads, **fields)
         self._nextn = nextn and nextn.new_context(

@@ -100,7 +100,7 @@ def memory(tensor: Tensor) -> NDArray[np.uint8]:
         raise EngineError(f"tensor {tensor.label} has no data")
     size = tensor.nbytes
     if tensor.on_host:
-        return np.frombuffer((ctypes.c_char * size).from_address(tensor.data), np.uint8)
+        return np.asarray((ctypes.c_uint8 * size).from_address(tensor.data))
     copy = np.empty(size, np.uint8)
     _get(tensor.address, copy.ctypes.data, 0, size)
     return copy

@@ -1,0 +1,62 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+import imatrix
+from imatrix.collection import convergence
+from imatrix.collection.tally import Tally
+from imatrix.matrix import Entry
+from tests import models
+from tests.collection.runs import QUICK, QUICK_FLAGS, assert_same, chunked_text
+
+
+@pytest.mark.parametrize("chunks", [10, 160])
+def test_the_estimate_is_the_true_error(chunks):
+    random, tally = np.random.default_rng(0), Tally()
+    entries = {str(n): Entry(np.zeros((1, 256)), None, np.zeros(1)) for n in range(20)}
+    sampler = convergence.Sampler(entries)
+    for chunk in range(chunks):
+        for entry in entries.values():
+            entry.squares += (random.normal(size=(32, 256)) ** 2).sum(0)
+            entry.counts += 32
+        (tally.odd if chunk % 2 else tally.even).add(sampler.latest())
+    true = np.mean([np.abs(entry.importance - 1) for entry in entries.values()])
+    assert convergence.error(tally) == pytest.approx(true, 0.1)
+
+
+def test_a_run_stops_at_the_same_point_however_it_is_divided(dense_model, tmp_path):
+    text = chunked_text(tmp_path / "text.txt", [], 400)
+    one = imatrix.collect(dense_model, text, until_converged=0.02, **QUICK)
+    run = one.metadata["run"]
+    assert (run["stopped"], run["error"] < 0.02) == ("converged", True)
+    assert 8 < one.chunk_count < 400
+    three = imatrix.collect(dense_model, text, until_converged=0.02, **QUICK | {"workers": 3})
+    assert_same(three, one, 1e-12)
+
+
+def test_a_run_goes_on_while_an_expert_is_unseen(tmp_path, caplog):
+    def shun(tensors):
+        tensors["token_embd.weight"][:, 0] = 50
+        tensors["blk.0.ffn_gate_inp.weight"][3] = -100 * np.eye(1, 256)
+
+    model, text = models.moe(tmp_path / "m.gguf", alter=shun), tmp_path / "text.txt"
+    found = imatrix.collect(model, chunked_text(text, [], 20), until_converged=0.9, **QUICK)
+    assert found["blk.0.ffn_up_exps.weight"].counts[3] == 0
+    assert found.metadata["run"]["stopped"] == "end"
+    assert "Coverage is thin" in caplog.text
+
+
+def test_text_that_ends_first_is_told_how_much_more_it_takes(cli, dense_model, tmp_path):
+    text = chunked_text(tmp_path / "text.txt", [], 6)
+    flags = "-m", dense_model, "-f", text, "-o", tmp_path / "out.gguf", *QUICK_FLAGS
+    done = cli("collect", "--until-converged", *flags, "--json")
+    summary = json.loads(done.stdout)
+    assert summary["stopped"] == "end"
+    more = int(re.search(r"about (\d+) more chunks", done.stderr)[1])
+    tolerance = summary["settings"]["until_converged"]
+    assert 6 + more == pytest.approx(6 * (summary["error"] / tolerance) ** 2, abs=1)
+    assert f"error {summary['error']:.1%}" in done.stderr
+    given = cli("collect", *flags, "--json", "--until-converged", "0.5")
+    assert json.loads(given.stdout)["settings"]["until_converged"] == 0.5

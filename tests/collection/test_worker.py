@@ -1,0 +1,97 @@
+"""The callback and its plan, with the engine in this process so that they can be watched."""
+
+import dataclasses
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+
+from imatrix.collection import sums
+from imatrix.collection.options import Options
+from imatrix.collection.setup import Subject, Task
+from imatrix.collection.tally import Chunk
+from imatrix.collection.worker import Worker
+from imatrix.engine import hook
+from imatrix.errors import EngineError
+
+
+@pytest.fixture
+def loaded(dense_model):
+    setup = Subject(dense_model, Options(ctx_size=32)).setup
+    worker = Worker()
+    graph = worker.load(dataclasses.replace(setup, ways={"F32": "kernel"}), 1)
+    task = Task([Chunk(0, 0, np.arange(32, dtype=np.int32), "")], range(graph.nodes))
+    return lambda: worker.run(task)[0].matrix
+
+
+def test_a_shared_input_is_summed_once(loaded):
+    assert [name.split(".")[2] for name in loaded() if name.startswith("blk.0.")] == [
+        *("attn_q", "attn_output", "ffn_gate", "ffn_down")
+    ]
+
+
+def test_nothing_is_computed_after_the_last_wanted_input(loaded, monkeypatch):
+    computed, multiplied = [], []
+    multiply = hook.Multiplier.multiply
+
+    def watch(self, way, node, *rest):
+        multiplied.append(node.source(0).label)
+        multiply(self, way, node, *rest)
+
+    def ask(self, node, original=hook.Pass.ask):
+        decision = original(self, node)
+        computed.extend([node.label] * decision[0])
+        return decision
+
+    monkeypatch.setattr(hook.Multiplier, "multiply", watch)
+    monkeypatch.setattr(hook.Pass, "ask", ask)
+    loaded()
+    assert len(multiplied) == 13
+    assert "blk.1.ffn_down.weight" not in multiplied
+    assert computed[-1] == "ffn_swiglu-1"
+
+
+def test_an_error_in_the_callback_is_raised_and_spoils_nothing(loaded, monkeypatch):
+    expected, add = loaded(), sums.Sums.add
+
+    def fail(self, use, *rest):
+        if use.weight == "blk.1.attn_output.weight":
+            raise EngineError("in the callback")
+        add(self, use, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(EngineError, match="in the callback"):
+        patch.setattr(sums.Sums, "add", fail)
+        loaded()
+    again = loaded()  # On the reused graph, whose skipped nodes must be back.
+    assert all((again[name].squares == expected[name].squares).all() for name in expected)
+
+
+def test_no_view_outlives_its_callback(loaded, monkeypatch):
+    views, add = [], sums.Sums.add
+
+    def watch(self, use, x, routing):
+        assert not any(view() is not None for view in views)
+        views.append(weakref.ref(x))
+        add(self, use, x, routing)
+
+    monkeypatch.setattr(sums.Sums, "add", watch)
+    gc.disable()  # Nor may one wait for the collector of cycles.
+    try:
+        loaded()
+    finally:
+        gc.enable()
+    assert len(views) == 8
+    assert not any(view() is not None for view in views)
+
+
+def test_the_callback_and_the_kernel_fit_a_small_stack(loaded):
+    results = []
+    before = threading.stack_size(512 * 1024)
+    try:
+        (thread := threading.Thread(target=lambda: results.append(loaded()))).start()
+        thread.join()
+    finally:
+        threading.stack_size(before)
+    assert results[0]["blk.1.ffn_down.weight"].counts.tolist() == [32]

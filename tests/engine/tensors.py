@@ -1,0 +1,103 @@
+"""Real ggml tensors in awkward layouts, and their elements as ggml itself reads them."""
+
+import contextlib
+import itertools
+from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
+
+import numpy as np
+from hypothesis import strategies as st
+
+from imatrix.engine import library, tensor
+from imatrix.engine.library import function
+from imatrix.engine.tensor import BF16, F16, F32, I32
+
+SIZES = {F32: 4, F16: 2, BF16: 2, I32: 4}
+
+
+def call(name, *pointers):
+    return function(name, c_void_p, *[c_void_p] * len(pointers))(*pointers)
+
+
+@contextlib.contextmanager
+def bench():
+    library.start()
+    with contextlib.ExitStack() as stack:
+        yield Bench(stack)
+
+
+class Bench:
+    def __init__(self, stack):
+        self.stack = stack
+        self.context = stack.enter_context(tensor.arena())
+        self.backend = call("ggml_backend_cpu_init")
+        stack.callback(call, "ggml_backend_free", self.backend)
+
+    def allocate(self):
+        if buffer := call("ggml_backend_alloc_ctx_tensors", self.context, self.backend):
+            self.stack.callback(call, "ggml_backend_buffer_free", buffer)
+
+    def encoded(self, kind, values):
+        """A plain tensor of any type from values indexed [..., i1, i0]."""
+        made = tensor.new_tensor(self.context, kind, *values.shape[::-1])
+        self.allocate()
+        if kind == I32:
+            tensor.fill(made, values.astype(np.int32))
+            return made
+        values = np.ascontiguousarray(values, np.float32)
+        rows, ones = values.size // values.shape[-1], np.ones(values.shape[-1], np.float32)
+        function("ggml_quantize_chunk", None, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p)(
+            kind, values.ctypes.data, made.data, 0, rows, values.shape[-1], ones.ctypes.data
+        )
+        return made
+
+    def strided(self, kind, values, order=(0, 1, 2, 3), gaps=(0, 0, 0), offset=0):
+        """A view that holds `values`, whose dimension i lies at place order[i] in memory.
+
+        `gaps` are elements left after each row, plane and block; `offset` is in bytes.
+        """
+        shape, size = (*values.shape[::-1], 1, 1, 1)[:4], SIZES[kind]
+        stored = [shape[order.index(place)] for place in range(4)]
+        nb = [size]
+        for length, gap in zip(stored, gaps, strict=False):
+            nb.append(nb[-1] * length + gap * size)
+        whole = tensor.new_tensor(self.context, kind, (offset + nb[3] * stored[3]) // size + 1)
+        view = function(
+            "ggml_view_4d", c_void_p, c_void_p, c_void_p, *[c_int64] * 4, *[c_size_t] * 4
+        )(self.context, whole.address, *stored, *nb[1:], offset)
+        permuted = function("ggml_permute", c_void_p, c_void_p, c_void_p, *[c_int] * 4)(
+            self.context, view, *(order.index(place) for place in range(4))
+        )
+        self.allocate()
+        tensor.fill(whole, np.full(whole.nbytes, 0xFF, np.uint8))  # NaN in every gap.
+        put = function("ggml_set_f32_nd", None, c_void_p, *[c_int] * 4, c_float)
+        for index, value in np.ndenumerate(values.reshape(shape[::-1])):
+            put(permuted, *index[::-1], value)
+        return tensor.at(permuted)
+
+    def node(self, operation, *sources):
+        made = call(operation, self.context, *(source.address for source in sources))
+        self.allocate()
+        return tensor.at(made)
+
+    def compute(self, node):
+        graph = call("ggml_new_graph", self.context)
+        call("ggml_build_forward_expand", graph, node.address)
+        call("ggml_backend_graph_compute", self.backend, graph)
+        return read(node)
+
+
+def read(source):
+    """Element by element through ggml, indexed [i3, i2, i1, i0]."""
+    get = function("ggml_get_f32_nd", c_float, c_void_p, *[c_int] * 4)
+    shape = source.shape[::-1]
+    indices = itertools.product(*map(range, shape))
+    return np.array([get(source.address, *index[::-1]) for index in indices]).reshape(shape)
+
+
+layouts = st.fixed_dictionaries(
+    {
+        "order": st.permutations(range(4)).map(tuple),
+        "gaps": st.tuples(*[st.integers(0, 3)] * 3),
+        "offset": st.integers(0, 7),
+    }
+)
