@@ -61,8 +61,7 @@ def collect(path, chunks):
     params.n_ctx = params.n_batch = params.n_ubatch = chunks.shape[1]
     params.n_threads = params.n_threads_batch = 1
     params.cb_eval, params.swa_full, params.embeddings = callback, False, True
-    ranks = not paired and any(name.startswith("cls.") for name in shapes)
-    params.pooling_type = llama.LLAMA_POOLING_TYPE_RANK if ranks else llama.LLAMA_POOLING_TYPE_NONE
+    params.pooling_type = llama.LLAMA_POOLING_TYPE_NONE if paired else llama.LLAMA_POOLING_TYPE_RANK
     context = llama.llama_init_from_model(model, params)
     for tokens in chunks:
         llama.llama_memory_clear(llama.llama_get_memory(context), True)

@@ -20,8 +20,11 @@ from imatrix.matrix import Entry, Imatrix
 
 VERSION = 1
 STATE, EARLIER = "state.npz", "earlier.gguf"
-_MATRICES = ("matrix", "even", "odd")
-_ARRAYS = ("squares", "sums", "counts")
+_ARRAYS = {
+    "matrix": ("squares", "sums", "counts"),
+    "even": ("squares", "counts"),
+    "odd": ("squares", "counts"),
+}
 
 
 @dataclasses.dataclass
@@ -105,27 +108,22 @@ def _flatten(tally: Tally, prefix: str, arrays: dict[str, Any]) -> dict[str, Any
     """What JSON can hold of a tally. The rest goes into `arrays`."""
     plain = {**vars(tally), "left_out": list(tally.left_out.items())}
     del plain["products"]
-    for part in _MATRICES:
+    for part, fields in _ARRAYS.items():
         matrix: Imatrix = getattr(tally, part)
         entries = [[name, entry.per_head] for name, entry in matrix.items()]
         plain[part] = {"chunks": matrix.chunk_count, "entries": entries}
         for index, entry in enumerate(matrix.values()):
-            for field in _ARRAYS:
-                if (array := getattr(entry, field)) is not None:
-                    arrays[f"{prefix}.{part}.{index}.{field}"] = array
+            arrays |= {f"{prefix}.{part}.{index}.{f}": getattr(entry, f) for f in fields}
     return plain
 
 
 def _unflatten(plain: dict[str, Any], prefix: str, arrays: Any) -> Tally:
     def matrix(part: str) -> Imatrix:
-        entries = {
-            name: Entry(
-                per_head=per_head,
-                **{f: arrays.get(f"{prefix}.{part}.{index}.{f}") for f in _ARRAYS},
-            )
-            for index, (name, per_head) in enumerate(plain[part]["entries"])
-        }
+        entries = {}
+        for index, (name, per_head) in enumerate(plain[part]["entries"]):
+            found = {field: arrays[f"{prefix}.{part}.{index}.{field}"] for field in _ARRAYS[part]}
+            entries[name] = Entry(found["squares"], found.get("sums"), found["counts"], per_head)
         return Imatrix(entries, chunk_count=int(plain[part]["chunks"]))
 
-    parts = {part: matrix(part) for part in _MATRICES}
+    parts = {part: matrix(part) for part in _ARRAYS}
     return Tally(**{**plain, **parts, "left_out": dict(plain["left_out"])})

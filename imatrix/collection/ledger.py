@@ -18,14 +18,12 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 BAD_IN_A_ROW = 5
-NON_FINITE_CURE = "F16 overflows where BF16 does not, so convert the model to BF16"
 
 
 class Ledger:
     def __init__(self, subject: Subject, tally: Tally | None = None) -> None:
         self._subject = subject
         self.tally = tally or Tally()
-        self._bad_in_a_row = 0
         # KeyboardInterrupt strikes the main thread alone, so what must not be cut short is done
         # on another, and in order.
         self._clerk = ThreadPoolExecutor(1)
@@ -34,19 +32,21 @@ class Ledger:
         """Runs `action` to its end even if the caller is interrupted, after any earlier one."""
         return self._clerk.submit(action, *args).result()
 
-    def report(self, later: Tally) -> None:
-        """Names the chunks that the latest addition left out, and stops if that persists."""
-        for number, weight in later.left_out.items():
+    def report(self, later: Tally, stride: int = 1) -> None:
+        """Names the chunks that the latest addition left out, and stops if that persists.
+
+        A shard's chunks are `stride` apart.
+        """
+        for number, weight in sorted(later.left_out.items()):
             log.warning("Chunk %d is left out: the input of %s is not finite.", number, weight)
-        self._bad_in_a_row = 0 if later.matrix.chunk_count else self._bad_in_a_row + later.taken
-        if self._bad_in_a_row >= BAD_IN_A_ROW:
-            raise self.non_finite(f"{self._bad_in_a_row} chunks in a row")
+            if all(number - back * stride in self.tally.left_out for back in range(BAD_IN_A_ROW)):
+                raise self.non_finite(f"{BAD_IN_A_ROW} chunks in a row")
 
     def non_finite(self, which: str) -> ModelError:
         weight = list(self.tally.left_out.values())[-1]
         return ModelError(
             f"{self._subject.paths[0]} gave NaN or infinity on {which}, at the input of {weight}; "
-            f"{NON_FINITE_CURE}."
+            "the usual cure is the model in BF16, since F16 overflows sooner."
         )
 
     def result(self, owners: dict[str, str], datasets: list[str], notes: dict[str, Any]) -> Imatrix:

@@ -113,7 +113,7 @@ class Run:
                     return "limit" if tally.taken == how_many(options) else "end"
                 self._ledger.whole(self._note, step)
                 if isinstance(step, Tally):
-                    self._ledger.report(step)
+                    self._ledger.report(step, options.shard[1] if options.shard else 1)
                     if options.progress:
                         progress.show(advice.status(tally))
                 if saver:
@@ -177,7 +177,7 @@ def _in_files(options: Options, subject: Subject) -> Imatrix:
         columns, _, ne2, ne3 = subject.setup.shapes.get(name, (0, 0, 0, 0))
         if columns and entry.squares.size != columns * ne2 * ne3:
             raise MismatchError(
-                f"--in-file is of another model than {subject.paths[0]}: the size of {name} differs."
+                f"--in-file does not match {subject.paths[0]}: {name} has another size."
             )
     ours, theirs = subject.header.identity(), earlier.metadata.get("model", {})
     if difference := model_difference(theirs, ours, ["architecture"]):

@@ -27,7 +27,7 @@
 
 /* A block of BLOCK rows x DEPTH words of the weight stays in the second-level cache. */
 #ifndef DEPTH
-#define DEPTH 768
+#define DEPTH 1024
 #endif
 #ifndef BLOCK
 #define BLOCK 64

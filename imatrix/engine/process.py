@@ -6,6 +6,7 @@ the first becomes an error, and the second a `close()` that returns at once.
 
 import collections
 import contextlib
+import faulthandler
 import importlib
 import os
 import pickle
@@ -161,6 +162,7 @@ def report(value: object) -> None:
 def serve() -> None:
     """A worker's whole life."""
     global _replies
+    faulthandler.disable()  # Its dump would come after the last words of an abort.
     # C code prints to descriptor 1, so replies leave by a copy of it.
     _replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

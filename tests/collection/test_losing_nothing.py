@@ -59,6 +59,8 @@ def running(model, text, output, *flags):
         try:
             while version() == before and run.poll() is None:
                 time.sleep(0.002)
+            while "--max-memory" not in flags and not output.exists() and run.poll() is None:
+                time.sleep(0.002)
             yield run, psutil.Process(run.pid).children()
         finally:
             run.kill()
@@ -104,9 +106,10 @@ def test_a_signal_does_not_wait_for_a_chunk_that_never_ends(moe_model, text, tmp
 @pytest.mark.parametrize("seed", [1, 2])
 def test_kills_at_random_moments_lose_nothing(seed, streamed, moe_model, text, unbroken, tmp_path):
     moments, output = random.Random(seed), tmp_path / "out.gguf"
-    budget = smallest_budget(moe_model, text, **QUICK, workers=2) if streamed else "8G"
+    budget = smallest_budget(moe_model, text, **QUICK, workers=2) if streamed else None
+    flags = ["--resume", *(["--max-memory", budget] if streamed else [])]
     for _ in range(2):
-        with running(moe_model, text, output, "--resume", "--max-memory", budget) as (run, workers):
+        with running(moe_model, text, output, *flags) as (run, workers):
             time.sleep(moments.uniform(0, 0.15))
             run.kill()
         assert not still_running(workers)

@@ -13,10 +13,10 @@ from tests.collection.runs import QUICK
     [
         ({"-m": "absent.gguf"}, "absent.gguf"),
         ({"-m": "cut.gguf"}, "cut.gguf"),
-        ({"-m": "short.txt"}, "not a GGUF model"),
+        ({"-m": "short.txt"}, "is a text file"),
         ({"-f": "absent.txt"}, "absent.txt"),
         ({"-f": "empty.txt"}, "empty"),
-        ({"-f": "short.txt"}, "too few for one chunk of 512"),
+        ({"-f": "short.txt"}, "for one chunk of 512"),
         ({"--from-chunk": "9999"}, "--from-chunk leaves none"),
         ({"-c": "0"}, "--ctx-size takes"),
         ({"-c": "99999999"}, "--ctx-size takes"),

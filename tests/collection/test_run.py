@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-import signal
 import subprocess
 import sys
 import threading
@@ -208,11 +207,11 @@ def test_collecting_works_from_a_thread_with_a_small_stack(plain, moe_model, tex
 
 def test_the_library_is_silent_and_leaves_its_caller_alone(dense_model, tmp_path):
     (tmp_path / "unguarded.py").write_text(
-        f"""
+        """
 import os, signal, sys, imatrix
-state = lambda: (dict(os.environ), [signal.getsignal(s) for s in {int(signal.SIGINT), int(signal.SIGTERM)}])
+state = lambda: (dict(os.environ), [*map(signal.getsignal, (signal.SIGINT, signal.SIGTERM))])
 before = state()
-texts = (f"Sentence number {{n}}." for n in range(40))
+texts = (f"Sentence number {n}." for n in range(40))
 assert imatrix.collect(sys.argv[1], texts=texts, ctx_size=64).chunk_count > 5
 assert state() == before and "llama_cpp" not in sys.modules
 """
