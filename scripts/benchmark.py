@@ -103,7 +103,7 @@ def run_case(name: str, text: Path, scratch: Path, options: argparse.Namespace) 
         "ours": [*IMATRIX, "collect", *options.ours],
         "peer": [*peer_command(), *settings],
     }
-    outputs = {side: scratch / f"{side}.gguf" for side in commands}
+    outputs = {side: options.json.with_name(f"{name}-{side}.gguf") for side in commands}
     # The first run on a machine measures for `--matmul auto`, and later ones remember.
     measure([*commands["ours"], *job(model, text, outputs["ours"], min(chunks, cores()))])
 
