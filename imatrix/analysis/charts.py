@@ -118,10 +118,13 @@ def strongest_columns(matrix: Imatrix) -> Chart:
             "x": [share for share, _, _ in top],
             "y": [_text(", ".join(names[:3])) for _, names, _ in top],
             "text": [where for _, _, where in top],
+            "constraintext": "none",
+            "textfont": {"size": 11},
+            "textangle": 0,
             "marker": {"color": "#31688e"},
             "hovertemplate": "%{y}, %{text}: %{x:.1%}<extra></extra>",
         }
-        layout = _layout(len(top)) | {"xaxis": {"tickformat": ".0%", "automargin": True}}
+        layout = _layout(len(top)) | {"xaxis": {"tickformat": ".0%"}, "bargap": 0.1}
         chart.views["Share"] = {"data": [bars], "layout": layout}
     return chart
 
@@ -172,7 +175,7 @@ def _heat_map(
     colour_bar: dict[str, Any] = {"thickness": 12, "outlinewidth": 0}
     if log and (finite := shades[np.isfinite(shades)]).size:
         ticks = np.unique(np.linspace(finite.min(), finite.max(), 5))
-        labels = [f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.2g}" for value in 10**ticks]
+        labels = [f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.3g}" for value in 10**ticks]
         colour_bar |= {"tickvals": ticks.tolist(), "ticktext": labels}
     trace = {
         "type": "heatmap",

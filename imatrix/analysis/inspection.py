@@ -48,11 +48,20 @@ def origin(report: Mapping[str, Any]) -> dict[str, str]:
         "Model": ", ".join(filter(None, map(model.get, ("name", "architecture")))),
         "Datasets": ", ".join(report["datasets"]),
         "Chunks": f"{report['chunk_count']} of {report['chunk_size']} tokens{assumed}",
-        "Settings": ", ".join(f"{k}={v}" for k, v in (report["settings"] or {}).items()),
+        "Settings": _settings(report["settings"] or {}),
         "Shards": share or "; ".join(report["missing_shards"]),
         "Experts": experts and "{summary}; fewest rows {fewest_rows}".format_map(experts),
     }
     return {label: text for label, text in facts.items() if text}
+
+
+def _settings(settings: Mapping[str, Any]) -> str:
+    """Those that are set, and nested ones in brackets."""
+    return ", ".join(
+        f"{key} ({_settings(value)})" if isinstance(value, dict) else f"{key}={value}"
+        for key, value in settings.items()
+        if value is not None and value is not False
+    )
 
 
 def _describe(entry: Entry) -> dict[str, Any]:

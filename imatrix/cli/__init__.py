@@ -1,7 +1,6 @@
 """The `imatrix` command: its subcommands, and how errors, signals and notes reach the user."""
 
 import importlib
-import importlib.util
 import io
 import logging
 import signal
@@ -71,9 +70,8 @@ def _root(
 
 
 for _name in COMMANDS:
-    if importlib.util.find_spec(f"{__name__}.{_name}"):
-        _module = importlib.import_module(f"{__name__}.{_name}")
-        app.command(_name, cls=_Command)(getattr(_module, _name))
+    _module = importlib.import_module(f"{__name__}.{_name}")
+    app.command(_name, cls=_Command)(getattr(_module, _name))
 
 
 class _Notes(logging.Handler):

@@ -78,7 +78,10 @@ def inspect(
             temporary.write_text(imatrix_page(matrix, file.name, report), encoding="utf-8")
     entries = [entry for entry in report["entries"] if _matches(entry["name"], pattern)]
     report["entries"] = _sorted(entries, sort, reverse)[:top]
-    report["problems"] = [p for p in report["problems"] if _matches(p["tensor"], pattern)]
+    shown = {entry["name"] for entry in report["entries"]}
+    report["problems"] = [
+        p for p in report["problems"] if p["tensor"] in shown or p["severity"] == "error"
+    ]
     if as_json:
         print_json(report | {"html": html})
         return
@@ -89,13 +92,13 @@ def inspect(
         _print_tensors(report["entries"], sort)
         if report["layers"] and not (pattern or top):
             _print_layers(report["layers"])
-    _print_problems(report["problems"], everything=bool(pattern))
+    _print_problems(report["problems"], selected=bool(pattern or top))
     if html:
         say(f"Wrote {html}.")
 
 
-def _matches(name: str | None, patterns: list[str] | None) -> bool:
-    if name is None or not patterns:
+def _matches(name: str, patterns: list[str] | None) -> bool:
+    if not patterns:
         return True
     return any(text in name or fnmatch.fnmatchcase(name, f"*{text}*") for text in patterns)
 
@@ -160,17 +163,17 @@ def _print_layers(layers: list[Row]) -> None:
     )
 
 
-def _print_problems(problems: list[Row], everything: bool) -> None:
+def _print_problems(problems: list[Row], selected: bool) -> None:
     say()
     if not problems:
-        say("Nothing suspect.")
+        say("Nothing suspect in these tensors." if selected else "Nothing suspect.")
     kinds: Counter[str] = Counter()
     order = ("error", "warning", "note")
     for problem in sorted(problems, key=lambda problem: order.index(problem["severity"])):
         kinds[problem["kind"]] += 1
-        if everything or kinds[problem["kind"]] <= _PROBLEMS_OF_A_KIND:
+        if selected or kinds[problem["kind"]] <= _PROBLEMS_OF_A_KIND:
             parts = problem["severity"], problem["tensor"], problem["message"]
             say(": ".join(filter(None, parts)), indent=2)
     for kind, count in kinds.items():
-        if count > _PROBLEMS_OF_A_KIND and not everything:
+        if count > _PROBLEMS_OF_A_KIND and not selected:
             say(f"{count - _PROBLEMS_OF_A_KIND} more of the kind {kind}; --filter '*' lists all.")

@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 from imatrix.errors import FormatError, OptionError, OutputError
 from imatrix.formats import dat_file, gguf_file
 from imatrix.formats.header import MAGIC
-from imatrix.formats.reading import Malformed, cut_off, opened
+from imatrix.formats.reading import Malformed, Room, cut_off, opened
 from imatrix.formats.writing import replacing
 from imatrix.matrix import Imatrix
 
@@ -19,9 +19,14 @@ def load(path: str | PathLike[str], *, chunk_size: int | None = None) -> Imatrix
 
     A .dat file does not record its chunk size: `chunk_size` gives it, and defaults to 512.
     """
+    return load_into(Room(), path, chunk_size)
+
+
+def load_into(room: Room, path: str | PathLike[str], chunk_size: int | None) -> Imatrix:
+    """As `load`, but the result is good only until `room` is used again."""
     if chunk_size is not None and not 0 < chunk_size <= MAX_CHUNK_SIZE:
         raise OptionError(f"A chunk size must be from 1 to {MAX_CHUNK_SIZE}, not {chunk_size}.")
-    with opened(Path(path), FormatError) as source:
+    with opened(Path(path), FormatError, room) as source:
         start = source.data[: len(MAGIC)]
         if start == MAGIC:
             matrix = gguf_file.read(source, Path(path))

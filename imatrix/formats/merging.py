@@ -3,15 +3,16 @@
 import copy
 import logging
 import math
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from os import PathLike, fspath
 from typing import Any
 
 import numpy as np
 
 from imatrix.errors import FormatError, MismatchError, OptionError
-from imatrix.formats.imatrices import load
+from imatrix.formats.imatrices import load_into
 from imatrix.formats.model import EMBEDDINGS, OUTPUT
+from imatrix.formats.reading import Room
 from imatrix.formats.shards import Ledger
 from imatrix.matrix import Entry, Floats, Imatrix, Place, in_model_order
 from imatrix.progress import Progress
@@ -56,6 +57,20 @@ def merge(
     return total.finish()
 
 
+def model_difference(
+    recorded: Mapping[str, str],
+    expected: Mapping[str, str],
+    keys: Iterable[str] = ("architecture", "name", "lineage"),
+) -> str | None:
+    """How two records of a model differ. Not by fingerprint, which changes with the precision."""
+    for key in keys:
+        if recorded.get(key) and expected.get(key) and recorded[key] != expected[key]:
+            if key == "lineage":
+                return "its model has other weights"
+            return f"its model's {key} is {recorded[key]!r}, not {expected[key]!r}"
+    return None
+
+
 def _checked(weights: Sequence[float], count: int | None) -> list[float]:
     if count not in (None, len(weights)):
         raise _wrong_number(len(weights), count)
@@ -81,13 +96,14 @@ class _Total:
         self._shares: dict[str, Floats] = {}
         self._signatures: dict[int, str] = {}
         self._ledger = Ledger()
+        self._room = Room()
 
     def add(self, item: Item, weight: float | None) -> None:
         if isinstance(item, Imatrix):
             matrix, label = item, f"input {len(self.labels) + 1}"
         else:
             size = self._dat_chunk_size or self._matrix.chunk_size or None
-            matrix, label = load(item, chunk_size=size), fspath(item)
+            matrix, label = load_into(self._room, item, size), fspath(item)
         signature = _signature(matrix, label)
         if self._matrix and matrix:
             self._check_same_model(matrix, label)
@@ -108,9 +124,10 @@ class _Total:
         total = self._matrix
         for gap in self._ledger.gaps():
             log.warning("The result is incomplete: %s. It can be merged with the rest later.", gap)
-        total.metadata |= {"shards": self._ledger.shards(), "neutral": sorted(self._neutral)}
-        total.metadata["neutral"] = sorted(total.neutral)
-        total.metadata = {key: value for key, value in total.metadata.items() if value != []}
+        neutral = sorted(name for name in self._neutral if not total[name].counts.any())
+        for key, value in (("shards", self._ledger.shards()), ("neutral", neutral)):
+            if value:
+                total.metadata[key] = value
         return total
 
     def _check_same_model(self, matrix: Imatrix, label: str) -> None:
@@ -120,29 +137,17 @@ class _Total:
             return MismatchError(f"{label} does not match {earlier}: {difference}; {remedy}.")
 
         ours, theirs = total.metadata.get("model", {}), matrix.metadata.get("model", {})
-
-        def differs(key: str) -> bool:
-            return bool(ours.get(key) and theirs.get(key) and ours[key] != theirs[key])
-
-        if differs("architecture"):
-            raise refuse(
-                f"its model's architecture is {theirs['architecture']}, not {ours['architecture']}"
-            )
+        if difference := model_difference(theirs, ours, ["architecture"]):
+            raise refuse(difference)
         for name in in_model_order(total.keys() & matrix.keys()):
             if not total[name].fits(matrix[name]):
                 shapes = f"{matrix[name].describe_shape()}, not {total[name].describe_shape()}"
                 raise refuse(f"its {name} has {shapes}")
         force = "if they do belong together, use --union"
-        # The fingerprint is left aside: it changes with the model's precision.
-        if differs("name") or differs("lineage"):
-            model = (
-                f"its model is {theirs['name']!r}, not {ours['name']!r}"
-                if differs("name")
-                else "its model has other weights"
-            )
+        if difference := model_difference(theirs, ours):
             if not self._union:
-                raise refuse(model, force)
-            log.warning("%s may not belong with %s: %s.", label, earlier, model)
+                raise refuse(difference, force)
+            log.warning("%s may not belong with %s: %s.", label, earlier, difference)
         if not self._union:
             extra = _unexplained(matrix, matrix.neutral, total)
             lacking = _unexplained(total, self._neutral, matrix)

@@ -38,10 +38,26 @@ def cut_off(what: str) -> Malformed:
     return Malformed(f"is cut off or damaged: it ends within {what}; fetch or make it again")
 
 
+class Room:
+    """Memory for a file's values. Reading the next file into it overwrites the last one's.
+
+    Fresh memory costs more in page faults than reading and adding together.
+    """
+
+    def __init__(self) -> None:
+        self._values = np.empty(0)
+
+    def of(self, size: int) -> NDArray[np.float64]:
+        if len(self._values) < size:
+            self._values = np.empty(size)
+        return self._values
+
+
 class Source:
     """An open file, read from `position` on. No length is believed before it is checked."""
 
-    def __init__(self, file: BinaryIO, data: mmap.mmap) -> None:
+    def __init__(self, file: BinaryIO, data: mmap.mmap, room: Room) -> None:
+        self._room = room
         self._file = file
         self.data = data
         self.size = len(data)
@@ -81,8 +97,10 @@ class Source:
         self._file.seek(offset)
         if self._file.readinto(values.data) != values.nbytes:  # type: ignore[attr-defined]
             raise cut_off("its values")
+        wide = self._room.of(self.size // 4)[offset // 4 :][:count]
         with np.errstate(invalid="ignore"):  # Widening a signalling NaN raises the flag.
-            return values.astype(np.float64)
+            wide[:] = values
+        return wide
 
     def impostor(self) -> str | None:
         """What the file is, if it is one of the things that get mistaken for a model or imatrix."""
@@ -91,7 +109,7 @@ class Source:
 
 
 @contextmanager
-def opened(path: Path, error: type[ImatrixError]) -> Iterator[Source]:
+def opened(path: Path, error: type[ImatrixError], room: Room | None = None) -> Iterator[Source]:
     """Open `path`; whatever is wrong with it, then or inside the block, is raised as `error`."""
     try:
         if "\0" in str(path):
@@ -103,7 +121,7 @@ def opened(path: Path, error: type[ImatrixError]) -> Iterator[Source]:
         if status.st_size == 0:
             raise Malformed("is empty; fetch or make it again")
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            yield Source(file, data)
+            yield Source(file, data, room or Room())
     except Malformed as problem:
         raise error(f"{path} {problem}.") from None
     except FileNotFoundError:

@@ -93,6 +93,12 @@ def test_inspect_sorts_and_filters(options, kinds):
     assert [entry["name"].split(".")[-2] for entry in entries] == kinds
 
 
+def test_a_filter_hides_other_tensors_warnings_but_no_error():
+    Imatrix({Q: entry([0], 1), K: entry([np.nan], 1), "x.y": entry([0], 1)}).save("c.gguf")
+    problems = run_json("inspect", "c.gguf", "--filter", "x.y")["problems"]
+    assert [problem["tensor"] for problem in problems] == [K, "x.y"]
+
+
 @pytest.mark.parametrize("width", [60, 80, 120])
 def test_inspect_fits_the_terminal_and_keeps_the_sorted_figure(monkeypatch, width):
     monkeypatch.setenv("COLUMNS", str(width))

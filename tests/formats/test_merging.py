@@ -1,11 +1,13 @@
 import itertools
-import weakref
+import tracemalloc
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import imatrix
+from imatrix.analysis.comparison import compare
 from imatrix.errors import FormatError, MismatchError, OptionError
 from imatrix.formats.imatrices import load
 from imatrix.formats.merging import merge
@@ -66,6 +68,14 @@ def test_the_merge_equals_llama_imatrixs_own(runs, peer, tmp_path, second, order
 
 
 @both_orders
+def test_a_collected_file_merges_with_llama_imatrixs(runs, mla_model, text_file, order):
+    options = {"ctx_size": 64, "chunks": 3, "from_chunk": 2, "matmul": "ggml", "threads": 1}
+    total = merge([runs / "first.gguf", imatrix.collect(mla_model, text_file, **options)][::order])
+    assert compare(total, runs / "whole.gguf").max_distance < 1e-4
+    assert total["blk.1.attn_k_b.weight"].per_head
+
+
+@both_orders
 def test_an_expert_that_a_dat_file_never_saw_adds_nothing(tmp_path, order):
     legacy = written(tmp_path / "a.dat", dat_bytes([(EXPERTS, 2, [8, 8, 2, 2])]))
     modern = Imatrix({EXPERTS: entry([[1, 1], [5, 5]], [10, 3])}, chunk_size=10)
@@ -119,27 +129,26 @@ def test_merge_wants_a_list_of_inputs(items):
         merge(items)
 
 
-def test_only_one_input_is_held_at_a_time(tmp_path, monkeypatch):
-    plain(Q).save(tmp_path / "a.gguf")
-    loaded = []
-
-    def watched(*args, **options):
-        assert not any(reference() is not None for reference in loaded)
-        matrix = load(*args, **options)
-        loaded.append(weakref.ref(matrix[Q].squares))
-        return matrix
-
-    monkeypatch.setattr("imatrix.formats.merging.load", watched)
-    assert merge([tmp_path / "a.gguf"] * 3)[Q].counts.tolist() == [30]
-    assert len(loaded) == 3
+@pytest.mark.parametrize("weights", [None, [1] * 6])
+def test_only_the_total_and_one_input_are_in_memory(tmp_path, weights):
+    names, paths = [f"blk.{i}.w" for i in range(20)], [tmp_path / str(i) for i in range(6)]
+    for mean, path in enumerate(paths):
+        Imatrix(dict.fromkeys(names, entry(np.full(10_000, mean), 1))).save(path)
+    tracemalloc.start()
+    try:
+        total = merge(paths, weights=weights)
+        assert tracemalloc.get_traced_memory()[1] < 2.5 * (20 * 10_000 * 8)
+    finally:
+        tracemalloc.stop()
+    assert total[names[0]].importance == pytest.approx(2.5)
 
 
 @pytest.mark.parametrize(
     ("first", "second", "difference", "union_allows"),
     [
         (plain(Q), Imatrix({Q: entry([1, 2, 3], 1)}), f"{Q} has 3 columns, not 2", False),
-        (ours(Q), ours(Q, architecture="gemma"), "architecture is gemma, not llama", False),
-        (ours(Q), ours(Q, name="B"), "model is 'B', not 'A'", True),
+        (ours(Q), ours(Q, architecture="gemma"), "is 'gemma', not 'llama'", False),
+        (ours(Q), ours(Q, name="B"), "name is 'B', not 'A'", True),
         (ours(Q), ours(Q, lineage="b"), "other weights", True),
         (plain(Q), plain(Q, K), f"alone has {K}", True),
         (ours(Q, K), ours(Q), f"lacks {K}", True),
