@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 CHUNK_SIZE = 512
 SCRATCH_BYTES = 4 << 30
+_LANES = 2  # Chunks side by side: the fewer threads share a graph, the less they wait.
 _OPTIONS = {"chunks", "from_chunk", "ctx_size", "threads", "progress", "verbose"}
 _NAMELESS = ("stdin", "texts")  # Sources whose names say nothing of their text.
 
@@ -121,11 +122,15 @@ def _round(
     """Runs the base and then each model on the same chunks."""
     for index, (header, tally) in enumerate(zip(headers, tallies, strict=True)):
         bar.show(f"model {index} of {len(headers) - 1}" if index else "base")
-        for note in judge.call("load", header.paths[0]):
+        lanes, notes = judge.call("load", header.paths[0], min(_LANES, len(batch)))
+        for note in notes:
             log.info("%s: %s", header.paths[0].name, note)
-        for chunk in batch:
-            tally.add(judge.call("compare" if index else "record", chunk))
-            bar.advance(len(chunk))
+        for start in range(0, len(batch), lanes):
+            for scored in judge.call(
+                "compare" if index else "record", batch[start : start + lanes]
+            ):
+                tally.add(scored)
+                bar.advance(len(batch[0]))
 
 
 def _checked(options: dict[str, Any], has_models: bool, has_text: bool) -> Options:

@@ -94,6 +94,11 @@ def test_rounds_change_no_figure_and_leave_no_file(
     assert not list(tmp_path.iterdir())
 
 
+def test_chunks_side_by_side_change_no_figure(result, dense_model, quantized, text_file):
+    shared = evaluate(dense_model, *quantized, files=text_file, **SMALL | {"threads": 2})
+    assert replace(shared, seconds=0) == replace(result, seconds=0)
+
+
 def test_a_recurrent_model_starts_each_chunk_afresh(zoo, text_file):
     model = zoo["mamba-dense"]
     ours = evaluate(model, model, files=text_file, **SMALL)
