@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from imatrix.collection import resources
+from imatrix.collection.cluster import Cluster
 from imatrix.collection.options import Options, format_size
-from imatrix.collection.pool import Pool
-from imatrix.collection.resources import Division, Machine, Needs
+from imatrix.collection.pool import Caller, Pool
+from imatrix.collection.resources import Division, Needs
 from imatrix.collection.setup import Graph, Subject, Survey, Task
+from imatrix.collection.sites import Local, Site
 from imatrix.collection.tally import Chunk, Tally
 from imatrix.corpus.tokenizer import Tokenizer
 from imatrix.engine.options import EngineOptions
-from imatrix.engine.process import Remote
-from imatrix.errors import OptionError
+from imatrix.errors import MismatchError, OptionError
 from imatrix.matrix import in_model_order
 
 log = logging.getLogger(__name__)
@@ -27,10 +28,13 @@ _CORRELATED_CHUNKS = 8
 _TRANSFER_RATE = 500e6  # Bytes of sums a second, from a worker into the total.
 
 
-def start_worker(verbose: bool) -> Remote:
-    # Threads that spin while they wait would take the cores from those that multiply.
-    quiet = {"OMP_WAIT_POLICY": "passive"}
-    return Remote("imatrix.collection.worker:Worker", verbose=verbose, environment=quiet)
+@dataclasses.dataclass
+class _Team:
+    """One machine's workers."""
+
+    cores: int
+    memory: int
+    workers: list[Caller]
 
 
 class Crew:
@@ -49,14 +53,13 @@ class Crew:
     ) -> None:
         self._correlate = correlate
         self.subject, self.options, self._recorded = subject, options, recorded or {}
-        self._machine = Machine.here()
-        self._cores = options.threads or min(
-            self._machine.cores, self._recorded.get("threads", self._machine.cores)
-        )
-        self._wanted = options.workers or resources.wanted_workers(self._cores, options.chunks)
-        # All start now, since that takes as long as what the first has to do meanwhile.
         self.pool = Pool([])
+        self._teams: list[_Team] = []
+        self._anew: tuple[Any, ...] = ()
         self._seconds_per_chunk = 0.0
+        self._site: Site = (
+            Local(options.verbose) if options.ray is None else Cluster(subject, options)
+        )
         try:
             self._start()
         except BaseException:
@@ -64,8 +67,16 @@ class Crew:
             raise
 
     def _start(self) -> None:
-        self.pool.workers += (start_worker(self.options.verbose) for _ in range(self._wanted))
-        engine = self.options.engine
+        options = self.options
+        # All start now, since that takes as long as what the first has to do meanwhile.
+        for index, machine in enumerate(self._site.machines):
+            cores = min(machine.cores, self._recorded.get("threads", machine.cores))
+            cores = options.threads or cores
+            count = options.workers or resources.wanted_workers(cores, options.chunks)
+            workers = list(self._site.start(index, count))
+            self.pool.workers += workers
+            self._teams.append(_Team(cores, options.max_memory or machine.memory, workers))
+        engine = options.engine
         if engine.n_gpu_layers is None and self._recorded.get("offload"):
             engine = EngineOptions(**{**self._recorded["offload"], **engine.given()})
         self.setup = dataclasses.replace(
@@ -77,8 +88,9 @@ class Crew:
                 f"{self.subject.paths[0]} does not predict the next token, so it has no "
                 "perplexity; leave out --ppl."
             )
+        self._anew = ("survey", self.setup)  # Until they load, only one has the vocabulary.
         self.tokenizer = Tokenizer(
-            lambda text, special: self.pool.call("tokenize", text, special),
+            lambda text, special: self.pool.call("tokenize", text, special, anew=self._anew),
             **self.survey.vocabulary,
         )
 
@@ -87,9 +99,12 @@ class Crew:
         for note in survey.notes:
             log.info("%s", note)
         self.needs = self._needs()
-        memory = self.options.max_memory or self._machine.memory
-        self.division = self._divide(memory)
-        streaming = self.division.room is not None
+        teams = [team for team in self._teams if set(team.workers) & set(self.pool.workers)]
+        memory = min(team.memory for team in teams)
+        divisions = [self._divide(team) for team in teams]
+        # All machines go through the same windows, so the smallest sets their size.
+        room = min((d.room for d in divisions if d.room is not None), default=None)
+        streaming = room is not None
         # A repacked model is a private copy, so it suits one worker with memory to spare.
         alone = (self.options.workers or 1) == 1 and not streaming and not survey.offloading
         may_repack = alone and self.needs.resident(1) + subject.nbytes <= memory
@@ -99,7 +114,8 @@ class Crew:
             asked = self.options.matmul
             ways, repack = self.pool.call("choose_matmul", subject.samples(), asked, may_repack)
         if repack and not streaming:
-            self.division = Division((self._cores,))
+            divisions = [Division((team.cores,)) for team in teams]
+        self.division = Division(max((division.threads for division in divisions), key=len), room)
         engine = survey.engine
         if streaming:  # A chunk in steps would pass through each window several times.
             engine = dataclasses.replace(engine, batch_size=None, ubatch_size=None)
@@ -111,9 +127,18 @@ class Crew:
             ways=ways,
             repack=repack and not streaming,
         )
-        threads = self.division.threads
-        self.pool.keep(len(threads))
-        self.graph: Graph = self.pool.each("load", [(self.setup, n) for n in threads])[0]
+        loads = {
+            worker: (self.setup, threads)
+            for team, division in zip(teams, divisions, strict=True)
+            for worker, threads in zip(team.workers, division.threads, strict=False)
+        }
+        graphs: list[Graph] = self.pool.each("load", loads)
+        self.graph, self._anew = graphs[0], ()
+        if any(graph.digest != self.graph.digest for graph in graphs):
+            raise MismatchError(
+                "The nodes run this model in different ways; give all the same build of "
+                "llama-cpp-python and the same kind of GPU, or add --device none."
+            )
         self.neutral = in_model_order(subject.quantizable - self.graph.owners.keys())
         if self.neutral:
             some = ", ".join(self.neutral[:3]) + (", ..." if self.neutral[3:] else "")
@@ -131,7 +156,7 @@ class Crew:
         return {
             "matmul": dict(self.setup.ways),
             "repack": self.setup.repack,
-            "threads": self._cores,
+            "threads": max(team.cores for team in self._teams),
             "offload": offload,
         }
 
@@ -143,11 +168,14 @@ class Crew:
             sums=sum(map(subject.sums_bytes, subject.tensors)),
             parent=_PROCESS,
             worker=_PROCESS + _PER_TOKEN * vocabulary + self.survey.buffers + logits,
-            smallest_window=max(self.costs(1).values()),
+            smallest_window=max(self._costs(1).values()),
         )
 
     def costs(self, workers: int) -> dict[str, int]:
-        """The memory that each weight takes while its window runs."""
+        """The memory that each weight takes on a machine while its window runs."""
+        return self._costs(min(workers, len(self.division.threads)))
+
+    def _costs(self, workers: int) -> dict[str, int]:
         subject = self.subject
         return {
             name: tensor.nbytes
@@ -156,8 +184,8 @@ class Crew:
             for name, tensor in subject.tensors.items()
         }
 
-    def _divide(self, memory: int) -> Division:
-        options, needs = self.options, self.needs
+    def _divide(self, team: _Team) -> Division:
+        options, needs, memory = self.options, self.needs, team.memory
         if obstacle := self._obstacle_to_streaming():
             if options.max_memory and needs.resident(1) > memory:
                 raise OptionError(
@@ -168,8 +196,8 @@ class Crew:
                 log.info("If the CPU's part of the model exceeds memory, use --device none.")
             # Each worker would hold its own copy of the weights.
             count = options.workers or 1
-            return Division((max(1, self._cores // count),) * count)
-        return resources.divide(self._cores, memory, needs, self._wanted, bool(options.workers))
+            return Division((max(1, team.cores // count),) * count)
+        return resources.divide(team.cores, memory, needs, len(team.workers), bool(options.workers))
 
     def _obstacle_to_streaming(self) -> str | None:
         if self.survey.offloading:
@@ -204,3 +232,4 @@ class Crew:
 
     def close(self) -> None:
         self.pool.close()
+        self._site.close()

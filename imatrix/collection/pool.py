@@ -1,8 +1,9 @@
 """Hands tasks to whichever worker is free, and gives their results back in the tasks' order."""
 
 import collections
+import dataclasses
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Protocol
 
@@ -23,23 +24,48 @@ class WorkerLost(EngineError):
     """A worker's machine went away. Nothing is wrong with its task, which another can redo."""
 
 
+@dataclasses.dataclass
+class _Job:
+    task: Any
+    future: Future[Any] | None = None  # None while it needs a worker.
+
+
 class Pool:
     def __init__(self, workers: Iterable[Caller]) -> None:
         self.workers = list(workers)
         self._running: dict[Future[Any], Caller] = {}
+        self._losses: list[str] = []
 
-    def call(self, method: str, *args: Any) -> Any:
-        """On any one worker. Tasks are only made while one is idle, and may use it for this."""
-        while True:
+    def call(self, method: str, *args: Any, anew: tuple[Any, ...] = ()) -> Any:
+        """On the first idle worker. Tasks are only made while there is one, and may use it.
+
+        `anew` is a method and its arguments, which prepare a worker that takes a lost one's place.
+        """
+        steps = [(method, *args)]
+        while self.workers:
             worker = (self._idle() or self.workers)[0]
             try:
-                return _done(worker.submit(method, *args)).result()
+                return [first_done([worker.submit(*step)]).result() for step in steps][-1]
             except WorkerLost as loss:
                 self._drop(worker, loss)
+                steps = [anew, steps[-1]] if anew else steps
+        raise self._nobody_left()
 
-    def each(self, method: str, arguments: Iterable[tuple[Any, ...]]) -> list[Any]:
-        futures = [w.submit(method, *args) for w, args in zip(self.workers, arguments, strict=True)]
-        return [_done(future).result() for future in futures]
+    def each(self, method: str, arguments: Mapping[Caller, tuple[Any, ...]]) -> list[Any]:
+        """Keeps only these workers, and calls them all. The results are those of the survivors."""
+        for worker in [worker for worker in self.workers if worker not in arguments]:
+            self._dismiss(worker)
+        calls = {worker.submit(method, *arguments[worker]): worker for worker in self.workers}
+        waiting = set(calls)
+        while waiting:
+            waiting.remove(future := first_done(waiting))
+            try:
+                future.result()
+            except WorkerLost as loss:
+                self._drop(calls.pop(future), loss)
+        if not self.workers:
+            raise self._nobody_left()
+        return [future.result() for future in calls]
 
     def map(self, method: str, tasks: Iterable[Any]) -> Iterator[Any]:
         """In order, so that sums are added the same way every time.
@@ -47,68 +73,80 @@ class Pool:
         A failure, of a task or of making one, is raised after the results that precede it.
         """
         source = iter(tasks)
-        queue: collections.deque[list[Any]] = collections.deque()  # [task, its future or None]
+        queue: collections.deque[_Job] = collections.deque()
         failure: Exception | None = None
         ended = False
         while queue or not ended:
-            self._reap(queue)
-            for item in queue:
-                if item[1] is None and self._idle():
-                    item[1] = self._start(method, item[0])
+            if self._reap(queue):
+                ended = True
+            for job in queue:
+                self._start(method, job)
             # The limit bounds the memory that results take while they wait for a slow one.
             while not ended and self._idle() and len(queue) < 2 * len(self.workers):
                 try:
-                    task = next(source)
+                    queue.append(_Job(next(source)))
                 except Exception as error:
                     ended, failure = True, None if isinstance(error, StopIteration) else error
                 else:
-                    queue.append([task, self._start(method, task) if self._idle() else None])
-            if queue and queue[0][1] and queue[0][1] not in self._running:
-                yield queue.popleft()[1].result()
+                    self._start(method, queue[-1])
+            if queue and (future := queue[0].future) and future not in self._running:
+                queue.popleft()
+                yield future.result()
             elif self._running:
-                wait(self._running, 0.5, FIRST_COMPLETED)
+                first_done(self._running)
+            elif not self.workers and (queue or not ended):
+                # A failed task takes its worker along, and is then the better explanation.
+                errors = (job.future.exception() for job in queue if job.future)
+                raise next(filter(None, errors), None) or self._nobody_left()
         if failure:
             raise failure
 
-    def keep(self, count: int) -> None:
-        while len(self.workers) > count:
+    def close(self) -> None:
+        while self.workers:
             self.workers.pop().close()
 
-    def close(self) -> None:
-        self.keep(0)
-
     def _idle(self) -> list[Caller]:
-        busy = self._running.values()
+        busy = set(self._running.values())
         return [worker for worker in self.workers if worker not in busy]
 
-    def _start(self, method: str, task: Any) -> Future[Any]:
-        worker = self._idle()[0]
-        future = worker.submit(method, task)
-        self._running[future] = worker
-        return future
+    def _start(self, method: str, job: _Job) -> None:
+        if not job.future and (idle := self._idle()):
+            job.future = idle[0].submit(method, job.task)
+            self._running[job.future] = idle[0]
 
-    def _reap(self, queue: Iterable[list[Any]]) -> None:
+    def _reap(self, queue: Collection[_Job]) -> bool:
+        """Frees the workers that have finished. Tells whether a task in `queue` has failed."""
+        failed = False
         for future in [future for future in self._running if future.done()]:
             worker, error = self._running.pop(future), future.exception()
+            jobs = [job for job in queue if job.future is future]  # None after an abandoned map.
             if isinstance(error, WorkerLost):
                 self._drop(worker, error)
-                for item in queue:
-                    item[1] = None if item[1] is future else item[1]
-            elif error and worker in self.workers and len(self.workers) > 1:
-                self.workers.remove(worker)  # It may be dead, and must not be asked again.
-                worker.close()
+                for job in jobs:
+                    job.future = None
+            elif error:
+                failed |= bool(jobs)
+                if jobs or len(self.workers) > 1:
+                    self._dismiss(worker)  # It may be dead, and must not be asked again.
+        return failed
 
     def _drop(self, worker: Caller, loss: WorkerLost) -> None:
+        self._dismiss(worker)
+        if str(loss) not in self._losses:  # All workers of a machine say the same.
+            self._losses.append(str(loss))
+            log.warning("%s Any that are left take over its work.", loss)
+
+    def _dismiss(self, worker: Caller) -> None:
         if worker in self.workers:
             self.workers.remove(worker)
             worker.close()
-        if not self.workers:
-            raise loss
-        log.warning("%s Its chunks are done again elsewhere.", loss)
+
+    def _nobody_left(self) -> EngineError:
+        return EngineError(" ".join([*self._losses[-1:], "No worker is left."]))
 
 
-def _done(future: Future[Any]) -> Future[Any]:
+def first_done(futures: Collection[Future[Any]]) -> Future[Any]:
     # In short waits, since Windows does not interrupt a long one for Ctrl-C.
-    while not wait([future], 0.5).done:
+    while not (done := wait(futures, 0.5, FIRST_COMPLETED).done):
         pass
-    return future
+    return done.pop()
