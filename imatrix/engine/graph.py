@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from imatrix.engine import matmul, paging
+from imatrix.engine import attention, matmul, paging
 from imatrix.engine.tensor import COMPUTE, OUTPUT, Tensor, at, op_name, type_name
 
 _VIEWS = {"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"}
@@ -36,6 +36,7 @@ class Node:
     output: bool = False
     weights: set[str] = dataclasses.field(default_factory=set)
     use: Use | None = None
+    spans: attention.Spans | None = None  # Of attention that can be done in the engine's place.
 
 
 def weight_kind(kind: int, experts: bool) -> str:
@@ -98,6 +99,8 @@ class Recorder:
             node.reads.add(storage)
         if op in ("MUL_MAT", "MUL_MAT_ID") and min(tensor.ne):
             node.use = self._use(tensor, op == "MUL_MAT_ID")
+        if op == "FLASH_ATTN_EXT":
+            node.spans = attention.spans(tensor)
         self._written[storage] = index
 
     def _storage(self, tensor: Tensor) -> int:

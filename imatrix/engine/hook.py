@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.engine import routing
+from imatrix.engine import attention, routing
 from imatrix.engine.graph import Recorder, Use
 from imatrix.engine.library import llama
 from imatrix.engine.matmul import Multiplier
@@ -55,6 +55,8 @@ class Pass:
                 self.sink(step.collect, x, routes)
             if step.way:
                 self.multiplier.multiply(step.way, node, x, routes)
+        if step.spans is not None:
+            attention.attend(node, step.spans, self.multiplier)
         if step.save:
             self.carried[self.index] = memory(node.storage()).copy()
 

@@ -1,8 +1,9 @@
-/* The two hot loops: rows times a weight matrix, and sums of those rows.
+/* The hot loops: rows times a weight matrix, sums of those rows, and attention.
  *
  * Written in the vector extensions of GCC and Clang, and compiled by kernel.py for the CPU that
  * runs it. With -DPAIRS a word is two BF16 values, multiplied as they are; else it is a float.
  */
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -36,6 +37,9 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define ROUND_UP(n) (((n) + WIDTH - 1) / WIDTH * WIDTH)
+#define ALIGNED(scratch) (void *)(((uintptr_t)(scratch) + 63) & ~(uintptr_t)63)
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -115,6 +119,28 @@ INLINE void tile(const int tokens, const word *panel, int64_t depth, const word 
     }
 }
 
+/* y[t][column...] = x[t] . panel, or += if `add`, for the first `width` of the panel's columns. */
+static void tiles(int tokens, const word *panel, int64_t depth, const word *const x[TOKENS],
+                  float *const y[TOKENS], int64_t column, int64_t width, int add) {
+#define TILE(t) case t: tile(t, panel, depth, x, y, column, width, add); break
+    switch (tokens) { TILE(1); TILE(2); TILE(3); TILE(4); TILE(5); TILE(6); }
+}
+
+/* Turns `height` rows into panels, by way of four rows of `widened`. */
+static void pack_rows(const char *rows, int64_t stride, int64_t height, int64_t depth,
+                      widen_row widen, float *widened, word *panels) {
+    for (int64_t n = 0; n < ROUND_UP(height); n += 4) {
+        const char *row[4];
+        for (int r = 0; r < 4; r++) { /* The last row again fills the last panel. */
+            row[r] = rows + MIN(n + r, height - 1) * stride;
+            if (!widen) continue;
+            widen(row[r], widened + r * depth, depth);
+            row[r] = (const char *)(widened + r * depth);
+        }
+        pack(row, depth, panels + n / WIDTH * WIDTH * depth + n % WIDTH);
+    }
+}
+
 /* y[outputs[i]] = weight . x[inputs[i]], for `count` rows of `length` words.
  *
  * The weight stays in its file's type, `unit` words to `unit_bytes` bytes, and is widened a block
@@ -124,7 +150,7 @@ void multiply(const char *weight, int64_t weight_stride, int64_t features, int64
               widen_row widen, int64_t unit, int64_t unit_bytes,
               const char *x, int64_t x_stride, const int64_t *inputs,
               char *y, int64_t y_stride, const int64_t *outputs, int64_t count, char *scratch) {
-    word *block = (word *)(((uintptr_t)scratch + 63) & ~(uintptr_t)63);
+    word *block = ALIGNED(scratch);
     float *widened = (float *)(block + BLOCK * DEPTH);
     int64_t units = length / unit, slices = (units + DEPTH / unit - 1) / (DEPTH / unit);
     int64_t step = (units + slices - 1) / slices * unit;
@@ -134,16 +160,7 @@ void multiply(const char *weight, int64_t weight_stride, int64_t features, int64
         const char *slice = weight + k0 / unit * unit_bytes;
         for (int64_t n0 = 0; n0 < features; n0 += BLOCK) {
             int64_t height = MIN(BLOCK, features - n0);
-            for (int64_t n = 0; n < (height + WIDTH - 1) / WIDTH * WIDTH; n += 4) {
-                const char *row[4];
-                for (int r = 0; r < 4; r++) { /* The last row again fills the last panel. */
-                    row[r] = slice + (n0 + MIN(n + r, height - 1)) * weight_stride;
-                    if (!widen) continue;
-                    widen(row[r], widened + r * DEPTH, depth);
-                    row[r] = (const char *)(widened + r * DEPTH);
-                }
-                pack(row, depth, block + n / WIDTH * WIDTH * depth + n % WIDTH);
-            }
+            pack_rows(slice + n0 * weight_stride, weight_stride, height, depth, widen, widened, block);
             int64_t ahead = n0 + BLOCK, end = MIN(features, ahead + BLOCK);
             for (int64_t m = 0; m < count; m += TOKENS) {
                 int tokens = MIN(TOKENS, count - m);
@@ -158,8 +175,7 @@ void multiply(const char *weight, int64_t weight_stride, int64_t features, int64
                     for (int64_t i = 0; ahead < end && i < bytes; i += 64)
                         __builtin_prefetch(slice + ahead * weight_stride + i, 0, 2);
                     ahead++;
-#define TILE(t) case t: tile(t, block + n * depth, depth, from, into, n, height - n, k0 > 0); break
-                    switch (tokens) { TILE(1); TILE(2); TILE(3); TILE(4); TILE(5); TILE(6); }
+                    tiles(tokens, block + n * depth, depth, from, into, n, height - n, k0 > 0);
                 }
             }
         }
@@ -187,3 +203,79 @@ void accumulate(const char *x, int64_t x_stride, const int64_t *inputs, int64_t 
         }
     }
 }
+
+#ifndef PAIRS
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+
+/* e to the x, for x <= 0, as 2^n e^r with r small. NaN stays NaN. */
+INLINE floats exponential(floats x) {
+    floats rounded = x * 1.44269504f + 12582912.f; /* 1.5 * 2^23 leaves n in the low bits. */
+    floats n = rounded - 12582912.f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    floats tail = 1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720)));
+    floats power = (floats)(((ints)rounded - 0x4b400000 + 127) << 23);
+    return (floats)((ints)((1 + r * (1 + r * (0.5f + r * tail))) * power) & ~(x < -87.f));
+}
+
+/* Scores [begin, end) become weights, which are 0 outside `span`. Returns their sum. */
+static float weigh(float *scores, int64_t begin, int64_t end, const int64_t span[2], float scale) {
+    for (int64_t i = begin; i < span[0]; i++) scores[i] = -INFINITY;
+    for (int64_t i = span[1]; i < end; i++) scores[i] = -INFINITY;
+    floats *first = (floats *)(scores + begin), *last = (floats *)(scores + end);
+    floats tops = *first, sums = {0};
+    for (floats *s = first; s < last; s++) {
+        ints more = *s > tops;
+        tops = (floats)(((ints)*s & more) | ((ints)tops & ~more));
+    }
+    float top = tops[0], sum = 0;
+    for (int i = 1; i < LANES; i++) top = MAX(top, tops[i]);
+    for (floats *s = first; s < last; s++) sums += *s = exponential((*s - top) * scale);
+    for (int i = 0; i < LANES; i++) sum += sums[i];
+    return sum;
+}
+
+int64_t attention_bytes(int64_t keys, int64_t length, int64_t width) {
+    return 64 + 4 * (ROUND_UP(keys) * (length + ROUND_UP(width) + TOKENS) + 4 * length + ROUND_UP(width));
+}
+
+/* softmax(scale q . k) . v for some heads that share k and v. Query i sees the keys spans[i]. */
+void attend(const char *q, int64_t q_stride, int64_t q_head, int64_t queries, int64_t heads,
+            int64_t length, const char *k, int64_t k_stride, int64_t keys,
+            const char *v, int64_t v_stride, int64_t width,
+            widen_row widen, const int64_t (*spans)[2], float scale,
+            char *y, int64_t y_stride, int64_t y_head, char *scratch) {
+    int64_t padded = ROUND_UP(keys);
+    float *k_panels = ALIGNED(scratch), *v_panels = k_panels + padded * length;
+    float *scores = v_panels + padded * ROUND_UP(width), *widened = scores + padded * TOKENS;
+    pack_rows(k, k_stride, keys, length, widen, widened, k_panels);
+    memset(widened, 0, 4 * ROUND_UP(width));
+    for (int64_t key = 0; key < keys; key++) {
+        widen(v + key * v_stride, widened, width);
+        for (int64_t n = 0; n < width; n += WIDTH)
+            memcpy(v_panels + n * keys + key * WIDTH, widened + n, 4 * WIDTH);
+    }
+    for (int64_t head = 0; head < heads; head++)
+        for (int64_t m = 0; m < queries; m += TOKENS) {
+            int tokens = MIN(TOKENS, queries - m);
+            const float *from[TOKENS];
+            float *rows[TOKENS], *into[TOKENS], sums[TOKENS];
+            int64_t low = keys, high = 0;
+            for (int t = 0; t < tokens; t++) {
+                from[t] = (const float *)(q + head * q_head + (m + t) * q_stride);
+                into[t] = (float *)(y + head * y_head + (m + t) * y_stride);
+                rows[t] = scores + t * padded;
+                low = MIN(low, spans[m + t][0]), high = MAX(high, spans[m + t][1]);
+            }
+            int64_t begin = low / WIDTH * WIDTH;
+            for (int64_t n = begin; n < high; n += WIDTH)
+                tiles(tokens, k_panels + n * length, length, from, rows, n, WIDTH, 0);
+            for (int t = 0; t < tokens; t++) {
+                sums[t] = weigh(rows[t], begin, ROUND_UP(high), spans[m + t], scale);
+                from[t] = rows[t] + low;
+            }
+            for (int64_t n = 0; n < width; n += WIDTH)
+                tiles(tokens, v_panels + n * keys + low * WIDTH, high - low, from, into, n, width - n, 0);
+            for (int t = 0; t < tokens; t++)
+                for (int64_t n = 0; n < width; n++) into[t][n] *= 1 / sums[t];
+        }
+}
+#endif

@@ -69,17 +69,16 @@ def encoding(kind: int) -> Encoding | None:
     return Encoding(traits.unit, traits.unit_bytes, widen) if widen or kind == F32 else None
 
 
-def _scratch(size: int) -> NDArray[np.uint8]:
+def scratch(size: int) -> NDArray[np.uint8]:
     """On the heap, and one for each thread."""
     if len(getattr(_local, "scratch", ())) < size:
         _local.scratch = np.empty(size, np.uint8)
-    scratch: NDArray[np.uint8] = _local.scratch
-    return scratch[:size]
+    return np.asarray(_local.scratch[:size])
 
 
 def _by_blas(panel: Panel, x: Floats, inputs: Indices, y: Floats, outputs: Indices) -> None:
     size = panel.features * panel.length
-    weight = _scratch(4 * size).view(np.float32).reshape(panel.features, -1)
+    weight = scratch(4 * size).view(np.float32).reshape(panel.features, -1)
     if panel.encoding.widen:
         _WIDEN(panel.encoding.widen)(panel.address, weight.ctypes.data, size)
     else:
@@ -103,7 +102,7 @@ def _by_kernel(
         *(panel.encoding.widen, panel.encoding.unit, panel.encoding.unit_bytes),
         *(x.ctypes.data, x.strides[0], inputs.ctypes.data),
         *(y.ctypes.data, y.strides[0], outputs.ctypes.data),
-        *(len(inputs), _scratch(library.scratch_bytes()).ctypes.data),
+        *(len(inputs), scratch(library.scratch_bytes()).ctypes.data),
     )
 
 
@@ -149,7 +148,8 @@ def can_replace(node: Tensor) -> bool:
 
 class Multiplier:
     def __init__(self, threads: int) -> None:
-        self._map = ThreadPoolExecutor(threads).map if threads > 1 else map
+        self.threads = threads
+        self.map = ThreadPoolExecutor(threads).map if threads > 1 else map
 
     def multiply(self, way: str, node: Tensor, x: NDArray[Any], routing: Routing) -> None:
         weight, product = node.source(0), _product(way)
@@ -171,7 +171,7 @@ class Multiplier:
         jobs = [
             (group, first) for group in routing.groups() for first in range(0, features, height)
         ]
-        list(self._map(lambda arguments: job(*arguments), jobs))
+        list(self.map(lambda arguments: job(*arguments), jobs))
 
 
 def _to_pairs(x: Floats) -> NDArray[np.uint32]:

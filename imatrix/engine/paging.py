@@ -8,6 +8,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from imatrix.engine.library import function
 from imatrix.engine.tensor import Tensor
 
+_READ_AHEAD = 128 << 10  # Linux may read no more than this for one request.
 _buffer_name = function("ggml_backend_buffer_name", c_char_p, c_void_p)
 
 
@@ -21,7 +22,12 @@ def release(spans: Iterable[tuple[int, int]]) -> None:
 
 
 def prefetch(spans: Iterable[tuple[int, int]]) -> None:
-    _advise(spans, "MADV_WILLNEED")
+    pieces = (
+        (address + offset, min(_READ_AHEAD, size - offset))
+        for address, size in sorted(spans)
+        for offset in range(0, size, _READ_AHEAD)
+    )
+    _advise(pieces, "MADV_WILLNEED")
 
 
 def mapping(tensor: Tensor) -> tuple[int, int]:

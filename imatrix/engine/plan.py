@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from imatrix.engine.attention import Spans
     from imatrix.engine.graph import Node, Use
 
 
@@ -17,6 +18,7 @@ class Step:
     op: int
     compute: bool = False  # By the engine.
     way: str | None = None  # By us.
+    spans: "Spans | None" = None  # Attention, by us.
     collect: "Use | None" = None
     restore: bool = False  # Its result comes from an earlier window.
     save: bool = False  # A later window needs its result.
@@ -79,10 +81,12 @@ class Planner:
     def steps(self, window: range, ways: Mapping[str, str]) -> list[Step]:
         steps = [Step(node.op) for node in self.nodes]
         for index in window:
-            step, use = steps[index], self.nodes[index].use
-            if self._live[index]:
-                way = ways.get(use.kind, "ggml") if use and use.replaceable else "ggml"
-                step.compute, step.way = way == "ggml", None if way == "ggml" else way
+            step, node = steps[index], self.nodes[index]
+            if (use := node.use) and self._live[index] and use.replaceable:
+                step.way = None if ways.get(use.kind, "ggml") == "ggml" else ways[use.kind]
+            if self._live[index] and ways.get("attention") == "kernel":
+                step.spans = node.spans
+            step.compute = self._live[index] and not step.way and step.spans is None
             if use and index in self._uses and self.owners[use.weight] == use.weight:
                 step.collect = use
         # Restoring at the writer's own turn needs no knowledge of how the engine reuses memory.
@@ -91,7 +95,9 @@ class Planner:
         for index in self.carried(window.stop):
             steps[index].save = True
         for step in steps:
-            step.visit = bool(step.way or step.collect or step.restore or step.save)
+            step.visit = any(
+                (step.way, step.spans is not None, step.collect, step.restore, step.save)
+            )
         return steps
 
     def windows(self, costs: Mapping[str, int], room: int, start: int = 0) -> list[range]:

@@ -1,23 +1,28 @@
 """Times each way of multiplying on this machine, for the weights that a model has."""
 
 import contextlib
-import ctypes
 import functools
 import json
+import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import c_char_p
 from typing import NamedTuple
 
 import numpy as np
 
-from imatrix.engine import cache, kernel, library, matmul
+from imatrix.engine import attention, cache, kernel, library, matmul
+from imatrix.engine.bench import Bench, encode
 from imatrix.engine.graph import weight_kind
 from imatrix.engine.hook import route
 from imatrix.engine.library import function
-from imatrix.engine.tensor import F32, I32, Tensor, arena, at, elements, fill, new_tensor, rows
+from imatrix.engine.tensor import F16, F32, I32, INPUT, Tensor, elements, fill, rows
+
+Run = Callable[[], object]
 
 _MARGIN = 0.95  # The engine keeps a weight unless another way is clearly faster.
+# A thread's own time leaves out that of other programs. Windows counts it too coarsely.
+_clock = time.perf_counter if sys.platform == "win32" else time.thread_time
 
 
 class Sample(NamedTuple):
@@ -28,10 +33,6 @@ class Sample(NamedTuple):
     features: int
     experts: int  # 0 for a dense weight.
     rows: int  # For each matrix.
-
-
-def _call(name: str, *pointers: int | None) -> int:
-    return int(function(name, c_void_p, *[c_void_p] * len(pointers))(*pointers) or 0)
 
 
 def choose(
@@ -49,124 +50,107 @@ def choose(
             continue
         seconds = timings(sample)
         engine = seconds.pop("repacked", seconds["ggml"])
-        chosen[kind] = min(
-            seconds, key=lambda way: seconds[way] * (_MARGIN if way == "ggml" else 1)
-        )
+        chosen[kind] = _fastest(seconds)
         repeats = work / (sample.columns * sample.features * sample.rows * max(sample.experts, 1))
         best += repeats * seconds[chosen[kind]]
         repacked += repeats * engine
+    repack = repack and repacked < _MARGIN * best
+    if repack:
+        chosen = dict.fromkeys(chosen, "ggml")
     if asked == "kernel":
         matmul.require_kernel()
-    if repack and repacked < _MARGIN * best:
-        return dict.fromkeys(chosen, "ggml"), True
-    return chosen, False
+        chosen[attention.KIND] = asked
+    elif asked == "auto" and kernel.load():
+        chosen[attention.KIND] = _fastest(_remembered(attention.KIND, ["kernel"], _time_attention))
+    return chosen, repack
+
+
+def _fastest(seconds: dict[str, float]) -> str:
+    return min(seconds, key=lambda way: seconds[way] * (_MARGIN if way == "ggml" else 1))
 
 
 def timings(sample: Sample) -> dict[str, float]:
-    """Seconds on one core for each way. Remembered, so that a machine's runs agree."""
+    """Seconds on one core for each way."""
     ways = matmul.ways(sample.type, sample.columns)
-    build = library.llama.llama_print_system_info(), _engine_version(), np.__version__
-    path = cache.entry("timings", tuple(sample), ways, build, kernel.SOURCE.read_bytes())
+    return _remembered(tuple(sample), ways, functools.partial(_time_matmul, sample, ways))
+
+
+def _remembered(
+    key: object, ways: list[str], measure: Callable[[Bench], dict[str, float]]
+) -> dict[str, float]:
+    """Measured once, so that a machine's runs agree with each other."""
+    engine = function("ggml_commit", c_char_p)(), library.llama.llama_print_system_info()
+    path = cache.entry("timings", key, ways, engine, np.__version__, kernel.SOURCE.read_bytes())
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
         known = {way: float(value) for way, value in json.loads(path.read_text()).items()}
         if "ggml" in known and known.keys() <= {"ggml", "repacked", *ways}:
             return known
-    seconds = _measure(sample, ways)
+    with Bench() as bench:
+        seconds = measure(bench)
     with contextlib.suppress(OSError), cache.filling(path) as file:
         file.write_text(json.dumps(seconds))
     return seconds
 
 
-def _engine_version() -> bytes:
-    return bytes(function("ggml_commit", c_char_p)() + function("ggml_version", c_char_p)())
+def _time_matmul(sample: Sample, ways: list[str], bench: Bench) -> dict[str, float]:
+    random, matrices = np.random.default_rng(0), max(sample.experts, 1)
+    values = random.standard_normal((sample.rows, 1, sample.columns), np.float32)
+    # A few rows are repeated, since some types encode slowly.
+    pattern = encode(sample.type, random.standard_normal((8, sample.columns), np.float32))
+
+    def build(buffer_type: int | None) -> Tensor | None:
+        weight = bench.tensor(sample.type, (sample.columns, sample.features, matrices), buffer_type)
+        if sample.experts:
+            ids = np.tile(np.arange(matrices, dtype=np.int32), (sample.rows, 1))
+            sources = bench.holding(F32, values), bench.holding(I32, ids)
+            node = bench.node("ggml_mul_mat_id", weight, *sources)
+        else:
+            node = bench.node("ggml_mul_mat", weight, bench.holding(F32, values[:, 0]))
+        if not bench.supports(node):
+            return None
+        fill(weight, np.resize(pattern, weight.nbytes))
+        return node
+
+    node, multiplier = build(None), matmul.Multiplier(1)
+    assert node
+    engine = {"ggml": bench.runner(node)}
+    if repacked := next(filter(None, map(build, bench.repacking_buffer_types())), None):
+        engine["repacked"] = bench.runner(repacked)
+
+    def by_us(way: str) -> None:
+        multiplier.multiply(way, node, rows(node.source(1)), route(node))
+
+    return _race(node, engine, {way: functools.partial(by_us, way) for way in ways})
 
 
-def _measure(sample: Sample, ways: list[str]) -> dict[str, float]:
-    library.start()
-    device = function("ggml_backend_dev_by_type", c_void_p, c_int)(0)  # The CPU.
-    with contextlib.ExitStack() as stack:
-        backend = _call("ggml_backend_dev_init", device, None)
-        stack.callback(_call, "ggml_backend_free", backend)
-        ctypes.CFUNCTYPE(None, c_void_p, c_int)(_extension(device, "set_n_threads"))(backend, 1)
-        build = functools.partial(_matmul, stack, backend, sample)
-        node, by_engine = build(_call("ggml_backend_dev_buffer_type", device))
-        runs = {"ggml": by_engine}
-        for buffer_type in _repacking_buffer_types(device):
-            with contextlib.suppress(LookupError):
-                runs.setdefault("repacked", build(buffer_type)[1])
-        by_engine()
-        expected = elements(node).copy()
-        multiplier = matmul.Multiplier(1)
+def _time_attention(bench: Bench) -> dict[str, float]:
+    tokens, random = 512, np.random.default_rng(0)
+    q, k, v = (random.standard_normal((heads, tokens, 128), np.float32) for heads in (2, 1, 1))
+    mask = bench.holding(F16, np.triu(np.full((tokens, tokens), -np.inf), 1))
+    mask.flags |= INPUT
+    sources = bench.holding(F32, q), bench.holding(F16, k), bench.holding(F16, v), mask
+    node = bench.node("ggml_flash_attn_ext", *sources, 0.1, 0.0, 0.0)
+    spans = attention.spans(node)
+    assert spans is not None
+    ours = functools.partial(attention.attend, node, spans, matmul.Multiplier(1))
+    return _race(node, {"ggml": bench.runner(node)}, {"kernel": ours})
 
-        def by_us(way: str) -> None:
-            multiplier.multiply(way, node, rows(node.source(1)), route(node))
 
-        for way in ways:
-            elements(node)[:] = 0
-            by_us(way)
-            # A way that a compiler or a CPU gets wrong must never win.
-            if np.abs(elements(node) - expected).sum() < 0.03 * np.abs(expected).sum():
-                runs[way] = functools.partial(by_us, way)
-        # In turns, and the best of each, since other work on the machine comes and goes.
-        rounds = [{way: _seconds(run) for way, run in runs.items()} for _ in range(4)]
+def _race(node: Tensor, engine: dict[str, Run], ours: dict[str, Run]) -> dict[str, float]:
+    engine["ggml"]()
+    expected, runs = elements(node).copy(), dict(engine)
+    for way, run in ours.items():
+        elements(node)[:] = 0
+        run()
+        # A way that a compiler or a CPU gets wrong must never win.
+        if np.abs(elements(node) - expected).sum() < 0.03 * np.abs(expected).sum():
+            runs[way] = run
+    # In turns, and the best of each, since other work on the machine comes and goes.
+    rounds = [{way: _seconds(run) for way, run in runs.items()} for _ in range(6)]
     return {way: min(one[way] for one in rounds) for way in runs}
 
 
-def _seconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def _seconds(run: Run) -> float:
+    start = _clock()
     run()
-    return time.perf_counter() - start
-
-
-def _extension(device: int, name: str) -> int:
-    lookup = function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
-    return int(
-        lookup(_call("ggml_backend_dev_backend_reg", device), b"ggml_backend_" + name.encode())
-    )
-
-
-def _repacking_buffer_types(device: int) -> Iterator[int]:
-    listing = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)
-    types = listing(_extension(device, "dev_get_extra_bufts"))(device)
-    yield from iter(iter(types).__next__, None) if types else ()
-
-
-def _matmul(
-    stack: contextlib.ExitStack, backend: int, sample: Sample, buffer_type: int
-) -> tuple[Tensor, Callable[[], object]]:
-    """A node over random numbers, and the engine's way to compute it."""
-    weights, context = stack.enter_context(arena()), stack.enter_context(arena())
-    matrices = max(sample.experts, 1)
-    weight = new_tensor(weights, sample.type, sample.columns, sample.features, matrices)
-    if sample.experts:
-        x = new_tensor(context, F32, sample.columns, 1, sample.rows)
-        ids = new_tensor(context, I32, matrices, sample.rows)
-        node = at(_call("ggml_mul_mat_id", context, weight.address, x.address, ids.address))
-    else:
-        x = new_tensor(context, F32, sample.columns, sample.rows)
-        node = at(_call("ggml_mul_mat", context, weight.address, x.address))
-    for buffer in (
-        _call("ggml_backend_alloc_ctx_tensors_from_buft", weights, buffer_type),
-        _call("ggml_backend_alloc_ctx_tensors", context, backend),
-    ):
-        stack.callback(_call, "ggml_backend_buffer_free", buffer)
-    if not function("ggml_backend_supports_op", c_bool, c_void_p, c_void_p)(backend, node.address):
-        raise LookupError
-    random = np.random.default_rng(0)
-    fill(weight, _encoded(random.standard_normal((8, sample.columns), np.float32), weight))
-    fill(x, random.standard_normal((sample.rows, sample.columns), np.float32))
-    if sample.experts:
-        fill(ids, np.tile(np.arange(matrices, dtype=np.int32), sample.rows))
-    graph = _call("ggml_new_graph", context)
-    _call("ggml_build_forward_expand", graph, node.address)
-    return node, functools.partial(_call, "ggml_backend_graph_compute", backend, graph)
-
-
-def _encoded(values: matmul.Floats, weight: Tensor) -> np.ndarray:
-    """A whole weight's bytes. A few rows are repeated, since some types encode slowly."""
-    encode = function(
-        "ggml_quantize_chunk", None, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p
-    )
-    data, ones = np.empty(len(values) * weight.nb[1], np.uint8), np.ones_like(values[0])
-    encode(weight.type, values.ctypes.data, data.ctypes.data, 0, *values.shape, ones.ctypes.data)
-    return np.resize(data, weight.nbytes)
+    return _clock() - start

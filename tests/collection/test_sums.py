@@ -14,7 +14,7 @@ from imatrix.engine import hook, kernel, tensor
 from imatrix.engine.graph import Use
 from imatrix.engine.tensor import BF16, F16, F32, I32
 from imatrix.errors import EngineError
-from tests.engine.tensors import bench, layouts, read
+from tests.engine.tensors import Workshop, layouts, read
 
 small = st.integers(1, 3)
 kinds = st.sampled_from([F32, F16, BF16])
@@ -52,9 +52,9 @@ def assert_holds(entry, rows_by_matrix):
 def check_heads(kind, columns, tokens, heads, repeats, layout, on_host, compiled=True):
     ne2, ne3 = heads[0] * repeats[0], heads[1] * repeats[1]
     values = np.random.default_rng(0).normal(size=(ne3, ne2, tokens, columns))
-    with bench() as made:
+    with Workshop() as made:
         x = made.strided(kind, values, **layout)
-        weight = made.encoded(F32, np.zeros((heads[1], heads[0], 2, columns)))
+        weight = made.holding(F32, np.zeros((heads[1], heads[0], 2, columns)))
         node, stored = made.node("ggml_mul_mat", weight, x), read(x)
         with reading(on_host, compiled):
             entry = entry_of(node, experts=False)
@@ -129,10 +129,10 @@ def test_rows_are_summed_per_expert(
 ):
     (tokens, slots, columns), random = shape, np.random.default_rng(experts)
     ids = random.integers(-1, experts, (tokens, slots))
-    with bench() as made:
+    with Workshop() as made:
         values = random.normal(size=(tokens, 1 if shared else slots, columns))
         x, routes = made.strided(kind, values, **layout), made.strided(I32, ids, **ids_layout)
-        weight = made.encoded(F32, np.zeros((experts, 2, columns)))
+        weight = made.holding(F32, np.zeros((experts, 2, columns)))
         node, stored = made.node("ggml_mul_mat_id", weight, x, routes), read(x)[0]
         with reading(on_host, compiled):
             entry = entry_of(node, experts=True)
@@ -145,9 +145,9 @@ def test_rows_are_summed_per_expert(
 
 
 def test_an_id_past_the_experts_is_an_error():
-    with bench() as made:
-        weight, x = made.encoded(F32, np.ones((2, 2, 4))), made.encoded(F32, np.ones((1, 1, 4)))
-        node = made.node("ggml_mul_mat_id", weight, x, made.encoded(I32, np.array([[2]])))
+    with Workshop() as made:
+        weight, x = made.holding(F32, np.ones((2, 2, 4))), made.holding(F32, np.ones((1, 1, 4)))
+        node = made.node("ggml_mul_mat_id", weight, x, made.holding(I32, np.array([[2]])))
         with pytest.raises(EngineError, match="outside its 2"):
             hook.route(node)
 

@@ -1,55 +1,20 @@
 """Real ggml tensors in awkward layouts, and their elements as ggml itself reads them."""
 
-import contextlib
 import itertools
 from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 from hypothesis import strategies as st
 
-from imatrix.engine import library, tensor
+from imatrix.engine import tensor
+from imatrix.engine.bench import Bench
 from imatrix.engine.library import function
 from imatrix.engine.tensor import BF16, F16, F32, I32
 
 SIZES = {F32: 4, F16: 2, BF16: 2, I32: 4}
 
 
-def call(name, *pointers):
-    return function(name, c_void_p, *[c_void_p] * len(pointers))(*pointers)
-
-
-@contextlib.contextmanager
-def bench():
-    library.start()
-    with contextlib.ExitStack() as stack:
-        yield Bench(stack)
-
-
-class Bench:
-    def __init__(self, stack):
-        self.stack = stack
-        self.context = stack.enter_context(tensor.arena())
-        self.backend = call("ggml_backend_cpu_init")
-        stack.callback(call, "ggml_backend_free", self.backend)
-
-    def allocate(self):
-        if buffer := call("ggml_backend_alloc_ctx_tensors", self.context, self.backend):
-            self.stack.callback(call, "ggml_backend_buffer_free", buffer)
-
-    def encoded(self, kind, values):
-        """A plain tensor of any type from values indexed [..., i1, i0]."""
-        made = tensor.new_tensor(self.context, kind, *values.shape[::-1])
-        self.allocate()
-        if kind == I32:
-            tensor.fill(made, values.astype(np.int32))
-            return made
-        values = np.ascontiguousarray(values, np.float32)
-        rows, ones = values.size // values.shape[-1], np.ones(values.shape[-1], np.float32)
-        function("ggml_quantize_chunk", None, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p)(
-            kind, values.ctypes.data, made.data, 0, rows, values.shape[-1], ones.ctypes.data
-        )
-        return made
-
+class Workshop(Bench):
     def strided(self, kind, values, order=(0, 1, 2, 3), gaps=(0, 0, 0), offset=0):
         """A view that holds `values`, whose dimension i lies at place order[i] in memory.
 
@@ -74,15 +39,8 @@ class Bench:
             put(permuted, *index[::-1], value)
         return tensor.at(permuted)
 
-    def node(self, operation, *sources):
-        made = call(operation, self.context, *(source.address for source in sources))
-        self.allocate()
-        return tensor.at(made)
-
     def compute(self, node):
-        graph = call("ggml_new_graph", self.context)
-        call("ggml_build_forward_expand", graph, node.address)
-        call("ggml_backend_graph_compute", self.backend, graph)
+        self.runner(node)()
         return read(node)
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from imatrix.engine import hook, kernel, matmul, tensor
 from imatrix.engine.tensor import BF16, F32, I32
 from imatrix.errors import EngineError
-from tests.engine.tensors import bench
+from tests.engine.tensors import Workshop
 
 TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ4_NL", "MXFP4"]
 WAYS = ["blas", "kernel", "bf16"]
@@ -43,9 +43,9 @@ def check_dense(way, name, units, features, tokens, heads=1, repeats=1):
     columns = units * (2 if way == "bf16" else gguf.GGML_QUANT_SIZES[kind][0])
     random = np.random.default_rng(features)
     values = random.normal(size=(heads * repeats, tokens, columns)).astype(np.float32)
-    with bench() as made:
-        weight = made.encoded(kind, random.normal(size=(heads, features, columns)))
-        node = made.node("ggml_mul_mat", weight, made.encoded(F32, values))
+    with Workshop() as made:
+        weight = made.holding(kind, random.normal(size=(heads, features, columns)))
+        node = made.node("ggml_mul_mat", weight, made.holding(F32, values))
         assert matmul.can_replace(node)
         expected = values @ np.repeat(decoded(weight)[0], repeats, 0).transpose(0, 2, 1)
         assert_close(ours(way, node)[0], expected, way)
@@ -89,10 +89,10 @@ def test_experts_match_the_engine_with_any_number_of_threads(way, shared):
     random = np.random.default_rng(1)
     ids = np.array([random.permutation(5)[:3] for _ in range(11)])
     ids[4, 1] = -1
-    with bench() as made:
-        weight = made.encoded(BF16 if way == "bf16" else F32, random.normal(size=(6, 19, 34)))
-        x = made.encoded(F32, random.normal(size=(11, 1 if shared else 3, 34)))
-        node = made.node("ggml_mul_mat_id", weight, x, made.encoded(I32, ids))
+    with Workshop() as made:
+        weight = made.holding(BF16 if way == "bf16" else F32, random.normal(size=(6, 19, 34)))
+        x = made.holding(F32, random.normal(size=(11, 1 if shared else 3, 34)))
+        node = made.node("ggml_mul_mat_id", weight, x, made.holding(I32, ids))
         expected, found = made.compute(node), ours(way, node)
         assert_close(found, expected, "blas")
         assert not found[0, 4, 1].any()
@@ -100,10 +100,10 @@ def test_experts_match_the_engine_with_any_number_of_threads(way, shared):
 
 
 def test_a_weight_with_gaps_between_its_rows_is_left_to_the_engine():
-    with bench() as made:
+    with Workshop() as made:
         weight = made.strided(F32, np.ones((3, 4)), gaps=(1, 0, 0))
         assert not matmul.can_replace(
-            made.node("ggml_mul_mat", weight, made.encoded(F32, np.ones((2, 4))))
+            made.node("ggml_mul_mat", weight, made.holding(F32, np.ones((2, 4))))
         )
 
 

@@ -7,7 +7,7 @@ import pytest
 from imatrix.engine import tensor
 from imatrix.engine.tensor import F32, Tensor
 from imatrix.errors import EngineError
-from tests.engine.tensors import bench
+from tests.engine.tensors import Workshop
 
 Q8_0 = 8
 
@@ -40,7 +40,7 @@ def test_another_layout_is_a_clear_error(change):
 
 
 def test_a_copy_from_a_device_has_exactly_the_tensors_bytes():
-    with bench() as made, mock.patch.object(tensor, "_is_host", lambda buffer: False):
+    with Workshop() as made, mock.patch.object(tensor, "_is_host", lambda buffer: False):
         view = made.strided(F32, np.ones((3, 5)), gaps=(2, 0, 0))
         copy = tensor.memory(view)
         assert copy.flags.owndata
@@ -48,7 +48,7 @@ def test_a_copy_from_a_device_has_exactly_the_tensors_bytes():
 
 
 def test_host_rows_with_gaps_are_read_in_place():
-    with bench() as made:
+    with Workshop() as made:
         view = made.strided(F32, np.ones((3, 5)), gaps=(2, 0, 0))
         rows = tensor.rows(view)
         assert (rows.ctypes.data, rows.strides) == (view.data, (28, 4))
@@ -60,5 +60,5 @@ def test_null_data_is_never_read():
 
 
 def test_an_unsupported_type_is_named():
-    with bench() as made, pytest.raises(EngineError, match="Q8_0"):
-        tensor.rows(made.encoded(Q8_0, np.ones((2, 32))))
+    with Workshop() as made, pytest.raises(EngineError, match="Q8_0"):
+        tensor.rows(made.holding(Q8_0, np.ones((2, 32))))

@@ -17,7 +17,9 @@ def choose(monkeypatch, dense, experts, repack=True):
         tuning, "timings", lambda sample: dict(experts if sample.experts else dense)
     )
     work = 64 * 32 * 8
-    return tuning.choose([(DENSE, work), (EXPERTS, 2 * work)], "auto", repack)
+    ways, repacked = tuning.choose([(DENSE, work), (EXPERTS, 2 * work)], "auto", repack)
+    assert ways.pop("attention") in ("ggml", "kernel")
+    return ways, repacked
 
 
 def test_each_kind_of_weight_gets_its_fastest_way(monkeypatch):
@@ -41,7 +43,7 @@ def test_repacking_is_chosen_where_it_beats_the_rest_together(monkeypatch):
 def test_timings_are_measured_once_and_remembered(sample, monkeypatch):
     first = tuning.timings(sample)
     assert first.keys() >= {"ggml", "blas", "kernel"}
-    monkeypatch.setattr(tuning, "_measure", None)
+    monkeypatch.setattr(tuning, "Bench", None)
     assert tuning.timings(sample) == first
 
 
