@@ -16,11 +16,18 @@ from imatrix.errors import (
 )
 
 if TYPE_CHECKING:
+    from imatrix.analysis.comparison import compare
+    from imatrix.analysis.inspection import inspect
     from imatrix.collection.collector import Collector
     from imatrix.collection.run import collect
+    from imatrix.formats.converting import convert
     from imatrix.formats.imatrices import load, save
     from imatrix.formats.merging import merge
     from imatrix.matrix import Entry, Imatrix
+    from imatrix.quantizing.checking import check
+    from imatrix.quantizing.evaluation import evaluate
+    from imatrix.quantizing.mending import fix
+    from imatrix.quantizing.run import quantize
 
 # Imported on first use, so that `imatrix --help` and file commands pay only for what they need.
 _HOMES = {
@@ -31,6 +38,13 @@ _HOMES = {
     "load": "imatrix.formats.imatrices",
     "save": "imatrix.formats.imatrices",
     "merge": "imatrix.formats.merging",
+    "convert": "imatrix.formats.converting",
+    "inspect": "imatrix.analysis.inspection",
+    "compare": "imatrix.analysis.comparison",
+    "check": "imatrix.quantizing.checking",
+    "fix": "imatrix.quantizing.mending",
+    "quantize": "imatrix.quantizing.run",
+    "evaluate": "imatrix.quantizing.evaluation",
 }
 
 __all__ = [
@@ -45,9 +59,16 @@ __all__ = [
     "OptionError",
     "OutputError",
     "TextError",
+    "check",
     "collect",
+    "compare",
+    "convert",
+    "evaluate",
+    "fix",
+    "inspect",
     "load",
     "merge",
+    "quantize",
     "save",
 ]
 

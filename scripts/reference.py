@@ -36,6 +36,7 @@ def add(node, shapes, found):
             values = row(x, i1 % x.ne[1], i2, 0)
         else:
             matrix = i2 // (x.ne[2] // weight.ne[2]) if matrices > 1 else 0
+            matrix += weight.view_offs // weight.storage().nb[2]
             values = row(x, i1, i2, i3)
         if matrix >= 0:
             sums[matrix] += np.append(values.astype(float) ** 2, 1)

@@ -32,6 +32,15 @@ class _Command(TyperCommand):
             with formatter.section(title):
                 formatter.write_dl(records)
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Typer has no optional values, so an option whose value is in brackets gets "auto"."""
+        flags = {f for p in self.params if (p.metavar or "").startswith("[") for f in p.opts}
+        words = [
+            f"{word}=auto" if word in flags and following.startswith("-") else word
+            for word, following in zip(args, [*args[1:], "-"], strict=False)
+        ]
+        return super().parse_args(ctx, words)
+
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)

@@ -83,7 +83,7 @@ class Subject:
         self.tensors = {name: t for header in headers[::-1] for name, t in header.tensors.items()}
         self.quantizable = {name for header in headers for name in header.needing_entries()}
         self.nextn_layers = _nextn_layers(self.header, self.draft) if options.nextn else 0
-        self.size = _chunk_size(self.header, options)
+        self.size = chunk_size(self.header, options.ctx_size, options.ppl)
         self.setup = Setup(
             model=str(self.header.paths[0].absolute()),
             draft=str(self.draft.paths[0].absolute()) if self.draft else None,
@@ -130,22 +130,23 @@ def _number(header: ModelHeader, key: str) -> int:
     return value if isinstance(value, int) else 0
 
 
-def _chunk_size(header: ModelHeader, options: Options) -> int:
+def chunk_size(header: ModelHeader, asked: int | None, scoring: bool) -> int:
+    """For `scoring`, a chunk's second half must hold a token that another follows."""
     trained = _number(header, "context_length")
     # Learned positions end where their table ends; other kinds go on, if badly.
     table = header.tensors.get("position_embd.weight")
     limit = min(filter(None, (trained, table.shape[1] if table else 0)), default=math.inf)
-    size = options.ctx_size or int(min(CHUNK_SIZE, limit))
+    size = asked or int(min(CHUNK_SIZE, limit))
     if table and size > table.shape[1]:
         raise OptionError(
             f"{header.paths[0]} has positions for only {table.shape[1]} tokens, not {size}; "
             "lower --ctx-size."
         )
-    if options.ppl and size < 3:
-        raise OptionError("--ppl needs chunks of at least 3 tokens; raise --ctx-size.")
+    if scoring and size < 3:
+        raise OptionError(f"A chunk of {size} tokens leaves none to score; raise --ctx-size.")
     if size > limit:
         log.warning("The model was trained on at most %d tokens, and chunks have %d.", limit, size)
-    elif size < CHUNK_SIZE and not options.ctx_size:
+    elif size < CHUNK_SIZE and not asked:
         log.info("Using chunks of %d tokens, the most that this model takes.", size)
     return size
 

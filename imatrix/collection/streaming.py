@@ -48,11 +48,6 @@ class Streamer:
             free = shutil.disk_usage(folder).free
         # Three files at most: one being read, one being written, and the checkpoint's.
         self.pass_chunks = max(1, min(PASS_CHUNKS, free // 2 // (3 * carried + 1)))
-        log.info(
-            "The model does not fit in memory, so it runs in %d parts, and is read once for "
-            "every %d chunks.",
-            *(len(windows), self.pass_chunks),
-        )
 
     def windows(self, start: int) -> list[tuple[range, int]]:
         return list(self._crew.pool.call("windows", self._costs, self._crew.division.room, start))
@@ -139,7 +134,13 @@ def flow(
         return
     streamer = None
     for first in chunks:
-        streamer = streamer or Streamer(crew, folder, advance)
+        if streamer is None:
+            streamer = Streamer(crew, folder, advance)
+            log.info(
+                "The model does not fit in memory, so it runs in %d parts, and is read once for "
+                "every %d chunks.",
+                *(len(streamer.windows(0)), streamer.pass_chunks),
+            )
         size = streamer.pass_chunks
         if end := limit(first.position):
             size = min(size, end - first.position)

@@ -1,11 +1,16 @@
 """Outputs that are replaced whole or not at all."""
 
+import glob
 import os
+import platform
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from imatrix.errors import OutputError
 
@@ -56,7 +61,8 @@ def _temporary(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
             raise OutputError(f"{path} is read-only; choose another output.")
         if not target.parent.is_dir():
             raise OutputError(f"{path} cannot be written: its folder does not exist; create it.")
-        temporary = target.with_name(f".{target.name[:48]}.{secrets.token_hex(4)}.tmp")
+        temporary = target.with_name(f"{_prefix(target)}{os.getpid()}.{secrets.token_hex(4)}.tmp")
+        _discard_leftovers(target)
         try:
             temporary.touch(exist_ok=False)
             yield temporary, target
@@ -68,3 +74,18 @@ def _temporary(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
             f"{path} cannot be written: {problem.strerror or problem}; "
             "make room or choose another output."
         ) from problem
+
+
+def _prefix(target: Path) -> str:
+    # With this machine's mark, since a process number means nothing on another.
+    return f".{target.name[:48]}.{zlib.crc32(platform.node().encode()):08x}."
+
+
+def _discard_leftovers(target: Path) -> None:
+    """Those of a process that was killed while it wrote. They may be as large as a model."""
+    prefix = _prefix(target)
+    with suppress(OSError):
+        for path in target.parent.glob(f"{glob.escape(prefix)}*.tmp*"):
+            owner = path.name.removeprefix(prefix).partition(".")[0]
+            if owner.isdecimal() and not psutil.pid_exists(int(owner)):
+                path.unlink()

@@ -10,6 +10,7 @@ from imatrix.analysis.suspects import Problem
 from imatrix.engine.recipe import TENSOR_TYPES, Choice, Recipe
 from imatrix.errors import ModelError
 from imatrix.formats import hub
+from imatrix.formats.merging import model_difference
 from imatrix.formats.model import EMBEDDINGS, ModelHeader, read_model
 from imatrix.matrix import Imatrix
 from imatrix.quantizing import fitting
@@ -113,8 +114,8 @@ def _converting(
 def _identity(matrix: Imatrix, model: ModelHeader, fatal: bool) -> Iterator[Problem]:
     if not matrix:
         yield Problem(None, "empty", "error", "the imatrix has no entries; collect again")
-    elif why := fitting.foreign_by_shapes(matrix, model) or fitting.foreign_by_record(
-        matrix, model
+    elif why := fitting.foreign_by_shapes(matrix, model) or model_difference(
+        matrix.metadata.get("model", {}), model.identity()
     ):
         message = f"this looks like another model's imatrix: {why}; collect one from this model"
         yield Problem(None, "other-model", "error" if fatal else "warning", message)

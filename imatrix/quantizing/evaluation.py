@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from imatrix.collection.options import FilePath, Options, as_paths
 from imatrix.collection.resources import Machine
+from imatrix.collection.setup import chunk_size
 from imatrix.corpus.chunks import Corpus
 from imatrix.corpus.tokenizer import Tokenizer
 from imatrix.engine.process import Remote
@@ -31,7 +32,6 @@ from imatrix.quantizing.scores import Evaluation, Tally, differences
 
 log = logging.getLogger(__name__)
 
-CHUNK_SIZE = 512
 SCRATCH_BYTES = 4 << 30
 _LANES = 2  # Chunks side by side: the fewer threads share a graph, the less they wait.
 _OPTIONS = {"chunks", "from_chunk", "ctx_size", "threads", "progress", "verbose"}
@@ -61,7 +61,7 @@ def evaluate(
     headers = [read_model(hub.resolve(model, progress)) for model in named]
     if html is not None:
         check_writable(html, [*corpus.paths, *(path for h in headers for path in h.paths)])
-    size = _chunk_size(asked.ctx_size, headers[0])
+    size = chunk_size(headers[0], asked.ctx_size, scoring=True)
     folder = _scratch_folder(scratch_dir)
 
     threads = asked.threads or Machine.here().cores
@@ -141,23 +141,7 @@ def _checked(options: dict[str, Any], has_models: bool, has_text: bool) -> Optio
         raise OptionError("There is nothing to compare; name a quantized model after the base.")
     if not has_text:
         raise OptionError("There is no text; give one that took no part in calibrating.")
-    if asked.ctx_size == 2:
-        raise OptionError("A chunk of 2 tokens leaves none to score; raise --ctx-size.")
     return asked
-
-
-def _chunk_size(given: int | None, base: ModelHeader) -> int:
-    limit = base.metadata.get(f"{base.architecture}.context_length")
-    size = given or CHUNK_SIZE
-    if not isinstance(limit, int) or not 2 < limit < size:
-        return size
-    if not given:
-        log.info("Chunks are %d tokens long, which is this model's limit.", limit)
-        return limit
-    if "position_embd.weight" in base.tensors:
-        raise OptionError(f"{base.paths[0]} has only {limit} positions; lower --ctx-size.")
-    log.warning("%s was trained on %d tokens at a time, not %d.", base.paths[0], limit, size)
-    return size
 
 
 def _vet(judge: Remote, model: ModelHeader, base: ModelHeader, corpus: Corpus) -> None:

@@ -40,18 +40,3 @@ def foreign_by_shapes(matrix: Imatrix, model: ModelHeader) -> str | None:
     if 2 * sum(fitting) < len(fitting):
         return f"{fitting.count(False)} of its {len(matrix)} entries have the wrong size"
     return None
-
-
-def foreign_by_record(matrix: Imatrix, model: ModelHeader) -> str | None:
-    """How the model recorded in the imatrix differs. The fingerprint may: precision changes it."""
-    recorded, actual = matrix.metadata.get("model", {}), model.identity()
-    differing = [
-        key
-        for key in ("architecture", "name", "lineage")
-        if recorded.get(key) and actual[key] and recorded[key] != actual[key]
-    ]
-    if not differing:
-        return None
-    if (key := differing[0]) == "lineage":
-        return "it was collected from a model of the same name with other weights"
-    return f"it was collected from a model with the {key} {recorded[key]!r}, not {actual[key]!r}"

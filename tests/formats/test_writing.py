@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -68,3 +69,14 @@ def test_a_pipe_is_never_replaced(tmp_path):
 def test_checking_an_output_leaves_nothing_behind(tmp_path):
     check_writable(tmp_path / ("n" * 200), [tmp_path / "absent"])
     assert list(tmp_path.iterdir()) == []
+
+
+def test_what_a_killed_writer_left_goes_at_the_next_write(tmp_path):
+    program = (
+        "import os, sys; from imatrix.formats.writing import replacing\n"
+        "with replacing(sys.argv[1]): os._exit(9)"
+    )
+    subprocess.run([sys.executable, "-c", program, tmp_path / "[a].gguf"])
+    (leftover,) = tmp_path.iterdir()
+    with replacing(tmp_path / "[a].gguf") as ours, replacing(tmp_path / "[a].gguf"):
+        assert (leftover.exists(), ours.exists()) == (False, True)

@@ -166,7 +166,7 @@ def test_the_default_chunk_is_lowered_to_the_models_limit(text_file, tmp_path):
 
 
 def test_a_chunk_longer_than_the_table_of_positions_is_refused(gpt2, text_file):
-    with pytest.raises(OptionError, match="only 1024 positions"):
+    with pytest.raises(OptionError, match="positions for only 1024 tokens"):
         evaluate(gpt2, gpt2, files=text_file, ctx_size=2048)
 
 

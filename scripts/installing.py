@@ -1,0 +1,74 @@
+"""Installs the project as a user would, in a clean environment, and collects from elsewhere.
+
+Usage: python -m scripts.installing [wheel] [sdist] [git] [lowest]
+`lowest` is the wheel with every dependency at its lower bound, and runs the tests on those.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import tomllib
+import venv
+from pathlib import Path
+
+from scripts.models import prepare
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def run(*command: object, cwd: Path) -> str:
+    environment = {**os.environ, "IMATRIX_CACHE": str(cwd / "cache"), "PYTHONPATH": ""}
+    words = [str(word) for word in command]
+    return subprocess.check_output(words, cwd=cwd, env=environment, text=True)
+
+
+def lower_bounds() -> list[str]:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    needs = [*project["dependencies"], *extras["parquet"], *extras["ray"]]
+    return [need.replace(">=", "==") for need in needs]
+
+
+def try_out(way: str, built: Path, folder: Path) -> None:
+    wheel = next(built.glob("*.whl"))
+    requirements = {
+        "wheel": [wheel],
+        "sdist": [next(built.glob("*.tar.gz"))],
+        "git": [f"git+{ROOT.as_uri()}"],
+        "lowest": [wheel, *lower_bounds(), "pytest", "hypothesis", "playwright"],
+    }[way]
+    venv.create(folder / "venv")
+    python = folder / "venv/bin/python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "-q", *requirements, cwd=folder)
+    arguments = "collect", "-m", prepare("smollm2-bf16"), "--chunks", 2, "-c", 128, "--json"
+    summary = json.loads(run(python.with_name("imatrix"), *arguments, cwd=folder))
+    package = Path(
+        run(python, "-c", "import imatrix; print(*imatrix.__path__)", cwd=folder).strip()
+    )
+    facts = {
+        "it runs from the new environment": package.resolve().is_relative_to(folder.resolve()),
+        "py.typed is there": (package / "py.typed").exists(),
+        "the kernel compiles": any((folder / "cache").glob("kernel-*")),
+        "the built-in corpus gives every entry": (summary["entries"], summary["chunks"])
+        == (210, 2),
+    }
+    if untrue := [fact for fact, holds in facts.items() if not holds]:
+        sys.exit(f"{way}: it is not so that {untrue[0]}")
+    if way == "lowest":
+        subprocess.run([python, "-m", "pytest", "-q"], cwd=ROOT, check=True)
+    print(f"{way}: installed, and collected with the built-in corpus")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as built:
+        # The wheel is built from the source archive, so that one lacks nothing either.
+        run(sys.executable, "-m", "build", "--quiet", "--outdir", built, ROOT, cwd=Path(built))
+        for way in sys.argv[1:] or ["wheel"]:
+            with tempfile.TemporaryDirectory() as folder:
+                try_out(way, Path(built), Path(folder))
+
+
+if __name__ == "__main__":
+    main()
