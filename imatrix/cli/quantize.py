@@ -5,14 +5,30 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from imatrix.cli.common import Json, byte_size, counted, print_json, print_table, say
-from imatrix.cli.engine_options import with_options
+from imatrix.cli.engine_options import panel, with_options
+from imatrix.cli.run_options import TEXT, Files
 from imatrix.cli.tensor_options import TENSORS
 
 if TYPE_CHECKING:
+    from imatrix.quantizing.refine_jobs import Refinement
     from imatrix.quantizing.run import Quantized
 
+_REFINING = panel(
+    "Refining",
+    ("--resume", bool, "Go on from the output's checkpoint; with none there, start afresh."),
+    ("--max-memory SIZE", str, "Stay within SIZE, such as 24G, by using fewer workers."),
+    ("--workers N", int, "Engine contexts side by side. Default: by cores and memory."),
+    ("--matmul WAY", str, "Who multiplies, as in collect. Default: blas, for repeatable bytes."),
+    ("--nextn", bool, "Run and refine the model's NextN (MTP) layer too."),
+)
+# Only so that a habit from `collect` gets its reason, rather than "no such option".
+_OFFLOADING = {
+    "n_gpu_layers": Annotated[str | None, typer.Option("--n-gpu-layers", "-ngl", hidden=True)],
+    "device": Annotated[str | None, typer.Option("--device", hidden=True)],
+}
 
-@with_options(tensors=TENSORS)
+
+@with_options(tensors=TENSORS, refining={**TEXT, **_REFINING, **_OFFLOADING})
 def quantize(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A GGUF model, best in BF16 or F16.")
@@ -22,12 +38,22 @@ def quantize(
         typer.Option("--type", metavar="TYPE", help="As in llama-quantize: Q4_K_M, IQ2_XS, ..."),
     ],
     tensors: dict[str, Any],
+    refining: dict[str, Any],
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="OUT", help="The model to write.")
     ] = None,
     imatrix: Annotated[
         Path | None, typer.Option("--imatrix", metavar="FILE", help="A GGUF or .dat imatrix.")
     ] = None,
+    refine: Annotated[
+        bool,
+        typer.Option(
+            "--refine",
+            help="Run the model over text, and use its inputs' correlations: a better model of "
+            "the same size, without an imatrix.",
+        ),
+    ] = False,
+    files: Files = None,
     allow_requantize: Annotated[
         bool, typer.Option("--allow-requantize", help="Accept a model that is quantized already.")
     ] = False,
@@ -44,7 +70,7 @@ def quantize(
     verbose: Annotated[bool, typer.Option("--verbose", help="Show llama.cpp's log.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Quantize a model with llama.cpp's quantizer, after checking the imatrix."""
+    """Quantize a model with llama.cpp's quantizer, after checking the imatrix, or refine it."""
     from imatrix.quantizing import run
 
     if output is None and not dry_run:
@@ -54,6 +80,8 @@ def quantize(
         output,
         type,
         imatrix=imatrix,
+        refine=refine,
+        files=files,
         allow_requantize=allow_requantize,
         keep_split=keep_split,
         dry_run=dry_run,
@@ -61,6 +89,7 @@ def quantize(
         progress=True,
         verbose=verbose,
         **tensors,
+        **refining,
     )
     if as_json:
         print_json(_described(result))
@@ -77,6 +106,7 @@ def _described(result: "Quantized") -> dict[str, Any]:
         "source_bytes": result.source_bytes,
         "bits_per_weight": result.bits_per_weight,
         "seconds": result.seconds,
+        "refinement": result.refinement and _refinement(result.refinement),
         "problems": [vars(problem) for problem in result.problems],
         "tensors": [
             {
@@ -89,6 +119,27 @@ def _described(result: "Quantized") -> dict[str, Any]:
             for tensor in result.tensors
         ],
     }
+
+
+def _refinement(refinement: "Refinement") -> dict[str, Any]:
+    left_out = [{"chunk": chunk, "tensor": name} for chunk, name in refinement.left_out.items()]
+    return {**vars(refinement), "left_out": left_out}
+
+
+def _print_refinement(refinement: "Refinement") -> None:
+    say(
+        f"Refined {counted(len(refinement.refined), 'tensor')} on "
+        f"{counted(refinement.chunks, 'chunk')} of {', '.join(refinement.datasets)}."
+    )
+    by_reason = defaultdict(list)
+    for reasons in refinement.standard.values():
+        for reason, matrices in reasons.items():
+            by_reason[reason].append(matrices)
+    for reason, counts in by_reason.items():
+        what = f"{counted(sum(counts), 'matrix', 'matrices')} in {counted(len(counts), 'tensor')}"
+        say(f"Standard encoding, where {reason}: {what}.", indent=2)
+    if refinement.left_out:
+        say(f"Chunks left out for NaN or infinity: {len(refinement.left_out)}.")
 
 
 def _print_summary(result: "Quantized") -> None:
@@ -111,6 +162,9 @@ def _print_summary(result: "Quantized") -> None:
             f"{counted(len(kinds), 'tensor')} ({', '.join(dict.fromkeys(kinds))}).",
             indent=2,
         )
+
+    if result.refinement:
+        _print_refinement(result.refinement)
 
     figures = (
         f"{result.type}, {byte_size(result.nbytes)} from {byte_size(result.source_bytes)}, "

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import logging
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -24,12 +23,11 @@ log = logging.getLogger(__name__)
 
 _PROCESS = 75 << 20  # Python, NumPy and the engine's code.
 _PER_TOKEN = 300  # Of the vocabulary.
-_CORRELATED_CHUNKS = 8
 _TRANSFER_RATE = 500e6  # Bytes of sums a second, from a worker into the total.
 
 
 @dataclasses.dataclass
-class _Team:
+class Team:
     """One machine's workers."""
 
     cores: int
@@ -41,7 +39,6 @@ class Crew:
     """Once made it can tokenize; after `load` it can run chunks.
 
     `recorded` holds the `settings` of an earlier part of the same run, which are then kept.
-    To `correlate` is to sum x xᵀ as well, which is so large that the model is always streamed.
     """
 
     def __init__(
@@ -49,12 +46,10 @@ class Crew:
         subject: Subject,
         options: Options,
         recorded: Mapping[str, Any] | None = None,
-        correlate: bool = False,
     ) -> None:
-        self._correlate = correlate
         self.subject, self.options, self._recorded = subject, options, recorded or {}
         self.pool = Pool([])
-        self._teams: list[_Team] = []
+        self._teams: list[Team] = []
         self._anew: tuple[Any, ...] = ()
         self._seconds_per_chunk = 0.0
         self._site: Site = (
@@ -75,13 +70,11 @@ class Crew:
             count = options.workers or resources.wanted_workers(cores, options.chunks)
             workers = list(self._site.start(index, count))
             self.pool.workers += workers
-            self._teams.append(_Team(cores, options.max_memory or machine.memory, workers))
+            self._teams.append(Team(cores, options.max_memory or machine.memory, workers))
         engine = options.engine
         if engine.n_gpu_layers is None and self._recorded.get("offload"):
             engine = EngineOptions(**{**self._recorded["offload"], **engine.given()})
-        self.setup = dataclasses.replace(
-            self.subject.setup, engine=engine, correlate=self._correlate
-        )
+        self.setup = dataclasses.replace(self.subject.setup, engine=engine)
         self.survey: Survey = self.pool.call("survey", self.setup)
         if self.options.ppl and not self.survey.predicts:
             raise OptionError(
@@ -164,7 +157,7 @@ class Crew:
         subject, vocabulary = self.subject, self.tokenizer.size
         logits = 4 * subject.size * vocabulary if self.survey.has_logits else 0
         return Needs(
-            weights=math.inf if self._correlate else subject.nbytes,
+            weights=subject.nbytes,
             sums=sum(map(subject.sums_bytes, subject.tensors)),
             parent=_PROCESS,
             worker=_PROCESS + _PER_TOKEN * vocabulary + self.survey.buffers + logits,
@@ -178,13 +171,11 @@ class Crew:
     def _costs(self, workers: int) -> dict[str, int]:
         subject = self.subject
         return {
-            name: tensor.nbytes
-            + 3 * workers * subject.sums_bytes(name)
-            + (2 * workers + 1) * self._correlate * subject.products_bytes(name)
+            name: tensor.nbytes + 3 * workers * subject.sums_bytes(name)
             for name, tensor in subject.tensors.items()
         }
 
-    def _divide(self, team: _Team) -> Division:
+    def _divide(self, team: Team) -> Division:
         options, needs, memory = self.options, self.needs, team.memory
         if obstacle := self._obstacle_to_streaming():
             if options.max_memory and needs.resident(1) > memory:
@@ -219,8 +210,6 @@ class Crew:
             size = 1
             if transfer > 0.2 and self._seconds_per_chunk:
                 size += int(10 * transfer * len(self.pool.workers) / self._seconds_per_chunk)
-            if self._correlate:  # Products are float32, so their bits depend on the batches.
-                size = _CORRELATED_CHUNKS
             if end := limit(first.position):
                 size = min(size, end - first.position)
             yield [first, *itertools.islice(source, size - 1)]

@@ -3,13 +3,51 @@
 import numpy as np
 from numpy.typing import NDArray
 
+_MOST_HELD = 1024
+_STRIP = 512
+
 
 class Products:
+    """An update passes over a whole matrix however few its rows, so an expert's rows wait for more.
+
+    They take at most half the memory of the sums.
+    """
+
     def __init__(self, matrices: int, columns: int) -> None:
         self._total = np.zeros((matrices, columns, columns), np.float32)
+        self._room = min(columns // 2, _MOST_HELD)
+        self._held = np.empty((matrices, self._room, columns), np.float32)
+        self._counts = [0] * matrices
 
     def add(self, matrix: int, rows: NDArray[np.float32]) -> None:
-        self._total[matrix] += rows.T @ rows
+        if len(rows) >= self._room:
+            self._update(matrix, rows)
+            return
+        if self._counts[matrix] + len(rows) > self._room:
+            self._flush(matrix)
+        start = self._counts[matrix]
+        self._held[matrix, start : start + len(rows)] = rows
+        self._counts[matrix] += len(rows)
 
     def total(self) -> NDArray[np.float32]:
+        for matrix, total in enumerate(self._total):
+            self._flush(matrix)
+            for stop in range(_STRIP, len(total), _STRIP):
+                total[stop:, stop - _STRIP : stop] = total[stop - _STRIP : stop, stop:].T
         return self._total
+
+    def _flush(self, matrix: int) -> None:
+        if count := self._counts[matrix]:
+            self._update(matrix, self._held[matrix, :count])
+            self._counts[matrix] = 0
+
+    def _update(self, matrix: int, rows: NDArray[np.float32]) -> None:
+        """The upper triangle alone, in strips, so that no second matrix is needed."""
+        total = self._total[matrix]
+        # A chunk that is not finite is found by its squares, and left out.
+        with np.errstate(all="ignore"):
+            for start in range(0, len(total), _STRIP):
+                strip, rest = slice(start, start + _STRIP), slice(start + _STRIP, None)
+                # Apart, since NumPy does half the work for an array times its own transpose.
+                total[strip, strip] += rows[:, strip].T @ rows[:, strip]
+                total[strip, rest] += rows[:, strip].T @ rows[:, rest]

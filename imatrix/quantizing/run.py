@@ -20,9 +20,11 @@ from imatrix.formats import hub
 from imatrix.formats.model import ModelHeader, read_model
 from imatrix.formats.writing import check_writable
 from imatrix.matrix import Imatrix
-from imatrix.quantizing import encoding, fitting
+from imatrix.quantizing import encoding, fitting, refine_options
 from imatrix.quantizing.checking import judge
-from imatrix.quantizing.choosing import choose_types
+from imatrix.quantizing.choosing import at_the_ends, choose_types
+from imatrix.quantizing.refine import Refining
+from imatrix.quantizing.refine_jobs import Refinement
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ class Quantized:
     problems: list[Problem]
     """What `check` warns of."""
     seconds: float
+    refinement: Refinement | None = None
 
     @property
     def nbytes(self) -> int:
@@ -59,6 +62,7 @@ def quantize(
     type: str,
     *,
     imatrix: fitting.ImatrixSource | None = None,
+    refine: bool = False,
     dry_run: bool = False,
     threads: int | None = None,
     progress: bool = False,
@@ -70,22 +74,36 @@ def quantize(
     `options`: `pure`, `tensor_type` ("PATTERN=TYPE" texts, or a mapping), `output_tensor_type`,
     `token_embedding_type`, `leave_output_tensor`, `allow_requantize` and `keep_split`.
     A dry run needs no output.
+
+    `refine` runs the model over `files` and `texts`, or the built-in corpus, and lets later columns
+    make up for the error of earlier ones. It takes `collect`'s options for the text, and `nextn`,
+    `workers`, `max_memory`, `matmul` and `resume`.
     """
     started = time.monotonic()
+    calibration = refine_options.take(options, refine, imatrix is not None)
     recipe = Recipe.of(type, **options)
-    threads = Options(threads=threads).threads or Machine.here().cores
+    corpus, run = None, Options(threads=threads)
+    if refine:
+        corpus, run = refine_options.request(
+            **calibration, output=output, threads=threads, progress=progress, verbose=verbose
+        )
     if output is None and not dry_run:
         raise OptionError("There is no output; name one with -o, or ask for a --dry-run.")
     matrix, label = (None, "") if imatrix is None else fitting.opened(imatrix)
     imatrix_file = None if matrix is imatrix else label
     header = read_model(hub.resolve(model, progress))
     outputs = [] if dry_run or output is None else encoding.output_paths(output, header, recipe)
+    texts = corpus.paths if corpus else []
     for path in outputs:
-        check_writable(path, [*header.paths, *filter(None, [imatrix_file])])
+        check_writable(path, [*header.paths, *texts, *filter(None, [imatrix_file])])
 
-    [choices] = choose_types(header, [recipe], with_imatrix=matrix is not None, verbose=verbose)
-    problems = vet(header, recipe, choices, matrix, label, dry_run=dry_run)
-    if outputs:
+    guided = refine or matrix is not None
+    [choices] = choose_types(header, [recipe], with_imatrix=guided, verbose=verbose)
+    problems = vet(header, recipe, choices, matrix, label, refine=refine, dry_run=dry_run)
+    refinement = None
+    if outputs and corpus:
+        refinement = Refining(header, recipe, choices, outputs, corpus, run).execute()
+    elif outputs:
         with encoding.staging(outputs, sum(choice.nbytes for choice in choices)) as files:
             encoding.encode(
                 header,
@@ -94,13 +112,15 @@ def quantize(
                 files,
                 matrix,
                 imatrix_name=imatrix_file,
-                threads=threads,
+                threads=run.threads or Machine.here().cores,
                 progress=progress,
                 verbose=verbose,
             )
     weights = sum(math.prod(tensor.shape) for tensor in header.tensors.values())
     seconds = time.monotonic() - started
-    return Quantized(outputs, recipe.type, choices, header.nbytes, weights, problems, seconds)
+    return Quantized(
+        outputs, recipe.type, choices, header.nbytes, weights, problems, seconds, refinement
+    )
 
 
 def vet(
@@ -110,11 +130,14 @@ def vet(
     matrix: Imatrix | None,
     label: str,
     *,
+    refine: bool = False,
     dry_run: bool = False,
 ) -> list[Problem]:
     """Refuses what would stop the quantizer, and warns of the rest. A dry run only warns."""
     # The quantizer gets the values and not the file, so the file's own keys do not matter.
     problems = [p for p in judge(matrix, model, [(recipe, choices)]) if p.kind != "metadata"]
+    if refine:  # It gives every weight in the layers its importances.
+        problems = [p for p in problems if p.kind != "missing" or at_the_ends(p.tensor or "")]
     again = next((choice for choice in choices if choice.requantized), None)
     if again and not recipe.allow_requantize:
         message = f"is {again.source} already; use a BF16 or F16 model, or --allow-requantize"

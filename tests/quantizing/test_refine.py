@@ -1,0 +1,231 @@
+import json
+import re
+
+import gguf
+import numpy as np
+import pytest
+
+import imatrix
+from imatrix.errors import ModelError, OptionError, OutputError
+from imatrix.quantizing import refine, refine_crew
+from imatrix.quantizing.evaluation import evaluate
+from imatrix.quantizing.refine_jobs import FAILED, FEW_ROWS, NO_BLOCKS, NO_INPUT
+from imatrix.quantizing.run import quantize
+from scripts.text import write_text
+from tests import models
+from tests.collection.runs import chunked_text, poison
+
+QUICK = {"refine": True, "ctx_size": 64, "chunks": 10, "threads": 1}
+EMBEDDINGS = "token_embd.weight"
+
+
+def contents(path):
+    """Each tensor's bytes as the gguf package reads them, a row for each of its matrices."""
+    return {
+        tensor.name: np.array(tensor.data).reshape(int(np.prod(tensor.shape[2:])), -1)
+        for tensor in gguf.GGUFReader(path).tensors
+    }
+
+
+def header(path):
+    return path.read_bytes()[: gguf.GGUFReader(path).data_offset]
+
+
+def standard(model, output, kind, text, chunks=10, **options):
+    """With the imatrix of the same chunks, whose path through llama.cpp is tested elsewhere."""
+    same = {"ctx_size": 64, "chunks": chunks, "threads": 1, "matmul": "blas"}
+    matrix = imatrix.collect(model, text, process_output=True, **same)
+    entries = len(matrix)
+    del matrix.entries["output.weight"]
+    quantize(model, output, kind, imatrix=matrix, **options)
+    return entries
+
+
+@pytest.mark.parametrize(
+    ("model", "kind"), [("dense_model", "Q3_K_M"), ("moe_model", "Q4_0"), ("mla_model", "IQ4_NL")]
+)
+def test_a_refined_model_has_the_standard_layout_and_is_closer_to_its_source(
+    request, text_file, tmp_path, caplog, model, kind
+):
+    model, ours, theirs = request.getfixturevalue(model), tmp_path / "ours", tmp_path / "theirs"
+    result = quantize(model, ours, kind, files=text_file, **QUICK | {"chunks": 32})
+    assert [path.name for path in tmp_path.iterdir()] == ["ours"]
+    entries = standard(model, theirs, kind, text_file, chunks=32)
+    # The head has an entry only in ours.
+    counts = (b"entries_count\4\0\0\0" + bytes([count]) for count in (entries, entries - 1))
+    assert header(ours).replace(*counts) == header(theirs)
+    assert ours.stat().st_size == theirs.stat().st_size
+
+    a, b = contents(ours), contents(theirs)
+    converted = {choice.name for choice in result.tensors if choice.converted}
+    changed = {name for name in a if not np.array_equal(a[name], b[name])}
+    assert changed == set(result.refinement.refined) == converted - {EMBEDDINGS}
+    assert result.refinement.standard[EMBEDDINGS] == {NO_INPUT: 1}
+
+    judged = evaluate(model, theirs, ours, files=text_file, from_chunk=100, chunks=16, ctx_size=64)
+    assert judged.differences[0].kld < 0 and not judged.differences[0].within_noise
+    assert f"{ours} records text.txt as its calibration text" in caplog.text
+
+
+def test_each_head_and_expert_is_refined_by_its_own_inputs(text_file, tmp_path, monkeypatch):
+    jobs, encode = [], refine.Refining._encode
+
+    def watching(self, state, given):
+        jobs.extend(job for job in given if job.inputs)
+        encode(self, state, given)
+
+    monkeypatch.setattr(refine.Refining, "_encode", watching)
+    model = models.mla(tmp_path / "model")
+    quantize(model, tmp_path / "out", "Q4_0", files=text_file, **QUICK)
+    matrix = imatrix.collect(model, text_file, ctx_size=64, chunks=10, process_output=True)
+    names = [[conversion.source.name for conversion in job.conversions] for job in jobs]
+    assert ["blk.1.ffn_gate_exps.weight", "blk.1.ffn_up_exps.weight"] in names
+    assert {"blk.0.attn_k_b.weight", "blk.1.attn_v_b.weight"} < {first for first, *_ in names}
+    for job, group in zip(jobs, names, strict=True):
+        diagonals = job.inputs.products.diagonal(axis1=1, axis2=2)
+        for name in group:
+            assert np.abs(diagonals - matrix[name].squares).sum() < 0.02 * diagonals.sum()
+
+
+def test_the_bytes_depend_on_neither_workers_nor_threads_nor_memory_nor_windows(
+    moe_model, text_file, tmp_path, monkeypatch
+):
+    def made(**options):
+        options = QUICK | {"chunks": 20} | options
+        quantize(moe_model, tmp_path / "out", "Q4_0", files=text_file, **options)
+        return (tmp_path / "out").read_bytes()
+
+    with pytest.raises(OptionError, match="smallest --max-memory") as refusal:
+        made(max_memory="1M", threads=3)
+    first = made()
+    assert made(workers=3, threads=3) == first
+    assert made(threads=3, max_memory=re.search(r"works is (\w+)", str(refusal.value))[1]) == first
+    monkeypatch.setattr(refine_crew, "FEWEST_WINDOWS", 1)
+    assert made() == first
+
+
+def test_what_cannot_be_refined_keeps_its_standard_bytes_and_is_counted(text_file, tmp_path):
+    def silence(tensors):
+        tensors["blk.1.attn_v.weight"][:] = 0  # So all that attn_output takes is zero.
+
+    model = models.moe(tmp_path / "model", experts=16, alter=silence)
+    ours, theirs, rule = tmp_path / "ours", tmp_path / "theirs", {"attn_k": "f16"}
+    result = quantize(model, ours, "Q4_0", files=text_file, tensor_type=rule, **QUICK)
+    standard(model, theirs, "Q4_0", text_file, tensor_type=rule)
+    a, b, kept = contents(ours), contents(theirs), result.refinement.standard
+    assert kept["blk.0.attn_k.weight"] == {NO_BLOCKS: 1}
+    assert kept["blk.1.attn_output.weight"] == {FAILED: 1}
+    assert 0 < kept["blk.0.ffn_down_exps.weight"][FEW_ROWS] < 16
+    for name, reasons in kept.items():
+        assert (a[name] == b[name]).all(axis=1).sum() == sum(reasons.values()), name
+
+
+def test_a_split_model_stays_split_with_llama_quantizes_tensors_in_each_part(
+    peer, dense_model, text_file, tmp_path
+):
+    peer.run("split", "--split-max-tensors", 8, dense_model, tmp_path / "in")
+    first = min(tmp_path.glob("in-*"))
+    peer.run("quantize", "--keep-split", first, tmp_path / "theirs.gguf", "Q5_K_M")
+    options = {"files": text_file, **QUICK}
+    parts = quantize(first, tmp_path / "ours.gguf", "Q5_K_M", keep_split=True, **options).outputs
+    theirs = sorted(tmp_path.glob("theirs-*"))
+    assert len(parts) == 3
+    assert list(map(header, parts[1:])) == list(map(header, theirs[1:]))
+    quantize(first, tmp_path / "whole.gguf", "Q5_K_M", **options)
+    joined = {name: data for part in parts for name, data in contents(part).items()}
+    np.testing.assert_equal(joined, contents(tmp_path / "whole.gguf"))
+    peer.run("perplexity", "-m", parts[0], "-f", text_file, "-c", 64, "--chunks", 1)
+
+
+def test_a_type_that_demands_an_imatrix_needs_none_and_a_tied_head_is_refined(text_file, tmp_path):
+    model = models.dense(tmp_path / "model", layers=1, tied=True, weight_type="BF16")
+    result = quantize(model, tmp_path / "out", "Q2_K_S", files=text_file, **QUICK)
+    assert EMBEDDINGS in result.refinement.refined and not result.refinement.standard
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3-dense", "gpt-oss-moe", "deepseek2-moe", "mamba2-dense", "qwen3next-moe",
+     "llada-dense", "hrm_text-dense"],
+)  # fmt: skip
+def test_a_zoo_model_of_each_kind_refines_and_then_runs(zoo, tmp_path, name):
+    text, output = write_text(tmp_path / "text.txt", 4000), tmp_path / "out.gguf"
+    result = quantize(zoo[name], output, "Q4_0", files=text, **QUICK | {"chunks": 4})
+    before, after = (
+        imatrix.collect(model, text, ctx_size=64, chunks=1, threads=1, matmul="ggml")
+        for model in (zoo[name], output)
+    )
+    converted = {choice.name for choice in result.tensors if choice.block_size > 1}
+    assert set(result.refinement.refined) >= (converted & before.keys()) - before.neutral != set()
+    for name, entry in before.items():
+        total = entry.squares.sum()
+        assert after[name].squares.sum() == pytest.approx(total, rel=0.3), name
+
+
+def test_a_non_finite_chunk_is_left_out_as_if_the_text_lacked_it(tmp_path, caplog):
+    model = models.dense(tmp_path / "model", alter=poison, add_bos=False)
+    text, first, second = chunked_text(tmp_path / "text", [1, 4], 6), tmp_path / "1", tmp_path / "2"
+    result = quantize(model, first, "Q4_0", files=text, **QUICK).refinement
+    assert (result.chunks, list(result.left_out)) == (4, [1, 4])
+    assert "Chunk 4 is left out: the input of blk.1.ffn_gate.weight" in caplog.text
+    good = "".join(text.read_text()[64 * n : 64 * n + 64] for n in (0, 2, 3, 5))
+    quantize(model, second, "Q4_0", texts=[good], **QUICK)
+    np.testing.assert_equal(contents(first), contents(second))
+    with pytest.raises(ModelError, match="NaN or infinity on every chunk"):
+        quantize(model, first, "Q4_0", files=chunked_text(text, [0, 1], 2), **QUICK)
+
+
+def test_a_weight_that_is_no_number_is_named_and_the_old_output_stays(text_file, tmp_path):
+    model = models.dense(tmp_path / "model", alter=lambda t: t["output.weight"][3].fill(np.nan))
+    (output := tmp_path / "out").write_text("old")
+    with pytest.raises(ModelError, match=r"NaN or infinity in output\.weight"):
+        quantize(model, output, "Q4_0", files=text_file, **QUICK)
+    assert output.read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"imatrix": "imatrix.gguf"}, "takes no --imatrix"),
+        ({"n_gpu_layers": "all"}, "leave out --n-gpu-layers"),
+        ({"device": "CUDA0"}, "leave out --device"),
+        ({"refine": False}, "--chunks is only for refining"),
+        ({"shard": "1/2"}, "no option 'shard'"),
+        ({"token_embedding_type": "iq2_xs"}, "another type with --token-embedding-type"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(dense_model, tmp_path, options, message):
+    with pytest.raises(OptionError, match=message):
+        quantize(dense_model, tmp_path / "out", "Q4_0", **QUICK | options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_text_is_not_overwritten(dense_model, text_file):
+    with pytest.raises(OutputError, match="also an input"):
+        quantize(dense_model, text_file, "Q4_0", files=text_file, **QUICK)
+
+
+def test_more_text_than_the_disk_has_room_for_is_refused_with_what_fits(
+    dense_model, text_file, tmp_path, monkeypatch
+):
+    usage = refine.shutil.disk_usage(tmp_path)._replace(free=3 << 20)
+    monkeypatch.setattr(refine.shutil, "disk_usage", lambda path: usage)
+    options = {"files": text_file, **QUICK}
+    with pytest.raises(OutputError, match="add --chunks") as refusal:
+        quantize(dense_model, tmp_path / "out", "Q4_0", **options | {"chunks": None})
+    assert not list(tmp_path.iterdir())
+    options["chunks"] = int(re.search(r"--chunks (\d+)", str(refusal.value))[1])
+    assert quantize(dense_model, tmp_path / "out", "Q4_0", **options).refinement.chunks > 1
+
+
+def test_the_command_refines_on_the_built_in_corpus_and_sums_up(cli, dense_model, tmp_path):
+    command = "quantize", dense_model, "--type", "q4_0", "--refine", "--chunks", 2, "-t", 1
+    done = cli(*command, "-o", tmp_path / "out")
+    assert "Refined 15 tensors on 2 chunks of built-in corpus." in done.stdout
+    assert f"Standard encoding, where {NO_INPUT}: 1 matrix in 1 tensor." in done.stdout
+    assert "Refining to Q4_0" in done.stderr and "does not fit" not in done.stderr
+    found = json.loads(cli(*command, "-o", tmp_path / "out", "--json").stdout)["refinement"]
+    assert (found["chunks"], found["standard"]) == (2, {EMBEDDINGS: {NO_INPUT: 1}})
+    assert "Dry run: Q4_0" in cli(*command, "--dry-run").stdout
+    refused = cli(*command, "-o", tmp_path / "out", "-ngl", 99)
+    assert refused.returncode == 1 and "leave out --n-gpu-layers" in refused.stderr
