@@ -105,8 +105,8 @@ def _summary(
 
 def _print(summary: dict[str, Any]) -> None:
     say(
-        f"Saved {summary['output']}: {summary['entries']} entries from {summary['chunks']} chunks "
-        f"({summary['tokens']:,} tokens in {summary['seconds']:.1f} s)."
+        f"{summary['output']} holds {summary['entries']} entries from {summary['chunks']} chunks "
+        f"({summary['tokens']:,} tokens). This took {summary['seconds']:.1f} s."
     )
     if summary["error"] is not None:
         verdict = "Converged: the" if summary["stopped"] == "converged" else "The"

@@ -16,13 +16,14 @@ from imatrix.collection.sites import Local, Site
 from imatrix.collection.tally import Chunk, Tally
 from imatrix.corpus.tokenizer import Tokenizer
 from imatrix.engine.options import EngineOptions
-from imatrix.errors import MismatchError, OptionError
+from imatrix.errors import MismatchError, ModelError, OptionError
 from imatrix.matrix import in_model_order
 
 log = logging.getLogger(__name__)
 
 _PROCESS = 75 << 20  # Python, NumPy and the engine's code.
 _PER_TOKEN = 300  # Of the vocabulary.
+_SMALL_SUMS = 100 << 20  # These go back after each chunk, so that no clock can change their bits.
 _TRANSFER_RATE = 500e6  # Bytes of sums a second, from a worker into the total.
 
 
@@ -51,7 +52,7 @@ class Crew:
         self.pool = Pool([])
         self._teams: list[Team] = []
         self._anew: tuple[Any, ...] = ()
-        self._seconds_per_chunk = 0.0
+        self._worthwhile = 0.0  # Chunks that take ten times as long as sending their sums back.
         self._site: Site = (
             Local(options.verbose) if options.ray is None else Cluster(subject, options)
         )
@@ -132,6 +133,10 @@ class Crew:
                 "The nodes run this model in different ways; give all the same build of "
                 "llama-cpp-python and the same kind of GPU, or add --device none."
             )
+        if not self.graph.owners:
+            raise ModelError(
+                f"{subject.paths[0]} multiplies by none of its weights, so it has no imatrix."
+            )
         self.neutral = in_model_order(subject.quantizable - self.graph.owners.keys())
         if self.neutral:
             some = ", ".join(self.neutral[:3]) + (", ..." if self.neutral[3:] else "")
@@ -204,19 +209,19 @@ class Crew:
 
         No task goes past `limit` of its first position.
         """
-        source = iter(chunks)
+        source, given, workers = iter(chunks), 0, len(self.pool.workers)
         for first in source:
-            transfer = self.needs.sums / _TRANSFER_RATE
-            size = 1
-            if transfer > 0.2 and self._seconds_per_chunk:
-                size += int(10 * transfer * len(self.pool.workers) / self._seconds_per_chunk)
+            # Tasks grow with the work done, so that no worker is left with a long one at the end.
+            size = 1 + min(int(self._worthwhile * workers), given // (4 * workers))
             if end := limit(first.position):
                 size = min(size, end - first.position)
+            given += size
             yield [first, *itertools.islice(source, size - 1)]
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Tally, dict[int, bytes]]]:
         for tally, carried, seconds in self.pool.map("run", tasks):
-            self._seconds_per_chunk = seconds
+            nbytes = 2 * sum(entry.squares.nbytes for entry in tally.matrix.values())
+            self._worthwhile = (nbytes > _SMALL_SUMS) * 10 * nbytes / _TRANSFER_RATE / seconds
             yield tally, carried
 
     def close(self) -> None:

@@ -24,13 +24,14 @@ class Machine:
     @classmethod
     def here(cls) -> "Machine":
         """What this process may use, in a container too."""
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-        logical = psutil.cpu_count() or 1
-        # Two threads of one core share its multipliers, so the second would only cost memory.
-        cores: float = min(allowed or logical, psutil.cpu_count(logical=False) or logical)
+        pinned = hasattr(os, "sched_getaffinity")
+        cores: float = len(os.sched_getaffinity(0)) if pinned else os.cpu_count() or 1
         memory = psutil.virtual_memory().available
         for quota, period in _limits("cpu.max"):
             cores = min(cores, quota / period)
+        old_style = _limits("cpu.cfs_quota_us"), _limits("cpu.cfs_period_us")
+        for (quota,), (period,) in zip(*old_style, strict=False):
+            cores = min(cores, quota / period) if quota > 0 else cores
         for (limit,) in (*_limits("memory.max"), *_limits("memory.limit_in_bytes")):
             memory = min(memory, limit)
         return cls(max(1, math.ceil(cores)), memory)

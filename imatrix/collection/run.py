@@ -81,7 +81,8 @@ class Run:
             self._crew.load()
             state.settings = self._crew.settings
             folder = self._folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            saver = Saver(options, state, self._snapshot) if self._folder else None
+            names = [*self._crew.graph.owners, *self._crew.neutral]
+            saver = Saver(options, state, self._snapshot, names) if self._folder else None
             try:
                 self.stopped = self._consume(chunks, folder, saver)
             except KeyboardInterrupt:

@@ -4,13 +4,15 @@ import contextlib
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from imatrix.collection import checkpoint
 from imatrix.collection.checkpoint import Checkpoint
 from imatrix.collection.options import Options
 from imatrix.errors import ImatrixError, OutputError
+from imatrix.formats.gguf_file import MAX_NAME_BYTES
+from imatrix.formats.imatrices import format_of
 from imatrix.matrix import Imatrix
 
 log = logging.getLogger(__name__)
@@ -19,12 +21,21 @@ SHARE_OF_TIME = 0.02
 
 
 class Saver:
-    def __init__(self, options: Options, state: Checkpoint, result: Callable[[], Imatrix]) -> None:
-        """`state` is the run's own, and changes as it goes."""
+    def __init__(
+        self,
+        options: Options,
+        state: Checkpoint,
+        result: Callable[[], Imatrix],
+        names: Iterable[str],
+    ) -> None:
+        """`state` is the run's own, and changes as it goes. Its entries will have these `names`."""
         assert options.output is not None
         self._options, self._state, self._result = options, state, result
         self._output = Path(options.output)
+        self._format = format_of(options.output, options.output_format)
         self._folder = checkpoint.folder_for(options.output)
+        if self._format == "gguf" and len((name := max(names, key=len)).encode()) > MAX_NAME_BYTES:
+            raise OutputError(f"{name} is too long a name for a GGUF imatrix; write a .dat file.")
         self._saved_at = self._copied_at = state.tally.taken
         self._not_before = 0.0
         self.pending = state.pending  # As the checkpoint on disk has it.
@@ -81,8 +92,7 @@ class Saver:
 
     def _write(self, path: Path) -> None:
         if self._state.tally.matrix.chunk_count:
-            legacy = self._output.suffix.lower() == ".dat"
-            self._result().save(path, self._options.output_format or ("dat" if legacy else "gguf"))
+            self._result().save(path, self._format)
 
     @contextlib.contextmanager
     def _rescuing(self) -> Iterator[None]:

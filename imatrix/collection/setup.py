@@ -101,10 +101,6 @@ class Subject:
         columns, _, ne2, ne3 = self.tensors[name].shape
         return 16 * columns * ne2 * ne3 if self._is_matrix(name) else 0
 
-    def products_bytes(self, name: str) -> int:
-        """Of the correlations of this weight's inputs."""
-        return self.sums_bytes(name) // 4 * self.tensors[name].shape[0]
-
     def samples(self) -> list[tuple[tuple[int, ...], float]]:
         """For each kind of weight, a typical multiplication and the products in a whole chunk."""
         kinds: dict[tuple[int, bool], list[TensorInfo]] = collections.defaultdict(list)

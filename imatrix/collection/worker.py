@@ -91,7 +91,7 @@ class Worker:
     def run(self, task: Task) -> tuple[Tally, dict[int, bytes], float]:
         """The chunks' sums, what each carries to the next window, and the seconds for one."""
         self._enter(task.window)
-        started = time.monotonic()
+        started = time.perf_counter()
         left_out: dict[int, str] = {}
         while True:
             # A chunk is added as it runs, so a bad one spoils the sums: they start again.
@@ -112,7 +112,7 @@ class Worker:
         if task.window.stop == len(self._planner.nodes):  # Only now are the chunks finished.
             tally.matrix.chunk_count = len(carried)
             tally.taken, tally.digest = len(task.chunks), task.chunks[-1].digest
-        return tally, carried, (time.monotonic() - started) / len(task.chunks)
+        return tally, carried, (time.perf_counter() - started) / len(task.chunks)
 
     def _load(self, setup: Setup, threads: int, **how: bool) -> Model:
         self._open.close()

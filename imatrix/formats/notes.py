@@ -47,7 +47,7 @@ class Notes:
         if _is_count(version) and version > VERSION:  # type: ignore[operator]
             raise Malformed(
                 f"has metadata of version {version}, and this release reads up to {VERSION}; "
-                "upgrade with `pip install --upgrade imatrix`"
+                "upgrade imatrix"
             )
         if version != VERSION or not isinstance(text, str):
             raise damaged(f"{VERSION_KEY} or {JSON_KEY} is missing or invalid")
@@ -99,6 +99,7 @@ _PARTS = {
 _METADATA = {
     "model": _dict_of(_is_text),
     "settings": _dict_of(_is_shallow),
+    "run": _dict_of(_is_shallow),
     "neutral": _list_of(_is_text),
     "shard": _is_shard,
     "shards": _list_of(_is_shard),

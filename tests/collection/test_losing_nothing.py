@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import imatrix
-from imatrix.collection import checkpoint, saving
+from imatrix.collection import checkpoint, crew, saving
 from imatrix.errors import OutputError
 from tests import models
 from tests.collection.runs import (
@@ -246,6 +246,22 @@ def test_a_non_finite_chunk_is_left_out_whole_and_named(streamed, poisoned, tmp_
         assert f"Chunk {number} is left out: the input of blk.1.ffn_gate.weight" in caplog.text
     good = "".join(text.read_text()[64 * n : 64 * n + 64] for n in (0, 2, 3, 5))
     assert_same(found, imatrix.collect(poisoned, texts=[good], **QUICK), 1e-12)
+
+
+def test_tasks_of_several_chunks_give_the_same_sums(poisoned, tmp_path, monkeypatch):
+    text, sizes = chunked_text(tmp_path / "text.txt", [21, 22, 30], 40), []
+    single, run = imatrix.collect(poisoned, text, **QUICK), crew.Crew.run
+
+    def watch(self, tasks):
+        return run(self, (sizes.append(len(task.chunks)) or task for task in tasks))
+
+    monkeypatch.setattr(crew.Crew, "run", watch)
+    monkeypatch.setattr(crew, "_SMALL_SUMS", 0)
+    monkeypatch.setattr(crew, "_TRANSFER_RATE", 1)
+    batched = imatrix.collect(poisoned, text, **QUICK)
+    assert (sum(sizes), max(sizes) > 4, batched.chunk_count) == (40, True, 37)
+    assert_same(batched, single, 1e-12)
+    assert batched.metadata["run"]["error"] == pytest.approx(single.metadata["run"]["error"])
 
 
 @pytest.mark.parametrize("streamed", [False, True])

@@ -3,7 +3,10 @@
 import pytest
 
 import imatrix
+from imatrix.collection.checkpoint import Checkpoint
 from imatrix.collection.options import Options, parse_size
+from imatrix.collection.saving import Saver
+from imatrix.collection.tally import Tally
 from tests import models
 from tests.collection.runs import QUICK
 
@@ -72,6 +75,13 @@ def test_sizes_are_read_as_people_type_them(text, size):
 def test_a_chunk_longer_than_the_table_of_positions_is_refused(gpt2, text_file):
     with pytest.raises(imatrix.OptionError, match="positions for only 1024 tokens"):
         imatrix.collect(gpt2, text_file, ctx_size=2048)
+
+
+def test_a_name_that_the_file_cannot_hold_is_refused_before_the_run(tmp_path):
+    options, state = Options(output=tmp_path / "out.gguf"), Checkpoint({}, {}, Tally())
+    Saver(options, state, imatrix.Imatrix, ["n" * 55])
+    with pytest.raises(imatrix.OutputError, match="too long a name"):
+        Saver(options, state, imatrix.Imatrix, ["n" * 56])
 
 
 def test_an_encoder_has_no_perplexity(minilm, text_file):

@@ -107,7 +107,7 @@ def test_llama_cpp_takes_both_formats(name, cli, mla_model, text_file, peer, tmp
         "collect", "-m", mla_model, "-f", text_file, "-o", output, "--chunks", 3, *QUICK_FLAGS
     )
     assert done.returncode == 0, done.stderr
-    assert re.search(r"Saved .*: \d+ entries from 3 chunks \(192 tokens", done.stdout)
+    assert re.search(r"holds \d+ entries from 3 chunks \(192 tokens", done.stdout)
     assert "experts seen" in done.stdout
     assert "experts seen" in done.stderr
     assert output.read_bytes().startswith(b"GGUF") == name.endswith("gguf")
