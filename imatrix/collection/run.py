@@ -127,6 +127,7 @@ class Run:
         self._state.pending = step if isinstance(step, Pending) else None
         if isinstance(step, Tally):
             self._state.tally.add(step)
+            step.matrix = Imatrix()  # Now, since generators hold on to a step until the next.
 
     def _limit(self, position: int) -> int | None:
         """The next position at which the total must be looked at."""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from imatrix.collection.products import Products
 from imatrix.engine import kernel
 from imatrix.engine.graph import Use
+from imatrix.engine.process import returnable
 from imatrix.engine.routing import Indices, Routing
 from imatrix.matrix import Entry, Floats
 
@@ -41,8 +42,8 @@ class Sums:
             size = ne2 * ne3
             # Heads share one count in a file, so slices that are used one by one are not heads.
             per_head = not use.experts and len(set(use.matrices)) == size > 1
-            zeros = np.zeros((size, columns)), np.zeros((size, columns)), np.zeros(size, np.int64)
-            self.entries[use.weight] = Entry(*zeros, per_head)
+            squares, sums = np.ndarray((2, size, columns), float, returnable(16 * size * columns))
+            self.entries[use.weight] = Entry(squares, sums, np.zeros(size, np.int64), per_head)
             if correlate:
                 self.products[use.weight] = Products(size, columns)
 

@@ -75,6 +75,10 @@ class Worker:
             return name not in setup.heads or (setup.process_output and stage == main)
 
         self._planner = Planner(recorder.nodes, wanted, main if setup.ppl else None)
+        # Loading maps the whole file, though little of the embeddings or the head is needed.
+        idle = self._planner.idle() & recorder.mapped.keys()
+        self._tables = {n: recorder.mapped[n] for n in idle if recorder.mapped[n][1] > 1 << 20}
+        paging.release(self._tables.values())
         outline = [(tensor.op_name(node.op), node.size) for node in recorder.nodes]
         return Graph(
             owners=self._planner.owners,
@@ -129,7 +133,8 @@ class Worker:
     def _enter(self, window: range) -> None:
         if window == self._window:
             return
-        self._window, self._steps = window, self._planner.steps(window, self._setup.ways)
+        self._window = window
+        self._steps = self._planner.steps(window, self._setup.ways, self._tables)
         if self._setup.streaming:
             mapped = self._recorder.mapped
             paging.release(self._recorder.maps)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.engine import attention, routing
+from imatrix.engine import attention, paging, routing
 from imatrix.engine.graph import Recorder, Use
 from imatrix.engine.library import llama
 from imatrix.engine.matmul import Multiplier
@@ -57,8 +57,14 @@ class Pass:
                 self.multiplier.multiply(step.way, node, x, routes)
         if step.spans is not None:
             attention.attend(node, step.spans, self.multiplier)
+        if step.release:
+            paging.release(step.release)
         if step.save:
             self.carried[self.index] = memory(node.storage()).copy()
+
+
+def _skip(node: Tensor) -> tuple[bool, bool]:
+    return False, False
 
 
 class Hook:
@@ -66,7 +72,7 @@ class Hook:
 
     def __init__(self) -> None:
         self.callback = llama.ggml_backend_sched_eval_callback(self._call)
-        self._ask: Callable[[Tensor], tuple[bool, bool]] = lambda node: (False, False)
+        self._ask: Callable[[Tensor], tuple[bool, bool]] = _skip
         self._visit: Callable[[Tensor], None] = lambda node: None
         self._failure: BaseException | None = None
 
@@ -92,6 +98,7 @@ class Hook:
         try:
             yield
         finally:
+            self._ask, self._visit = _skip, lambda node: None  # Lets go of the chunk's sums.
             failure, self._failure = self._failure, None
             if failure:
                 raise failure

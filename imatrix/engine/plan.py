@@ -22,6 +22,7 @@ class Step:
     collect: "Use | None" = None
     restore: bool = False  # Its result comes from an earlier window.
     save: bool = False  # A later window needs its result.
+    release: tuple[tuple[int, int], ...] = ()  # Mapped weights that it has looked rows up in.
     visit: bool = False  # Whether any of that takes a call once the node's turn has come.
 
 
@@ -67,6 +68,12 @@ class Planner:
         """The weights that computing a window reads."""
         return set().union(*(self.nodes[i].weights for i in window if self._live[i]))
 
+    def idle(self) -> set[str]:
+        """The weights of which a chunk reads nothing, or only a few rows."""
+        busy = (self.nodes[i].use for i, live in enumerate(self._live) if live)
+        every = set().union(*(node.weights for node in self.nodes))
+        return every - {use.weight for use in busy if use}
+
     def carried(self, cut: int) -> list[int]:
         """The nodes before a cut that were the last to write something that is read after it."""
         writers = {
@@ -78,7 +85,9 @@ class Planner:
             i for storage, i in writers.items() if self._last_read.get(storage, -1) >= cut
         )
 
-    def steps(self, window: range, ways: Mapping[str, str]) -> list[Step]:
+    def steps(
+        self, window: range, ways: Mapping[str, str], tables: Mapping[str, tuple[int, int]]
+    ) -> list[Step]:
         steps = [Step(node.op) for node in self.nodes]
         for index in window:
             step, node = steps[index], self.nodes[index]
@@ -86,6 +95,7 @@ class Planner:
                 step.way = None if ways.get(use.kind, "ggml") == "ggml" else ways[use.kind]
             if self._live[index] and ways.get("attention") == "kernel":
                 step.spans = node.spans
+            step.release = tuple(tables[name] for name in node.weights & tables.keys())
             step.compute = self._live[index] and not step.way and step.spans is None
             if use and index in self._uses and self.owners[use.weight] == use.weight:
                 step.collect = use
@@ -95,9 +105,8 @@ class Planner:
         for index in self.carried(window.stop):
             steps[index].save = True
         for step in steps:
-            step.visit = any(
-                (step.way, step.spans is not None, step.collect, step.restore, step.save)
-            )
+            work = step.way or step.spans is not None or step.collect
+            step.visit = bool(work or step.restore or step.save or step.release)
         return steps
 
     def windows(self, costs: Mapping[str, int], room: int, start: int = 0) -> list[range]:

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import faulthandler
 import importlib
+import mmap
 import os
 import pickle
 import queue
@@ -24,6 +25,7 @@ from typing import IO, Any, Self
 from imatrix.errors import EngineError, ImatrixError
 
 _BLAS_THREADS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_LARGE = 64 << 10
 _replies: IO[bytes] | None = None  # Set in a worker.
 _replying = threading.Lock()
 
@@ -100,7 +102,7 @@ class Remote:
             try:
                 if name:
                     _send(self._process.stdin, (name, args))
-                kind, value = pickle.load(self._process.stdout)
+                kind, value = _read(self._process.stdout)
             except (OSError, ValueError, EOFError, pickle.UnpicklingError):
                 raise EngineError(self._cause_of_death()) from None
             if kind == "result":
@@ -143,9 +145,33 @@ def _listen(stream: IO[bytes], last_words: collections.deque[str], verbose: bool
                 last_words.append(line.strip())
 
 
+def returnable(size: int) -> mmap.mmap:
+    """Zeroed memory that goes back to the system once it is dropped, as the heap's need not."""
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+
+
 def _send(stream: IO[bytes], message: object) -> None:
-    pickle.dump(message, stream, protocol=pickle.HIGHEST_PROTOCOL)
+    """Large arrays follow the pickle as they are."""
+    large: list[memoryview] = []
+
+    def is_small(buffer: pickle.PickleBuffer) -> bool:
+        if (view := buffer.raw()).nbytes >= _LARGE:
+            large.append(view)
+        return view.nbytes < _LARGE
+
+    body = pickle.dumps(message, 5, buffer_callback=is_small)
+    pickle.dump((body, [view.nbytes for view in large]), stream, 5)
+    stream.writelines(large)
     stream.flush()
+
+
+def _read(stream: IO[bytes]) -> Any:
+    body, sizes = pickle.load(stream)
+    large = [returnable(size) for size in sizes]
+    for buffer in large:
+        if stream.readinto(buffer) != len(buffer):  # type: ignore[attr-defined]
+            raise EOFError
+    return pickle.loads(body, buffers=large)
 
 
 def _reply(kind: str, value: object) -> None:
@@ -192,7 +218,7 @@ def serve() -> None:
 def _receive(requests: "queue.SimpleQueue[Any]") -> None:
     try:
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            requests.put(_read(sys.stdin.buffer))
     except EOFError:
         pass  # The caller is gone, even if by kill -9: do not outlive it.
     except Exception:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 
@@ -43,6 +44,16 @@ def test_results_and_reports_arrive_whatever_c_prints():
     with Remote(TARGET, on_report=reports.append) as remote:
         assert remote.call("echo", [1, "two"]) == [1, "two"]
     assert reports == ["halfway"]
+
+
+def test_large_arrays_arrive_whole_and_writable():
+    values = np.random.default_rng(0).random((300, 301))
+    sent = [values, values.T, values[::2], values[0], values.astype(np.float16)]
+    with Remote(TARGET) as remote:
+        returned = remote.call("echo", sent)
+    for array, expected in zip(returned, sent, strict=True):
+        assert np.array_equal(array, expected)
+        assert array.flags.writeable
 
 
 def test_errors_arrive_as_imatrix_errors_and_the_worker_goes_on():
