@@ -20,7 +20,7 @@ from imatrix.collection.tally import Chunk, Tally
 from imatrix.corpus.chunks import Corpus
 from imatrix.engine.process import Remote
 from imatrix.engine.recipe import FILE_TYPES, TENSOR_TYPES, Choice, Recipe
-from imatrix.errors import OutputError
+from imatrix.errors import OptionError, OutputError
 from imatrix.formats.header import ALIGNMENT
 from imatrix.formats.model import ModelHeader
 from imatrix.matrix import Imatrix
@@ -45,6 +45,11 @@ class Refining:
         corpus: Corpus,
         options: Options,
     ) -> None:
+        if not any(choice.converted and choice.block_size > 1 for choice in choices):
+            raise OptionError(
+                f"{recipe.type} quantizes no tensor of {model.paths[0]}, so there is nothing to "
+                "refine; leave out --refine."
+            )
         self._choices = {choice.name: choice for choice in choices}
         # The head is refined too. It is never multiplied by, since only its input is needed.
         head = any(self._choices[name].converted for name in model.head_names)
@@ -57,7 +62,7 @@ class Refining:
         self._identity["options"] |= _flags(recipe)
         del self._identity["options"]["process_output"]  # It follows from those.
         self._bar = Progress(options.progress, f"Refining to {recipe.type}", unit="B")
-        self._encoding_seconds = 0.0
+        self._encoding_seconds, self._saved = 0.0, False
 
     def execute(self) -> Refinement:
         resumed = self._find_checkpoint()
@@ -82,7 +87,7 @@ class Refining:
             try:
                 state = self._work(resumed or self._begin({}))
             except BaseException:
-                if refine_state.exists(self._folder):
+                if resumed or self._saved:
                     log.warning("--resume goes on from the layers saved in %s.", self._folder)
                 raise
             with encoding.staging(self._outputs, 0) as files:
@@ -133,6 +138,7 @@ class Refining:
                 title = f"part {windows.index(window) + 1} of {len(windows)}"
                 state = self._pass(state, range(state.cut, window.stop), title)
                 refine_state.save(self._folder, state)
+                self._saved = True
             self._bar.show("")
             rest = [name for name in self._choices if name not in state.outcomes]
             self._encode(state, [Job([self._conversions[name]]) for name in rest])

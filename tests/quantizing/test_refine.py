@@ -14,6 +14,7 @@ from imatrix.quantizing.run import quantize
 from scripts.text import write_text
 from tests import models
 from tests.collection.runs import chunked_text, poison
+from tests.collection.test_architectures import add_nextn
 
 QUICK = {"refine": True, "ctx_size": 64, "chunks": 10, "threads": 1}
 EMBEDDINGS = "token_embd.weight"
@@ -146,20 +147,30 @@ def test_a_type_that_demands_an_imatrix_needs_none_and_a_tied_head_is_refined(te
 @pytest.mark.parametrize(
     "name",
     ["qwen3-dense", "gpt-oss-moe", "deepseek2-moe", "mamba2-dense", "qwen3next-moe",
-     "llada-dense", "hrm_text-dense"],
+     "llada-dense", "hrm_text-dense", "minilm", "t5"],
 )  # fmt: skip
-def test_a_zoo_model_of_each_kind_refines_and_then_runs(zoo, tmp_path, name):
+def test_a_model_of_each_kind_refines_and_then_runs(request, zoo, tmp_path, name):
+    source = zoo.get(name) or request.getfixturevalue(name)
     text, output = write_text(tmp_path / "text.txt", 4000), tmp_path / "out.gguf"
-    result = quantize(zoo[name], output, "Q4_0", files=text, **QUICK | {"chunks": 4})
+    result = quantize(source, output, "Q4_0", files=text, **QUICK | {"chunks": 4})
     before, after = (
         imatrix.collect(model, text, ctx_size=64, chunks=1, threads=1, matmul="ggml")
-        for model in (zoo[name], output)
+        for model in (source, output)
     )
     converted = {choice.name for choice in result.tensors if choice.block_size > 1}
     assert set(result.refinement.refined) >= (converted & before.keys()) - before.neutral != set()
     for name, entry in before.items():
         total = entry.squares.sum()
         assert after[name].squares.sum() == pytest.approx(total, rel=0.3), name
+
+
+@pytest.mark.parametrize("nextn", [False, True])
+def test_the_nextn_layer_is_refined_if_it_is_run(text_file, tmp_path, nextn):
+    layer = {"alter": add_nextn, "layers": 3, "settings": {"nextn_predict_layers": 1}}
+    model = models.mla(tmp_path / "model", **layer)
+    result = quantize(model, tmp_path / "out", "Q4_0", files=text_file, nextn=nextn, **QUICK)
+    kept = result.refinement.standard.get("blk.2.nextn.eh_proj.weight")
+    assert kept == (None if nextn else {NO_INPUT: 1})
 
 
 def test_a_non_finite_chunk_is_left_out_as_if_the_text_lacked_it(tmp_path, caplog):
@@ -190,13 +201,14 @@ def test_a_weight_that_is_no_number_is_named_and_the_old_output_stays(text_file,
         ({"n_gpu_layers": "all"}, "leave out --n-gpu-layers"),
         ({"device": "CUDA0"}, "leave out --device"),
         ({"refine": False}, "--chunks is only for refining"),
+        ({"type": "F16"}, "nothing to refine"),
         ({"shard": "1/2"}, "no option 'shard'"),
         ({"token_embedding_type": "iq2_xs"}, "another type with --token-embedding-type"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(dense_model, tmp_path, options, message):
     with pytest.raises(OptionError, match=message):
-        quantize(dense_model, tmp_path / "out", "Q4_0", **QUICK | options)
+        quantize(dense_model, tmp_path / "out", **QUICK | {"type": "Q4_0"} | options)
     assert not list(tmp_path.iterdir())
 
 

@@ -131,7 +131,7 @@ def test_other_texts_of_the_same_name_are_told_by_their_tokens(dense_model, tmp_
 def test_a_checkpoint_outlives_a_new_run_until_that_has_saved_its_own(dense_model, output, caplog):
     before = {path: path.read_bytes() for path in output.parent.glob("*/*")}
     interrupt(dense_model, output, 0)
-    assert "holds an unfinished run" in caplog.text
+    assert "holds an unfinished run" in caplog.text and "--resume goes on" not in caplog.text
     assert {path: path.read_bytes() for path in output.parent.glob("*/*")} == before
 
 
