@@ -88,7 +88,6 @@ class Cluster:
         address, engine = self._address, options.engine
         gpus = "none" not in engine.device and engine.n_gpu_layers != 0
         request = ("hire", gpus, engine.split_mode == "none", options.threads)
-        hired: list[tuple[str, int, int]]
         if _initialised():
             self._driver = _Borrowed(options.verbose)
             hired = self._driver.call(*request)
@@ -116,7 +115,7 @@ class Cluster:
                 f"The Ray cluster at {address} has no free CPU; add a node that has, or wait for "
                 "its other jobs."
             )
-        return hired
+        return list(hired)
 
     def _inspect(self, subject: Subject, hired: list[tuple[str, int, int]]) -> None:
         headers = filter(None, [subject.header, subject.draft])

@@ -138,7 +138,7 @@ class Driver:
 def _free_nodes() -> list[_Node]:
     deadline = time.monotonic() + _RELEASE
     while True:
-        free = ray._private.state.available_resources_per_node()
+        free = ray._private.state.available_resources_per_node()  # type: ignore[no-untyped-call]
         alive = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         nodes = [
             _Node(
