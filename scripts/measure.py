@@ -13,7 +13,7 @@ from threading import Event
 import psutil
 
 POLL_SECONDS = 0.2
-GROWTH = 1.02
+CHANGE = 0.005
 
 
 @dataclass(frozen=True)
@@ -45,20 +45,20 @@ def measure(command: Sequence[object]) -> Measurement:
 
 
 def _watch(root: psutil.Process, finished: Event) -> tuple[int | None, float]:
-    # Proportional size costs a walk over every page, resident size one counter. So the first is
-    # read only when the second has reached a new high for the present set of processes.
+    # Proportional size costs a walk over every page, resident size a few counters. Only pages of
+    # files are shared, so the first is read only when their number has changed.
     if sys.platform != "linux":
         return None, 0.0
-    peak, high, everyone, tree = 0, 0, [], set()
+    peak, mapped, proportional, everyone, tree = 0, 0, 0, [], set()
     while not finished.wait(POLL_SECONDS):
         with suppress(psutil.NoSuchProcess):
             # Finding children reads a file for every process on the machine; listing them does not.
             if (pids := psutil.pids()) != everyone:
-                if (found := {root, *root.children(recursive=True)}) != tree:
-                    tree, high = found, 0
-                everyone = pids
-            resident = sum(process.memory_info().rss for process in tree)
-            if resident > high * GROWTH:
-                peak = max(peak, sum(process.memory_full_info().pss for process in tree))
-                high = resident
+                tree, everyone = {root, *root.children(recursive=True)}, pids
+            sizes = [process.memory_info() for process in tree]
+            if abs(sum(size.shared for size in sizes) - mapped) > CHANGE * mapped:
+                sizes = [process.memory_full_info() for process in tree]
+                mapped = sum(size.shared for size in sizes)
+                proportional = sum(size.pss - (size.rss - size.shared) for size in sizes)
+            peak = max(peak, proportional + sum(size.rss - size.shared for size in sizes))
     return peak, time.thread_time()
