@@ -1,4 +1,4 @@
-"""Collects an importance matrix for SmolLM2, quantizes with and without it, and compares both."""
+"""Collects an importance matrix for SmolLM2, quantizes it three ways, and compares them."""
 
 import argparse
 import shlex
@@ -21,22 +21,23 @@ def step(title: str, *args: object) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/demo", description=__doc__)
-    parser.add_argument("--chunks", type=int, default=24, help="chunks to collect on (%(default)s)")
+    parser.add_argument("--chunks", type=int, default=16, help="chunks to collect on (%(default)s)")
     chunks = parser.parse_args().chunks
 
     model = prepare("smollm2-bf16")
     out = Path("out")
     out.mkdir(exist_ok=True)
     matrix = out / "smollm2.imatrix.gguf"
-    plain, guided = out / f"smollm2-{TYPE}-plain.gguf", out / f"smollm2-{TYPE}-imatrix.gguf"
+    made = [out / f"smollm2-{TYPE}-{way}.gguf" for way in ("plain", "imatrix", "refined")]
     quantize = ["quantize", model, "--type", TYPE]
 
     step("Collect on the built-in corpus", "collect", "-m", model, "--chunks", chunks, "-o", matrix)
-    step("Quantize without the importance matrix", *quantize, "-o", plain)
-    step("Quantize with it", *quantize, "--imatrix", matrix, "-o", guided)
+    step("Quantize without the importance matrix", *quantize, "-o", made[0])
+    step("Quantize with it", *quantize, "--imatrix", matrix, "-o", made[1])
+    step("Refine on the same text", *quantize, "--refine", "--chunks", chunks, "-o", made[2])
     step(
         "Measure how far each is from the original on other text: a lower divergence is better",
-        *["evaluate", model, plain, guided, "-f", Path("data/evaluation.txt"), "--chunks", 4],
+        *["evaluate", model, *made, "-f", Path("data/evaluation.txt"), "--chunks", 4],
     )
 
 

@@ -17,7 +17,6 @@ def main(calibration: Path, test: Path, folder: Path) -> None:
     model = prepare("smollm2-bf16")
     runs = {
         "built-in-16": ([], {"chunks": 16}),
-        "built-in-all": ([], {}),
         "text-16": ([calibration], {"chunks": 16}),
         "text-converged": ([calibration], {"until_converged": True}),
         "text-200": ([calibration], {"chunks": 200}),
@@ -43,8 +42,8 @@ def main(calibration: Path, test: Path, folder: Path) -> None:
         notes, imatrix.evaluate(model, quantized, files=test, chunks=12).models, strict=True
     ):
         print(f"{note}, KL divergence {score.kld:.4f} ± {score.kld_error:.4f}", flush=True)
-    experts = coverage(imatrix.collect(prepare("granite-bf16"), chunks=8))
-    print(f"Granite, after 8 chunks of the built-in corpus: {experts.summary()}")
+    experts = coverage(imatrix.collect(prepare("granite-bf16"), chunks=12))
+    print(f"Granite, after 12 chunks of the built-in corpus: {experts.summary()}")
 
 
 if __name__ == "__main__":
