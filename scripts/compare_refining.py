@@ -26,7 +26,7 @@ TYPES = {
     "gpt2-f16": ("Q3_K_M", "Q4_K_M"),
     "granite-bf16": ("Q3_K_M", "Q4_K_M"),
 }
-JUDGED_CHUNKS = {"smollm2-bf16": 12, "gpt2-f16": 12, "granite-bf16": 8}
+JUDGED_CHUNKS = {"smollm2-bf16": 8, "gpt2-f16": 8, "granite-bf16": 6}
 BUILT_IN_GAIN, OWN_TEXT_GAIN = 0.15, 0.25
 MEMORY, EXTRA_SECONDS = 2 << 30, 600
 IMATRIX = sys.executable, "-m", "imatrix"
@@ -94,16 +94,15 @@ def pair_in(result, first, second):
     return klds[paths[0]], klds[paths[1]], paired["kld_error"], paired["within_noise"]
 
 
-def compare(name, arguments):
-    """For each calibration text and type: the figures on prose and on code, and the costs."""
-    cells = list(itertools.product((None, arguments.calibration), TYPES[name]))
+def compare(name, text, arguments):
+    """For each type: the figures on prose and on code, and the costs."""
     made = [
         [way(name, kind, text, arguments.chunks) for way in (standard, refined)]
-        for text, kind in cells
+        for kind in TYPES[name]
     ]
     models = [model for pair in made for model, _ in pair]
-    results = [evaluated(name, models, text) for text in (arguments.prose, arguments.code)]
-    for (text, kind), ((first, _), (second, cost)) in zip(cells, made, strict=True):
+    results = [evaluated(name, models, judge) for judge in (arguments.prose, arguments.code)]
+    for kind, ((first, _), (second, cost)) in zip(TYPES[name], made, strict=True):
         extra = cost["seconds"] - collected(name, text, arguments.chunks)[1]["seconds"]
         figures = [pair_in(result, first, second) for result in results]
         yield text, name, kind, figures, {**cost, "extra": extra}
@@ -144,7 +143,8 @@ def main():
     parser.add_argument("--chunks", type=int, default=16, help="to calibrate on (%(default)s)")
     parser.add_argument("--models", nargs="+", choices=TYPES, default=list(TYPES))
     arguments = parser.parse_args()
-    rows = [row for name in arguments.models for row in compare(name, arguments)]
+    studies = itertools.product((None, arguments.calibration), arguments.models)
+    rows = [row for text, name in studies for row in compare(name, text, arguments)]
 
     print("Calibrated on the built-in corpus:\n")
     prose, code, worse = print_gains([row for row in rows if row[0] is None])
