@@ -41,7 +41,8 @@ def try_out(way: str, built: Path, folder: Path) -> None:
     }[way]
     venv.create(folder / "venv")
     python = folder / "venv/bin/python"
-    run(sys.executable, "-m", "pip", "--python", python, "install", "-q", *requirements, cwd=folder)
+    install = sys.executable, "-m", "pip", "--python", python, "install", "-q"
+    run(*install, *requirements, cwd=folder)
     arguments = "collect", "-m", prepare("smollm2-bf16"), "--chunks", 2, "-c", 128, "--json"
     summary = json.loads(run(python.with_name("imatrix"), *arguments, cwd=folder))
     package = Path(
@@ -57,7 +58,10 @@ def try_out(way: str, built: Path, folder: Path) -> None:
     if untrue := [fact for fact, holds in facts.items() if not holds]:
         sys.exit(f"{way}: it is not so that {untrue[0]}")
     if way == "lowest":
-        subprocess.run([python, "-m", "pytest", "-q"], cwd=ROOT, check=True)
+        run(*install, "--no-deps", "--editable", ROOT, cwd=folder)  # As the tests import it.
+        subprocess.run(
+            [python, "-X", "dev", "-m", "pytest", "--durations=10"], cwd=ROOT, check=True
+        )
     print(f"{way}: installed, and collected with the built-in corpus")
 
 

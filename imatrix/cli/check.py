@@ -7,6 +7,7 @@ import typer
 
 from imatrix.cli.common import ImatrixFile, Json, OutputFormatOption, counted, print_json, say
 from imatrix.cli.engine_options import with_options
+from imatrix.cli.run_options import Verbose
 from imatrix.cli.tensor_options import TENSORS
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def check(
         Path | None, typer.Option("-o", "--output", metavar="OUT", help="The mended copy.")
     ] = None,
     output_format: OutputFormatOption = None,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Show llama.cpp's log.")] = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Tell whether an imatrix will quantize a model, and whether it will do well."""

@@ -7,7 +7,7 @@ import typer
 
 from imatrix.cli.common import Json, OutputFormatOption, print_json, say
 from imatrix.cli.engine_options import ENGINE, panel, with_options
-from imatrix.cli.run_options import MACHINE, TEXT, Files
+from imatrix.cli.run_options import MACHINE, TEXT, Files, Verbose
 
 if TYPE_CHECKING:
     from imatrix.matrix import Imatrix
@@ -17,7 +17,7 @@ _ENOUGH = panel(
     (
         "--until-converged [TOL]",
         str,
-        "Stop once the experts are covered and the error left is under TOL. Default: 0.015.",
+        "Stop once the experts are covered and the error left is under TOL. Default: 0.03.",
     ),
 )
 _CONTENT = panel(
@@ -56,7 +56,7 @@ def collect(
     ] = "imatrix.gguf",
     output_format: OutputFormatOption = None,
     json: Json = False,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Show llama.cpp's log.")] = False,
+    verbose: Verbose = False,
     options: dict[str, Any],
 ) -> None:
     """Run a model over text, and save its importance matrix."""

@@ -6,7 +6,7 @@ import typer
 
 from imatrix.cli.common import Json, byte_size, counted, figure, print_json, print_table, say
 from imatrix.cli.engine_options import ENGINE, with_options
-from imatrix.cli.run_options import TEXT
+from imatrix.cli.run_options import TEXT, Threads, Verbose
 
 if TYPE_CHECKING:
     from imatrix.quantizing.scores import Evaluation, Score
@@ -39,11 +39,8 @@ def evaluate(
             help="Where the base's predictions wait. Default: a temporary folder.",
         ),
     ] = None,
-    threads: Annotated[
-        int | None,
-        typer.Option("-t", "--threads", min=1, metavar="N", help="Default: all usable cores."),
-    ] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Show llama.cpp's log.")] = False,
+    threads: Threads = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Measure how far quantized models' predictions are from their base's."""

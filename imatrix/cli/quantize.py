@@ -6,7 +6,7 @@ import typer
 
 from imatrix.cli.common import Json, byte_size, counted, print_json, print_table, say
 from imatrix.cli.engine_options import panel, with_options
-from imatrix.cli.run_options import TEXT, Files
+from imatrix.cli.run_options import TEXT, Files, Threads, Verbose
 from imatrix.cli.tensor_options import TENSORS
 
 if TYPE_CHECKING:
@@ -63,11 +63,8 @@ def quantize(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only show the types and sizes; needs no -o.")
     ] = False,
-    threads: Annotated[
-        int | None,
-        typer.Option("-t", "--threads", min=1, metavar="N", help="Default: all usable cores."),
-    ] = None,
-    verbose: Annotated[bool, typer.Option("--verbose", help="Show llama.cpp's log.")] = False,
+    threads: Threads = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Quantize a model with llama.cpp's quantizer, after checking the imatrix, or refine it."""

@@ -1,4 +1,4 @@
-"""The options of every command that runs a model over calibration text."""
+"""The options that the commands which run the engine share."""
 
 from typing import Annotated
 
@@ -16,6 +16,11 @@ Files = Annotated[
         show_default=False,
     ),
 ]
+Threads = Annotated[
+    int | None,
+    typer.Option("-t", "--threads", min=1, metavar="N", help="Default: all usable cores."),
+]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show llama.cpp's log.")]
 
 TEXT = panel(
     "Text",

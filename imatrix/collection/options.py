@@ -15,7 +15,7 @@ from imatrix.errors import OptionError
 FilePath = str | os.PathLike[str]
 
 MATMULS = ("auto", "ggml", "blas", "kernel")
-DEFAULT_TOLERANCE = 0.015
+DEFAULT_TOLERANCE = 0.03
 _RANGES = {
     "ctx_size": (2, 1 << 20),
     "chunks": (1, 1 << 31),

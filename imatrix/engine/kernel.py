@@ -43,9 +43,10 @@ def load(*defines: str) -> ctypes.CDLL | None:
     kernel.multiply.restype = kernel.accumulate.restype = None
     kernel.scratch_bytes.restype = c_int64
     if "PAIRS" not in defines:
-        queries, keys = (c_void_p, *[c_int64] * 5), (c_void_p, c_int64, c_int64)
+        keys = (c_void_p, c_int64, c_int64)
+        queries = (*keys, c_int64, c_int64, c_int64)
         how = (c_void_p, c_void_p, ctypes.c_float)
-        kernel.attend.argtypes = (*queries, *keys, *keys, *how, *keys, c_void_p)
+        kernel.attend.argtypes = [*queries, *keys, *keys, *how, *keys, c_void_p]
         kernel.attend.restype = None
         kernel.attention_bytes.argtypes, kernel.attention_bytes.restype = [c_int64] * 3, c_int64
     return kernel
