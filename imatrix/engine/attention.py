@@ -31,12 +31,15 @@ def spans(node: Tensor) -> Spans | None:
     if not plain:
         return None
     values = elements(mask)[0, 0, : q.ne[1]].view(np.uint16)
-    seen = values == 0
-    first, count = seen.argmax(axis=1), seen.sum(axis=1)
-    runs = (seen[:, 1:] > seen[:, :-1]).sum(axis=1) + seen[:, 0]
-    if (runs != 1).any() or not (seen | (values == 0xFC00)).all():  # That is -inf.
-        return None
-    return np.stack([first, first + count], axis=1).astype(np.int64)
+    found = []
+    for start in range(0, len(values), 256):  # A long chunk's whole mask runs to gigabytes.
+        seen = (some := values[start : start + 256]) == 0
+        runs = (seen[:, 1:] > seen[:, :-1]).sum(axis=1) + seen[:, 0]
+        if (runs != 1).any() or not (seen | (some == 0xFC00)).all():  # That is -inf.
+            return None
+        first = seen.argmax(axis=1)
+        found.append(np.stack([first, first + seen.sum(axis=1)], axis=1))
+    return np.concatenate(found).astype(np.int64)
 
 
 def attend(node: Tensor, seen: Spans, multiplier: matmul.Multiplier) -> None:

@@ -25,7 +25,7 @@ def banded(queries, keys, behind, ahead):
 
 
 @given(
-    queries=st.integers(1, 80),
+    queries=st.integers(1, 80) | st.just(300),
     spare=st.integers(0, 20),
     heads=st.tuples(st.integers(1, 3), st.integers(1, 3)),
     widths=st.tuples(st.integers(1, 70), st.integers(1, 70)),
