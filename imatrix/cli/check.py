@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from imatrix.cli.common import ImatrixFile, Json, OutputFormatOption, counted, print_json, say
-from imatrix.cli.engine_options import with_options
+from imatrix.cli.groups import with_options
 from imatrix.cli.run_options import Verbose
 from imatrix.cli.tensor_options import TENSORS
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from imatrix.cli.common import Json, OutputFormatOption, print_json, say
-from imatrix.cli.engine_options import ENGINE, panel, with_options
+from imatrix.cli.engine_options import ENGINE
+from imatrix.cli.groups import panel, with_options
 from imatrix.cli.run_options import MACHINE, TEXT, Files, Verbose
 
 if TYPE_CHECKING:

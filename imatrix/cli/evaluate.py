@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from imatrix.cli.common import Json, byte_size, counted, figure, print_json, print_table, say
-from imatrix.cli.engine_options import ENGINE, with_options
+from imatrix.cli.engine_options import ENGINE
+from imatrix.cli.groups import with_options
 from imatrix.cli.run_options import TEXT, Threads, Verbose
 
 if TYPE_CHECKING:

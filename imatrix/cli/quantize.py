@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from imatrix.cli.common import Json, byte_size, counted, print_json, print_table, say
-from imatrix.cli.engine_options import panel, with_options
+from imatrix.cli.groups import panel, with_options
 from imatrix.cli.run_options import TEXT, Files, Threads, Verbose
 from imatrix.cli.tensor_options import TENSORS
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from imatrix.cli.engine_options import panel
+from imatrix.cli.groups import panel
 
 Files = Annotated[
     list[str] | None,

@@ -1,6 +1,6 @@
 """llama-quantize's options for single tensors, which `quantize` and `check` share."""
 
-from imatrix.cli.engine_options import panel
+from imatrix.cli.groups import panel
 
 TENSORS = panel(
     "Single tensors",

@@ -4,7 +4,8 @@ import typer
 from typer.testing import CliRunner
 
 import tests.rpc
-from imatrix.cli.engine_options import ENGINE, panel, with_options
+from imatrix.cli.engine_options import ENGINE
+from imatrix.cli.groups import panel, with_options
 from imatrix.engine.options import EngineOptions
 
 rpc_server = tests.rpc.rpc_server
