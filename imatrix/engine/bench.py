@@ -4,13 +4,13 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
-from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int, c_void_p
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.engine import library
+from imatrix.engine import blocks, library
 from imatrix.engine.library import function
 from imatrix.engine.tensor import I32, Tensor, arena, at, fill, new_tensor
 
@@ -23,14 +23,8 @@ def call(name: str, *args: Tensor | int | float | None) -> int:
 
 
 def encode(kind: int, values: NDArray[Any]) -> NDArray[np.uint8]:
-    """The bytes of these rows in one of ggml's types."""
-    values = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
-    size = function("ggml_row_size", c_size_t, c_int, c_int64)(kind, values.shape[1])
-    data, ones = np.empty(len(values) * size, np.uint8), np.ones_like(values[0])
-    function("ggml_quantize_chunk", None, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p)(
-        kind, values.ctypes.data, data.ctypes.data, 0, *values.shape, ones.ctypes.data
-    )
-    return data
+    """With equal importances, since some types cannot do without any."""
+    return blocks.encode(kind, values, np.ones(values.shape[-1], np.float32)).ravel()
 
 
 class Bench(contextlib.ExitStack):

@@ -1,7 +1,7 @@
 """Rows of floats to one of ggml's types and back, by ggml's own code. Safe from many threads."""
 
-import ctypes
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,20 @@ _quantize = function(
     "ggml_quantize_chunk", c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p
 )
 _validate = function("ggml_validate_row_data", c_bool, c_int, c_void_p, c_size_t)
-_Widen = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
+_row_size = function("ggml_row_size", c_size_t, c_int, c_int64)
+
+
+def encode(kind: int, values: NDArray[Any], importance: Floats | None) -> Bytes:
+    """The bytes of these rows, without any check of their values."""
+    values = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
+    rows, columns = values.shape
+    weights = None if importance is None else np.ascontiguousarray(importance, np.float32)
+    assert weights is None or weights.shape == (columns,)
+    # Zeros, since some encoders leave a part of an empty block as they find it.
+    data = np.zeros((rows, _row_size(kind, columns)), np.uint8)
+    address = None if weights is None else weights.ctypes.data
+    _quantize(kind, values.ctypes.data, data.ctypes.data, 0, rows, columns, address)
+    return data
 
 
 def is_finite(kind: int, data: Bytes) -> bool:
@@ -31,20 +44,14 @@ class Blocks:
         code = matmul.encoding(kind)
         assert code
         self.kind, self.size, self.nbytes = kind, code.unit, code.unit_bytes
-        self._widen = _Widen(code.widen) if code.widen else None
+        self._widen = matmul.Widen(code.widen) if code.widen else None
 
     def encode(self, values: Floats, importance: Floats | None) -> Bytes:
         """Raises FloatingPointError where the type cannot hold the values."""
-        values = np.ascontiguousarray(values, np.float32)
-        rows, columns = values.shape
-        weights = None if importance is None else np.ascontiguousarray(importance, np.float32)
-        assert columns % self.size == 0 and (weights is None or weights.shape == (columns,))
+        assert values.shape[1] % self.size == 0
         if not np.isfinite(values).all():  # Some encoders would abort.
             raise FloatingPointError("a value is not finite")
-        # Zeros, since some encoders leave a part of an empty block as they find it.
-        data = np.zeros((rows, columns // self.size * self.nbytes), np.uint8)
-        address = None if weights is None else weights.ctypes.data
-        _quantize(self.kind, values.ctypes.data, data.ctypes.data, 0, rows, columns, address)
+        data = encode(self.kind, values, importance)
         if not is_finite(self.kind, data):
             raise FloatingPointError("a value is too large for the type")
         return data

@@ -1,8 +1,8 @@
-"""The headers that llama-quantize would write, for files whose tensors are filled in later."""
+"""GGUF headers by ggml's own code: a model's, and those that llama-quantize would write."""
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import Structure, c_bool, c_char_p, c_int64, c_size_t, c_void_p
 from ctypes import c_int32 as i32
 from ctypes import c_uint16 as u16
@@ -28,22 +28,32 @@ class _Params(Structure):
     _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
 
 
+_free = function("gguf_free", None, c_void_p)
+
+
+@contextlib.contextmanager
+def opened(path: str | Path) -> Iterator[int]:
+    """ggml's own reading of a file's header."""
+    read = function("gguf_init_from_file", c_void_p, c_char_p, _Params)
+    if not (context := read(os.fsencode(path), _Params(no_alloc=True))):
+        raise ModelError(f"llama.cpp cannot read {path}: {library.last_errors()}")
+    try:
+        yield context
+    finally:
+        _free(context)
+
+
 def headers(
     model: Path, file_type: int, parts: Sequence[Listing], keys: Mapping[str, bytes | int]
 ) -> list[bytes]:
     """For each part, all that precedes its tensors. The first has `model`'s keys and `keys`."""
     with contextlib.ExitStack() as stack:
-
-        def owned(context: int) -> int:
-            stack.callback(function("gguf_free", None, c_void_p), context)
-            return context
-
-        read = function("gguf_init_from_file", c_void_p, c_char_p, _Params)
-        if not (source := read(os.fsencode(model), _Params(no_alloc=True))):
-            raise ModelError(f"llama.cpp cannot read {model}: {library.last_errors()}")
-        contexts = [owned(function("gguf_init_empty", c_void_p)()) for _ in parts]
+        source = stack.enter_context(opened(model))
+        contexts = [function("gguf_init_empty", c_void_p)() for _ in parts]
+        for context in contexts:
+            stack.callback(_free, context)
         first = contexts[0]
-        function("gguf_set_kv", None, c_void_p, c_void_p)(first, owned(source))
+        function("gguf_set_kv", None, c_void_p, c_void_p)(first, source)
         if function("gguf_get_alignment", c_size_t, c_void_p)(source) != _ALIGNMENT:
             _put(first, "general.alignment", u32(_ALIGNMENT))
         _put(first, "general.quantization_version", u32(_QUANTIZATION_VERSION))

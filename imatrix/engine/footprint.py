@@ -1,25 +1,19 @@
 """The memory that a model will take on devices, found without allocating it."""
 
-import os
 import re
-from ctypes import Structure, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass, replace
 
-from imatrix.engine import library
+from imatrix.engine import container, library
 from imatrix.engine.library import llama
 from imatrix.engine.loading import Model
 from imatrix.engine.options import EngineOptions
-from imatrix.errors import ModelError
 
 MIB = 2**20
 
 # The C API has no call for these sizes, but the log of a load without allocation gives them.
 _COMPUTE = re.compile(r"(\S+) compute buffer size = *([\d.]+) MiB")
 _CACHE = re.compile(r": size = *([\d.]+) MiB \(")
-
-
-class _GgufParams(Structure):
-    _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
 
 
 @dataclass(frozen=True)
@@ -55,15 +49,12 @@ def tensor_sizes(path: str) -> dict[str, int]:
     if split := re.fullmatch(r"(.*)-00001-of-(\d{5})\.gguf", path, re.DOTALL):
         numbers = range(1, int(split[2]) + 1)
         parts = [f"{split[1]}-{number:05}-of-{split[2]}.gguf" for number in numbers]
-    read = library.function("gguf_init_from_file", c_void_p, c_char_p, _GgufParams)
     count = library.function("gguf_get_n_tensors", c_int64, c_void_p)
     name = library.function("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
     nbytes = library.function("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
     sizes = {}
     for part in parts:
-        if not (header := read(os.fsencode(part), _GgufParams(no_alloc=True))):
-            raise ModelError(f"llama.cpp cannot read {part}: {library.last_errors()}")
-        for index in range(count(header)):
-            sizes[name(header, index).decode(errors="replace")] = nbytes(header, index)
-        library.function("gguf_free", None, c_void_p)(header)
+        with container.opened(part) as header:
+            for index in range(count(header)):
+                sizes[name(header, index).decode(errors="replace")] = nbytes(header, index)
     return sizes

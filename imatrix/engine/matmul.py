@@ -19,7 +19,7 @@ from imatrix.errors import EngineError
 
 # A job is this many of one matrix's values. It does not depend on the threads, nor do the results.
 _JOB_VALUES = 1 << 20
-_WIDEN = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
+Widen = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 _local = threading.local()
 
 
@@ -80,7 +80,7 @@ def _by_blas(panel: Panel, x: Floats, inputs: Indices, y: Floats, outputs: Indic
     size = panel.features * panel.length
     weight = scratch(4 * size).view(np.float32).reshape(panel.features, -1)
     if panel.encoding.widen:
-        _WIDEN(panel.encoding.widen)(panel.address, weight.ctypes.data, size)
+        Widen(panel.encoding.widen)(panel.address, weight.ctypes.data, size)
     else:
         ctypes.memmove(weight.ctypes.data, panel.address, 4 * size)
     if len(inputs) == len(x) == len(y):  # Every row, and so in order.

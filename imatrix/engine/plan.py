@@ -140,8 +140,5 @@ class Planner:
             start = stop
         return windows
 
-    def smallest_room(self, costs: Mapping[str, int]) -> int:
-        return max(sum(costs[name] for name in self._touched(i)) for i in range(len(self.nodes)))
-
     def _touched(self, index: int) -> set[str]:
         return self.nodes[index].weights if self._live[index] or index in self._uses else set()
