@@ -3,12 +3,14 @@
 import dataclasses
 import importlib.metadata
 import pickle
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
 import ray._private.node
+import ray._private.services
 import ray._private.state
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -23,6 +25,7 @@ from imatrix.formats.model import read_model
 _MOST_CALLS = 1024  # Under way at once on one actor: more than it can have workers.
 _POLL = 0.01  # Seconds. A new request waits for so long at most.
 _RELEASE = 3  # Seconds for the resources of a run that has just ended to come back.
+_reapers: list[object] = []  # Kept, since one strikes as soon as its pipe closes.
 
 
 class Host:
@@ -71,6 +74,9 @@ def connect(address: str, verbose: bool) -> None:
         ray._private.node.Node.start_api_server = lambda *args, **keywords: None  # type: ignore[method-assign]
         # On finding a TPU, Ray would ask one of them too.
         settings = {"include_dashboard": False, "resources": {"TPU": 0}}
+        if sys.platform == "linux":
+            # Ray does without its reaper here, and then its agents outlive a kill -9.
+            _reapers.append(ray._private.services.start_reaper(fate_share=False))
     ray.init(address, log_to_driver=verbose, **settings)
 
 

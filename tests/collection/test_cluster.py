@@ -85,8 +85,8 @@ def assert_equal(result, expected):
         np.testing.assert_allclose(result[name].squares, entry.squares, rtol=1e-6)
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 90
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -250,6 +250,17 @@ def test_a_local_cluster_keeps_to_loopback_and_leaves_no_trace(
     assert state() == before
     assert capfd.readouterr().out == ""
     eventually(lambda: ended(started))
+
+
+def test_a_local_cluster_does_not_outlive_a_killed_command(moe_model, text_file, tmp_path):
+    output = tmp_path / "out.gguf"
+    args = ["collect", "-m", moe_model, "-f", text_file, "-c", "32", "-t", "1", "-o", output]
+    with subprocess.Popen([sys.executable, "-m", "imatrix", *args, "--ray", "local"]) as run:
+        eventually(lambda: output.exists() or run.poll() is not None)
+        started = psutil.Process(run.pid).children(recursive=True)
+        assert "gcs_server" in " ".join(map(command_line, started))
+        run.kill()
+    eventually(lambda: ended(started), seconds=15)
 
 
 def test_an_address_where_nothing_listens_is_refused(moe_model):
