@@ -39,7 +39,8 @@ class Team:
 class Crew:
     """Once made it can tokenize; after `load` it can run chunks.
 
-    `recorded` holds the `settings` of an earlier part of the same run, which are then kept.
+    `recorded` holds the `settings` of an earlier part of the same run, which are then kept. A crew
+    that needs memory in another way overrides `divide`, `costs` and `batches`.
     """
 
     def __init__(
@@ -95,7 +96,7 @@ class Crew:
         self.needs = self._needs()
         teams = [team for team in self._teams if set(team.workers) & set(self.pool.workers)]
         memory = min(team.memory for team in teams)
-        divisions = [self._divide(team) for team in teams]
+        divisions = [self.divide(team) for team in teams]
         # All machines go through the same windows, so the smallest sets their size.
         room = min((d.room for d in divisions if d.room is not None), default=None)
         streaming = room is not None
@@ -180,7 +181,8 @@ class Crew:
             for name, tensor in subject.tensors.items()
         }
 
-    def _divide(self, team: Team) -> Division:
+    def divide(self, team: Team) -> Division:
+        """One machine's workers and their threads, and a window's room if it must stream."""
         options, needs, memory = self.options, self.needs, team.memory
         if obstacle := self._obstacle_to_streaming():
             if options.max_memory and needs.resident(1) > memory:

@@ -27,12 +27,16 @@ def starting_point(folder: Path | None, run: dict[str, Any], resume: bool) -> Ch
             identity.require_same(found.identity, run, folder)
             log.info("Resuming after %d chunks.", found.tally.taken)
             return found
-        log.warning(
-            "%s holds an unfinished run, which this one will replace; to go on with it instead, "
-            "press Ctrl-C and add --resume.",
-            folder,
-        )
+        warn_of_replacing(folder)
     return Checkpoint(run, {}, Tally())
+
+
+def warn_of_replacing(folder: Path) -> None:
+    log.warning(
+        "%s holds an unfinished run, which this one will replace; to go on with it instead, "
+        "press Ctrl-C and add --resume.",
+        folder,
+    )
 
 
 def skip_finished(chunks: Iterator[Chunk], tally: Tally, folder: Path) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from imatrix.collection.crew import Crew
 from imatrix.collection.setup import Task
 from imatrix.collection.tally import Chunk, Tally
-from imatrix.errors import OutputError
+from imatrix.formats.writing import on_disk
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Streamer:
         self._costs = crew.costs(len(crew.pool.workers))
         windows = self.windows(0)
         carried = max(size for _, size in windows)
-        with self._on_disk():
+        with on_disk(folder):
             folder.mkdir(exist_ok=True)
             free = shutil.disk_usage(folder).free
         # Three files at most: one being read, one being written, and the checkpoint's.
@@ -85,7 +85,7 @@ class Streamer:
         self, window: range, chunks: Sequence[Chunk], source: str, target: str
     ) -> Iterator[Tally]:
         """Takes chunks through a window, from one file of what they carry to another."""
-        with self._on_disk(), contextlib.ExitStack() as files:
+        with on_disk(self._folder), contextlib.ExitStack() as files:
             arriving = source and files.enter_context((self._folder / source).open("rb"))
             leaving = files.enter_context((self._folder / target).open("wb"))
             size = (self._folder / source).stat().st_size // max(len(chunks), 1)
@@ -99,16 +99,6 @@ class Streamer:
                 yield tally
             leaving.flush()
             os.fsync(leaving.fileno())
-
-    @contextlib.contextmanager
-    def _on_disk(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise OutputError(
-                f"Streaming cannot keep its state in {self._folder}: {error.strerror}; "
-                "make room there."
-            ) from error
 
 
 def discard_carries(folder: Path, keep: set[str]) -> None:

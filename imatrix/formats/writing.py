@@ -34,6 +34,17 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
                 os.close(folder)
 
 
+@contextmanager
+def on_disk(folder: Path) -> Iterator[None]:
+    """For work on the files that a run keeps in `folder` while it is under way."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"The run cannot keep its state in {folder}: {error.strerror}; make room there."
+        ) from error
+
+
 def check_writable(
     path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()
 ) -> None:

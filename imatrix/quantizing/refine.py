@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from imatrix.collection import checkpoint, identity
+from imatrix.collection import checkpoint, identity, resuming
 from imatrix.collection.ledger import Ledger
 from imatrix.collection.options import Options
 from imatrix.collection.selection import select
@@ -23,12 +23,13 @@ from imatrix.engine.recipe import FILE_TYPES, TENSOR_TYPES, Choice, Recipe
 from imatrix.errors import OptionError, OutputError
 from imatrix.formats.header import ALIGNMENT
 from imatrix.formats.model import ModelHeader
+from imatrix.formats.writing import on_disk
 from imatrix.matrix import Imatrix
 from imatrix.progress import Progress
 from imatrix.quantizing import encoding, provenance, refine_state
 from imatrix.quantizing.refine_crew import RefiningCrew
 from imatrix.quantizing.refine_jobs import Conversion, Inputs, Job, Refinement
-from imatrix.quantizing.refine_state import State, new_name, on_disk
+from imatrix.quantizing.refine_state import State, new_name
 
 log = logging.getLogger(__name__)
 
@@ -100,11 +101,7 @@ class Refining:
         if not refine_state.exists(self._folder):
             return None
         if not self._options.resume:
-            log.warning(
-                "%s holds an unfinished run, which this one will replace; to go on with it "
-                "instead, press Ctrl-C and add --resume.",
-                self._folder,
-            )
+            resuming.warn_of_replacing(self._folder)
             return None
         found = refine_state.load(self._folder)
         identity.require_same(found.identity, self._identity, self._folder)

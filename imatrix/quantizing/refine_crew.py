@@ -53,7 +53,7 @@ class RefiningCrew(Crew):
         tensor = self.subject.tensors[name]
         return tensor.nbytes + summed * copies(1) * 4 * tensor.matrices * tensor.shape[0] ** 2
 
-    def _divide(self, team: Team) -> Division:
+    def divide(self, team: Team) -> Division:
         subject, needs, options = self.subject, self.needs, self.options
         lookups = set(EMBEDDINGS) - set(subject.header.head_names)
         matrices = {name for name, t in subject.tensors.items() if t.shape[1] > 1} - lookups

@@ -15,12 +15,12 @@ from imatrix.engine.process import report
 from imatrix.errors import ModelError
 from imatrix.formats.header import TensorInfo
 from imatrix.formats.reading import opened
+from imatrix.formats.writing import on_disk
 from imatrix.matrix import Entry
 from imatrix.quantizing import feedback, refine_jobs
 from imatrix.quantizing.choosing import at_the_ends
 from imatrix.quantizing.encoding import as_read
 from imatrix.quantizing.refine_jobs import Conversion, Job, Outcomes
-from imatrix.quantizing.refine_state import on_disk
 
 
 class Encoder:

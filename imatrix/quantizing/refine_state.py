@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from imatrix.errors import FormatError, OutputError
-from imatrix.formats.writing import replacing
+from imatrix.errors import FormatError
+from imatrix.formats.writing import on_disk, replacing
 from imatrix.quantizing.refine_jobs import Inputs, Outcomes
 
 VERSION = 1  # Raise it with any change to the windows or the arithmetic, too.
@@ -41,16 +41,6 @@ class State:
 def new_name(kind: str) -> str:
     """Never an older checkpoint's, which so stays whole until this one replaces it."""
     return f"{kind}-{secrets.token_hex(8)}"
-
-
-@contextlib.contextmanager
-def on_disk(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OutputError(
-            f"Refining cannot keep its state in {folder}: {error.strerror}; make room there."
-        ) from error
 
 
 def exists(folder: Path) -> bool:
