@@ -44,10 +44,13 @@ def step(make, *facts):
 
 
 def measured(command, *facts):
-    """Runs `command(output)`. Returns the output, and the seconds and memory that it took."""
+    """Runs `command(output)`. Returns the output, the seconds, and a refining run's memory.
+
+    That counts from when the model is loaded, which is when the output is begun.
+    """
 
     def make(folder):
-        cost = measure(command(folder / "output.gguf"))
+        cost = measure(command(folder / "output.gguf"), lambda: any(folder.glob("*/part-*")))
         (folder / "cost.json").write_text(json.dumps(asdict(cost)))
 
     folder = step(make, *facts)
@@ -126,11 +129,13 @@ def print_gains(rows):
 
 
 def print_costs(rows):
-    print("| Model | Type | Seconds | Beyond `collect` | Peak memory |\n|---|---|--:|--:|--:|")
+    print("| Model | Type | Seconds | Beyond `collect` | Peak once loaded |\n|---|---|--:|--:|--:|")
     for _, name, kind, _, cost in rows:
         peak = f"{cost['peak_bytes'] / 2**20:,.0f} MiB" if cost["peak_bytes"] else "unknown"
         print(f"| {name} | {kind} | {cost['seconds']:.0f} | {cost['extra']:.0f} | {peak} |")
-    return all(c["extra"] <= EXTRA_SECONDS and (c["peak_bytes"] or 0) <= MEMORY for *_, c in rows)
+    return all(
+        c["extra"] <= EXTRA_SECONDS and 0 < (c["peak_bytes"] or 0) <= MEMORY for *_, c in rows
+    )
 
 
 def main():

@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,13 +25,14 @@ class Measurement:
     """The processor time that watching the memory took from the machine."""
 
 
-def measure(command: Sequence[object]) -> Measurement:
+def measure(command: Sequence[object], counts: Callable[[], bool] = lambda: True) -> Measurement:
+    """Memory is watched only while `counts` says so."""
     words = [str(word) for word in command]
     finished = Event()
     with tempfile.TemporaryFile() as log, ThreadPoolExecutor(1) as pool:
         start = time.perf_counter()
         with subprocess.Popen(words, stdout=log, stderr=log) as process:
-            watcher = pool.submit(_watch, psutil.Process(process.pid), finished)
+            watcher = pool.submit(_watch, psutil.Process(process.pid), finished, counts)
             try:
                 status = process.wait()
             finally:
@@ -44,13 +45,17 @@ def measure(command: Sequence[object]) -> Measurement:
         return Measurement(seconds, *watcher.result())
 
 
-def _watch(root: psutil.Process, finished: Event) -> tuple[int | None, float]:
+def _watch(
+    root: psutil.Process, finished: Event, counts: Callable[[], bool]
+) -> tuple[int | None, float]:
     # Proportional size costs a walk over every page, resident size a few counters. Only pages of
     # files are shared, so the first is read only when their number has changed.
     if sys.platform != "linux":
         return None, 0.0
     peak, mapped, proportional, everyone, tree = 0, 0, 0, [], set()
     while not finished.wait(POLL_SECONDS):
+        if not counts():
+            continue
         with suppress(psutil.NoSuchProcess):
             # Finding children reads a file for every process on the machine; listing them does not.
             if (pids := psutil.pids()) != everyone:

@@ -17,6 +17,7 @@ def main(calibration: Path, test: Path, folder: Path) -> None:
     model = prepare("smollm2-bf16")
     runs = {
         "built-in-16": ([], {"chunks": 16}),
+        "built-in-all": ([], {}),
         "text-16": ([calibration], {"chunks": 16}),
         "text-converged": ([calibration], {"until_converged": True}),
         "text-200": ([calibration], {"chunks": 200}),

@@ -4,6 +4,7 @@ import re
 import subprocess
 
 from scripts import peer
+from scripts.compare_quantizing import perplexity_log
 
 
 class Peer:
@@ -32,5 +33,5 @@ class Peer:
         return output
 
     def measure_perplexity(self, model, text, *args):
-        done = self.run(self.perplexity, "-m", model, "-f", text, *args)
-        return float(re.search(r"Final estimate: PPL = (\S+)", done.stdout + done.stderr)[1])
+        log = perplexity_log("Final estimate", "-m", model, "-f", text, *args)
+        return float(re.search(r"Final estimate: PPL = (\S+)", log)[1])
