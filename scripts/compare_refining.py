@@ -1,6 +1,6 @@
 """`imatrix quantize --refine` against llama-quantize with a standard imatrix from the same text.
 
-    python -m scripts.compare_refining wiki.valid.raw wiki.test.raw argparse.py
+    python -m scripts.compare_refining wiki.valid.raw wiki.test.raw zipfile.py
 
 Prints the tables of docs/refining.md, and ends with status 1 if a target is missed. Each finished
 step is kept in the development cache's folder `refining`: delete it after a change to the code.
@@ -26,7 +26,8 @@ TYPES = {
     "gpt2-f16": ("Q3_K_M", "Q4_K_M"),
     "granite-bf16": ("Q3_K_M", "Q4_K_M"),
 }
-JUDGED_CHUNKS = {"smollm2-bf16": 8, "gpt2-f16": 8, "granite-bf16": 6}
+JUDGED_CHUNKS = {"smollm2-bf16": 12, "gpt2-f16": 12, "granite-bf16": 6}
+SKIPPED_CHUNKS = 16  # The damping was chosen on the start of wiki.test.raw, and on argparse.py.
 BUILT_IN_GAIN, OWN_TEXT_GAIN = 0.15, 0.25
 MEMORY, EXTRA_SECONDS = 2 << 30, 600
 IMATRIX = sys.executable, "-m", "imatrix"
@@ -82,7 +83,8 @@ def evaluated(name, models, text):
     def make(folder):
         command = [*IMATRIX, "evaluate", prepare(name), *models, "-f", text, "--json"]
         with (folder / "result.json").open("w") as file:
-            words = map(str, [*command, "--chunks", JUDGED_CHUNKS[name]])
+            command += ["--from-chunk", SKIPPED_CHUNKS, "--chunks", JUDGED_CHUNKS[name]]
+            words = map(str, command)
             subprocess.run(list(words), stdout=file, check=True)
 
     folder = step(make, "evaluate", [model.parent.name for model in models], text)
@@ -133,9 +135,8 @@ def print_costs(rows):
     for _, name, kind, _, cost in rows:
         peak = f"{cost['peak_bytes'] / 2**20:,.0f} MiB" if cost["peak_bytes"] else "unknown"
         print(f"| {name} | {kind} | {cost['seconds']:.0f} | {cost['extra']:.0f} | {peak} |")
-    return all(
-        c["extra"] <= EXTRA_SECONDS and 0 < (c["peak_bytes"] or 0) <= MEMORY for *_, c in rows
-    )
+    costs = [(cost["extra"], cost["peak_bytes"] or 0) for *_, cost in rows]
+    return all(extra <= EXTRA_SECONDS and 0 < peak <= MEMORY for extra, peak in costs)
 
 
 def main():
