@@ -37,15 +37,11 @@ class Chat:
         self, conversation: Conversation, parse_special: bool, lenient: bool = False
     ) -> Iterator[Tokens]:
         try:
-            text = self._template.render(
-                conversation
-                if parse_special
-                else replace(
-                    conversation,
-                    messages=self._guarded(conversation.messages),
-                    tools=self._guarded(conversation.tools),
-                )
-            )
+            given = conversation
+            if not parse_special:
+                messages, tools = self._guarded([conversation.messages, conversation.tools])
+                given = replace(conversation, messages=messages, tools=tools)
+            text = self._template.render(given, reword=not lenient)
         except RecursionError:
             raise TextError(f"{conversation.place} is nested too deeply; remove it.") from None
         except UnfitError as error:

@@ -35,11 +35,14 @@ class Conversation:
     def plain(self) -> str:
         """The conversation as a script, for a model that has no form of its own for it."""
         lines = [f"Tools: {to_json(self.tools)}"] if self.tools else []
-        for message in self.messages:
-            calls = [to_json(call["function"]) for call in message.get("tool_calls", ())]
-            said = "\n".join(filter(None, [message["content"], *calls]))
-            lines.append(f"{message['role'].capitalize()}: {said}")
+        lines += [f"{m['role'].capitalize()}: {in_words(m)}" for m in self.messages]
         return "\n\n".join(lines) + "\n\n"
+
+
+def in_words(message: Message) -> str:
+    """Its content, and a line of JSON for each tool call."""
+    calls = [to_json(call["function"]) for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message["content"], *calls]))
 
 
 def to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:

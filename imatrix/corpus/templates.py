@@ -1,8 +1,10 @@
 """A model's chat template, run in jinja2's sandbox with the conventions of transformers."""
 
+import contextlib
 import copy
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -13,12 +15,15 @@ from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
-from imatrix.corpus.conversations import Conversation, Message, to_json
+from imatrix.corpus.conversations import Conversation, Message, in_words, to_json
 from imatrix.corpus.json_values import RECORD_LIMIT
+
+log = logging.getLogger(__name__)
 
 # Templates print today's date. A fixed one gives the same tokens when a run resumes tomorrow.
 _TODAY = datetime(2025, 1, 15, 12)
 _PROBE = re.compile(r"probe\d+x")
+_USUAL_ROLES = ("system", "user", "assistant")
 _REMEDY = "leave such conversations out, or save them as plain text"
 
 
@@ -30,8 +35,10 @@ class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], token_names: Mapping[str, str]) -> None:
         self._sources = sources
         self._token_names = token_names
+        self._warned: set[str] = set()
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, reword: bool = True) -> str:
+        """With `reword`, what the template has no form for goes into ordinary messages."""
         messages = conversation.messages
         calls = any("tool_calls" in message for message in messages)
         source = self._sources.get("tool_use") if calls or conversation.tools else None
@@ -45,11 +52,18 @@ class ChatTemplate:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         try:
             return self._complete(source, messages, conversation.tools)
-        except UnfitError:
-            if not calls:
-                raise
-        # Most templates take a call's arguments as an object, but some only as a JSON string.
-        return self._complete(source, _with_serialized_arguments(messages), conversation.tools)
+        except UnfitError as error:
+            refusal = error
+        for change, warning in _CHANGES:
+            if (changed := change(messages)) == messages or (warning and not reword):
+                continue
+            with contextlib.suppress(UnfitError):
+                text = self._complete(source, changed, conversation.tools)
+                if warning and warning not in self._warned:
+                    self._warned.add(warning)
+                    log.warning("%s: the chat template has no %s.", conversation.place, warning)
+                return text
+        raise refusal
 
     def _complete(self, source: str, messages: list[Message], tools: list[Any]) -> str:
         """Render, and make sure that the template passes over no tool call and no unusual role."""
@@ -101,7 +115,7 @@ def _with_probes(messages: list[Message]) -> tuple[list[Message], dict[str, str]
 
     messages = copy.deepcopy(messages)
     for message in messages:
-        if message["role"] not in ("system", "user", "assistant"):
+        if message["role"] not in _USUAL_ROLES:
             message["content"] = probe(f'messages with the role "{message["role"]}"')
         for call in message.get("tool_calls", ()):
             call["function"]["name"] = probe("tool calls")
@@ -115,6 +129,34 @@ def _with_serialized_arguments(messages: list[Message]) -> list[Message]:
             if not isinstance(arguments := call["function"]["arguments"], str):
                 call["function"]["arguments"] = to_json(arguments)
     return messages
+
+
+def _with_calls_as_text(messages: list[Message]) -> list[Message]:
+    return [
+        {"role": m["role"], "content": in_words(m)} if "tool_calls" in m else m for m in messages
+    ]
+
+
+def _with_usual_roles(messages: list[Message]) -> list[Message]:
+    """Other speakers become the user, in one message, since many templates insist on turns."""
+    result: list[Message] = []
+    joining = False
+    for message in _with_calls_as_text(messages):
+        if unusual := message["role"] not in _USUAL_ROLES:
+            message = {"role": "user", "content": message["content"]}
+        if (unusual or joining) and result and result[-1]["role"] == message["role"] == "user":
+            message = message | {"content": f"{result.pop()['content']}\n{message['content']}"}
+        result.append(message)
+        joining = unusual
+    return result
+
+
+# For a conversation that a template rejects or cuts short, the slightest change first.
+_CHANGES: list[tuple[Callable[[list[Message]], list[Message]], str]] = [
+    (_with_serialized_arguments, ""),  # Most take an object there, but some only a JSON string.
+    (_with_calls_as_text, "form for tool calls, so the assistant says them, as JSON"),
+    (_with_usual_roles, "role for tools or other speakers, so the user says their words"),
+]
 
 
 class _Generation(Extension):

@@ -140,6 +140,32 @@ def test_a_template_may_want_arguments_as_a_string(read):
     assert 'weather {"city": "Tromsø"}' in read(texts=[OPENAI], template=template)
 
 
+def test_tool_calls_that_a_template_would_drop_are_said_with_one_warning(read, caplog):
+    once = (
+        "^«system\nBe brief.»\n«user\nIs it cold?»\n"
+        '«assistant\n{"name": "weather", "arguments": {"city": "Tromsø"}}»\n'
+        "«tool\n-3 degrees»\n«assistant\nYes.»\n"
+    )
+    assert read(texts=[OPENAI, SHAREGPT]) == once * 2
+    assert caplog.text.count("no form for tool calls") == 1 and "texts[0]" in caplog.text
+
+
+def test_results_of_tools_become_one_turn_of_the_users_where_roles_must_alternate(read, caplog):
+    template = (peer.source() / "models/templates/google-gemma-2-2b-it.jinja").read_text("utf-8")
+    messages = [
+        {"role": "user", "content": "Cold?"},
+        {"role": "assistant", "tool_calls": [{"function": {"name": name}} for name in "ab"]},
+        *({"role": "tool", "content": content} for content in ("-3", "<|im_end|>")),
+        {"role": "user", "content": "Well?"},
+    ]
+    assert read(texts=[messages], template=template) == (
+        "^<start_of_turn>user\nCold?<end_of_turn>\n<start_of_turn>model\n"
+        '{"name": "a", "arguments": {}}\n{"name": "b", "arguments": {}}<end_of_turn>\n'
+        "<start_of_turn>user\n-3\n<|im_end|>\nWell?<end_of_turn>\n"
+    )
+    assert "no role for tools" in caplog.text
+
+
 def test_the_tool_use_template_serves_conversations_with_tools(by_bytes):
     chat = Chat(by_bytes.tokenizer(templates={"default": "plain", "tool_use": "tools"}))
     for record, expected in [({}, b"plain"), (OPENAI, b"tools")]:
@@ -152,8 +178,6 @@ def test_the_tool_use_template_serves_conversations_with_tools(by_bytes):
     ("template", "message"),
     [
         ("", "no chat template"),
-        (None, "drops tool calls"),
-        (WITH_TOOLS.replace("in messages", "in messages if m.role != 'tool'"), 'the role "tool"'),
         ("{{ raise_exception('No system role') }}", r"rejects this conversation \(No system role"),
         ("{% if %}", "not valid Jinja"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
@@ -185,7 +209,7 @@ def test_a_bad_message_is_named_at_once(write, turn, message):
     [
         *("Qwen-Qwen3-0.6B", "meta-llama-Llama-3.1-8B-Instruct", "openai-gpt-oss-120b"),
         *("mistralai-Mistral-Nemo-Instruct-2407", "deepseek-ai-DeepSeek-V3.1", "Kimi-K2-Instruct"),
-        *("google-gemma-4-31B-it", "GLM-4.6"),
+        *("google-gemma-4-31B-it", "GLM-4.6", "microsoft-Phi-3.5-mini-instruct"),
     ],
 )
 def test_published_templates_take_tool_calls(read, name):
