@@ -40,8 +40,10 @@ class Crew:
     """Once made it can tokenize; after `load` it can run chunks.
 
     `recorded` holds the `settings` of an earlier part of the same run, which are then kept. A crew
-    that needs memory in another way overrides `divide`, `costs` and `batches`.
+    that needs memory in another way overrides `depth`, `divide`, `costs` and `batches`.
     """
+
+    depth = 2  # Of `Pool.map`. The results that wait take memory, which `Needs` allows for.
 
     def __init__(
         self,
@@ -221,7 +223,7 @@ class Crew:
             yield [first, *itertools.islice(source, size - 1)]
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Tally, dict[int, bytes]]]:
-        for tally, carried, seconds in self.pool.map("run", tasks):
+        for tally, carried, seconds in self.pool.map("run", tasks, self.depth):
             nbytes = 2 * sum(entry.squares.nbytes for entry in tally.matrix.values())
             self._worthwhile = (nbytes > _SMALL_SUMS) * 10 * nbytes / _TRANSFER_RATE / seconds
             yield tally, carried

@@ -67,10 +67,11 @@ class Pool:
             raise self._nobody_left()
         return [future.result() for future in calls]
 
-    def map(self, method: str, tasks: Iterable[Any]) -> Iterator[Any]:
+    def map(self, method: str, tasks: Iterable[Any], depth: int = 2) -> Iterator[Any]:
         """In order, so that sums are added the same way every time.
 
         A failure, of a task or of making one, is raised after the results that precede it.
+        At most `depth` tasks for each worker are under way or waiting for a slower one.
         """
         source = iter(tasks)
         queue: collections.deque[_Job] = collections.deque()
@@ -81,8 +82,7 @@ class Pool:
                 ended = True
             for job in queue:
                 self._start(method, job)
-            # The limit bounds the memory that results take while they wait for a slow one.
-            while not ended and self._idle() and len(queue) < 2 * len(self.workers):
+            while not ended and self._idle() and len(queue) < depth * len(self.workers):
                 try:
                     queue.append(_Job(next(source)))
                 except Exception as error:
@@ -102,7 +102,10 @@ class Pool:
             raise failure
 
     def close(self) -> None:
-        while self.workers:
+        self.shrink(0)
+
+    def shrink(self, count: int) -> None:
+        while len(self.workers) > count:
             self.workers.pop().close()
 
     def _idle(self) -> list[Caller]:

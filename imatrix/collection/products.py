@@ -1,10 +1,18 @@
 """Sums of x xᵀ: the correlations of a weight's inputs."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
+from imatrix.engine.process import returnable
+
 _MOST_HELD = 1024
 _STRIP = 512
+
+
+def _zeros(*shape: int) -> NDArray[np.float32]:
+    return np.ndarray(shape, np.float32, returnable(4 * math.prod(shape) or 1))
 
 
 class Products:
@@ -14,9 +22,9 @@ class Products:
     """
 
     def __init__(self, matrices: int, columns: int) -> None:
-        self._total = np.zeros((matrices, columns, columns), np.float32)
+        self._total = _zeros(matrices, columns, columns)
         self._room = min(columns // 2, _MOST_HELD)
-        self._held = np.empty((matrices, self._room, columns), np.float32)
+        self._held = _zeros(matrices, self._room, columns)
         self._counts = [0] * matrices
 
     def add(self, matrix: int, rows: NDArray[np.float32]) -> None:

@@ -132,9 +132,11 @@ class Planner:
                 candidates.append((cost, stop))
             else:
                 return [*windows, range(start, len(self.nodes))]
-            stop = min(
-                (stop for filled, stop in candidates if 2 * filled >= cost and filled),
-                key=lambda stop: (crossing[stop], -stop),
+            # By the bytes carried for the weights got through: one short window may bring all
+            # later ones into step with the layers.
+            _, stop = min(
+                (candidate for candidate in candidates if candidate[0]),
+                key=lambda candidate: (crossing[candidate[1]] / candidate[0], -candidate[1]),
             )
             windows.append(range(start, stop))
             start = stop

@@ -78,7 +78,9 @@ class Refining:
             text = select(self._corpus, crew)
             crew.load()
             self._streamer = Streamer(crew, self._folder, lambda chunks: None)
-            self._chunks = self._as_disk_allows(text, resumed is not None)
+            carried = sum(sorted(size for _, size in self._streamer.windows(0))[-2:])
+            crew.allow_for(carried // 2)
+            self._chunks = self._as_disk_allows(text, carried, resumed is not None)
             self._identity |= {
                 "tokenized text": self._chunks[-1].digest,
                 "engine": crew.graph.digest,
@@ -108,19 +110,18 @@ class Refining:
         log.info("Resuming after %d tensors.", len(found.outcomes))
         return found
 
-    def _as_disk_allows(self, text: Iterator[Chunk], resumed: bool) -> list[Chunk]:
+    def _as_disk_allows(self, text: Iterator[Chunk], carried: int, resumed: bool) -> list[Chunk]:
         """All chunks go through a window before any goes on, so all wait on disk together."""
-        carried = sorted(size for _, size in self._streamer.windows(0))
         output = sum(choice.nbytes for choice in self._choices.values())
         with on_disk(self._folder):
             free = shutil.disk_usage(self._folder).free
-        most = max(0, free - output) // (sum(carried[-2:]) + 1)
+        most = max(0, free - output) // (carried + 1)
         chunks = list(text if resumed else itertools.islice(text, most + 1))
         if len(chunks) > most and not resumed:
             remedy = f"add --chunks {most}" if most else "choose another output"
             raise OutputError(
                 f"{self._outputs[0]} needs {output / 1e6:,.0f} MB and, while it is refined, "
-                f"{sum(carried[-2:]) / 1e6:,.0f} MB for each chunk; its disk has "
+                f"{carried / 1e6:,.0f} MB for each chunk; its disk has "
                 f"{free / 1e6:,.0f} MB free, so make room or {remedy}."
             )
         return chunks

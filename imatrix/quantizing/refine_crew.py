@@ -6,7 +6,9 @@ bytes on those bits. The machine therefore decides how many workers there are, a
 
 import dataclasses
 import itertools
+import logging
 import math
+import statistics
 from collections.abc import Callable, Iterable, Iterator
 
 from imatrix.collection import resources
@@ -19,6 +21,8 @@ from imatrix.errors import OptionError
 from imatrix.formats.model import EMBEDDINGS
 from imatrix.quantizing.refine_jobs import slab_rows
 
+log = logging.getLogger(__name__)
+
 # Each window costs a walk over the whole graph, so a small model is not cut finer than this.
 SMALL_WINDOW = 128 << 20
 FEWEST_WINDOWS = 8
@@ -26,7 +30,7 @@ TASK_CHUNKS = 8  # Enough that sending the sums back is a small part of a task.
 
 
 def copies(workers: int) -> int:
-    """Of a window's correlations: two for each worker's task, and the total.
+    """Of a window's correlations: two for each worker while its task is sent, and the total.
 
     Encoding takes three: the total, the encoder's, and their factors.
     """
@@ -34,6 +38,8 @@ def copies(workers: int) -> int:
 
 
 class RefiningCrew(Crew):
+    depth = 1
+
     def __init__(self, subject: Subject, options: Options) -> None:
         subject.setup = dataclasses.replace(subject.setup, correlate=True)
         super().__init__(subject, options)
@@ -63,20 +69,31 @@ class RefiningCrew(Crew):
 
         widths = [subject.tensors[name].shape[0] for name in matrices]
         slabs = 16 * team.cores * max(width * slab_rows(width) for width in widths)
-        carried = 16 * TASK_CHUNKS * subject.size * min(widths)
-
-        def needed(workers: int) -> int:
-            window = room * copies(workers) // copies(1)
-            return 2 * needs.parent + slabs + workers * (needs.worker + carried) + window
+        self._memory, self._fixed = team.memory, 2 * needs.parent + slabs
+        carried = 4 * subject.size * statistics.median_low(widths)  # Between two layers.
 
         tasks = math.ceil((options.chunks or 1 << 31) / TASK_CHUNKS)
         fewer = range(min(len(team.workers), tasks), 0, -1)
         counts = [resources.wanted_workers(team.cores, count) for count in fewer]
         for count in [options.workers] if options.workers else counts:
-            if needed(count) <= team.memory:
+            if (needed := self._needed(count, room, carried)) <= team.memory:
                 return Division((max(1, team.cores // count),) * count, room)
         crowd = f" with {count} workers" if count > 1 else ""
         raise OptionError(
             f"This model cannot be refined in {format_size(team.memory)} of memory{crowd}, even "
-            f"layer by layer; the smallest --max-memory that works is {format_size(needed(count))}."
+            f"layer by layer; the smallest --max-memory that works is {format_size(needed)}."
         )
+
+    def allow_for(self, carried: int) -> None:
+        """Lets workers go if a chunk proves to carry so many bytes that they no longer fit."""
+        room, count = self.division.room or 0, len(self.pool.workers)
+        while count > 1 and self._needed(count, room, carried) > self._memory:
+            count -= 1
+        self.pool.shrink(count)
+        if (needed := self._needed(count, room, carried)) > 1.05 * self._memory:
+            log.warning("Refining this model may take up to %s of memory.", format_size(needed))
+
+    def _needed(self, workers: int, room: int, carried: int) -> int:
+        # A task's carry is held on its way in and out, at both ends, and once more to be sent.
+        worker = self.needs.worker + 5 * TASK_CHUNKS * carried
+        return self._fixed + workers * worker + room * copies(workers) // copies(1)
