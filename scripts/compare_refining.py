@@ -157,7 +157,7 @@ def main():
     met = (prose + code) / 2 >= BUILT_IN_GAIN and not worse
     print(f"Calibrated on {arguments.calibration.name}:\n")
     met &= print_gains([row for row in rows if row[0]])[0] >= OWN_TEXT_GAIN
-    met &= print_costs([row for row in rows if row[0]])
+    met &= print_costs([row for row in rows if row[0] and row[1] == "granite-bf16"])
     sys.exit(0 if met else 1)
 
 

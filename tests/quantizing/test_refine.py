@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 
@@ -6,6 +7,8 @@ import numpy as np
 import pytest
 
 import imatrix
+from imatrix.collection.options import Options
+from imatrix.collection.setup import Subject
 from imatrix.errors import ModelError, OptionError, OutputError
 from imatrix.quantizing import refine, refine_crew
 from imatrix.quantizing.evaluation import evaluate
@@ -241,3 +244,14 @@ def test_the_command_refines_on_the_built_in_corpus_and_sums_up(cli, dense_model
     assert "Dry run: Q4_0" in cli(*command, "--dry-run").stdout
     refused = cli(*command, "-o", tmp_path / "out", "-ngl", 99)
     assert refused.returncode == 1 and "leave out --n-gpu-layers" in refused.stderr
+
+
+def test_workers_are_let_go_if_what_the_chunks_carry_would_not_fit(moe_model, caplog):
+    options = Options.of({"ctx_size": 64, "threads": 2, "max_memory": "2G"})
+    crew = refine_crew.RefiningCrew(Subject(moe_model, options), options)
+    with contextlib.closing(crew):
+        crew.load()
+        # Five copies of eight chunks' carry: 0.04, 1.2 and 4 GB for each worker.
+        for carried, workers, warned in ((1e6, 2, False), (30e6, 1, False), (100e6, 1, True)):
+            crew.allow_for(int(carried))
+            assert (len(crew.pool.workers), "may take up to" in caplog.text) == (workers, warned)
