@@ -18,6 +18,11 @@ _OWN_OPTIONS = ("-h", "--help", "--version")
 
 
 class _Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """The arguments as they are named, which releases of typer decorate in different ways."""
+        arguments = (p for p in self.params if p.param_type_name == "argument")
+        return ["[OPTIONS]", *(str(argument.metavar) for argument in arguments)]
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         """Group options by `rich_help_panel`, without the tenth of a second that rich costs."""
         panels: dict[str, list[tuple[str, str]]] = {}

@@ -26,7 +26,9 @@ ImatrixFile = Annotated[Path, typer.Argument(metavar="FILE", help="A GGUF or .da
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 OutputFormatOption = Annotated[
     OutputFormat | None,
-    typer.Option("--output-format", help="Default: dat if the output ends in .dat, else gguf."),
+    typer.Option(
+        "--output-format", metavar="FORMAT", help="gguf or dat. Default: by the output's suffix."
+    ),
 ]
 DatChunkSize = Annotated[
     int | None,

@@ -22,7 +22,7 @@ def _weights(texts: list[str] | None) -> list[float] | None:
 
 def merge(
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE", help="GGUF or .dat imatrices of one model.")
+        list[Path], typer.Argument(metavar="FILE...", help="GGUF or .dat imatrices of one model.")
     ],
     output: Annotated[
         Path,
