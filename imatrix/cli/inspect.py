@@ -78,7 +78,7 @@ def inspect(
             temporary.write_text(imatrix_page(matrix, file.name, report), encoding="utf-8")
     entries = [entry for entry in report["entries"] if _matches(entry["name"], pattern)]
     report["entries"] = _sorted(entries, sort, reverse)[:top]
-    shown = {entry["name"] for entry in report["entries"]}
+    shown = {entry["name"] for entry in entries}
     report["problems"] = [
         p for p in report["problems"] if p["tensor"] in shown or p["severity"] == "error"
     ]
@@ -92,7 +92,7 @@ def inspect(
         _print_tensors(report["entries"], sort)
         if report["layers"] and not (pattern or top):
             _print_layers(report["layers"])
-    _print_problems(report["problems"], selected=bool(pattern or top))
+    _print_problems(report["problems"], selected=bool(pattern))
     if html:
         say(f"Wrote {html}.")
 

@@ -97,6 +97,7 @@ def test_a_filter_hides_other_tensors_warnings_but_no_error():
     Imatrix({Q: entry([0], 1), K: entry([np.nan], 1), "x.y": entry([0], 1)}).save("c.gguf")
     problems = run_json("inspect", "c.gguf", "--filter", "x.y")["problems"]
     assert [problem["tensor"] for problem in problems] == [K, "x.y"]
+    assert len(run_json("inspect", "c.gguf", "--top", "1")["problems"]) == 3  # That hides none.
 
 
 @pytest.mark.parametrize("width", [60, 80, 120])
