@@ -8,7 +8,7 @@ import typer
 from imatrix.cli.common import Json, OutputFormatOption, print_json, say
 from imatrix.cli.engine_options import ENGINE
 from imatrix.cli.groups import panel, with_options
-from imatrix.cli.run_options import MACHINE, TEXT, Files, Verbose
+from imatrix.cli.run_options import MACHINE, RESUME, TEXT, Files, Verbose
 
 if TYPE_CHECKING:
     from imatrix.matrix import Imatrix
@@ -31,7 +31,7 @@ _CONTENT = panel(
 )
 _LONG = panel(
     "Long runs",
-    ("--resume", bool, "Go on from the output's checkpoint; with none there, start afresh."),
+    RESUME,
     ("--output-frequency N", int, "Save every N chunks, if that is cheap enough. Default: 10."),
     ("--save-frequency N", int, "Keep a copy, OUTPUT.at_K, every N chunks."),
     ("--shard I/N", str, "Only the I-th of N shares of the chunks; merged, they equal one run."),

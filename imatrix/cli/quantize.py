@@ -6,7 +6,7 @@ import typer
 
 from imatrix.cli.common import Json, byte_size, counted, print_json, print_table, say
 from imatrix.cli.groups import panel, with_options
-from imatrix.cli.run_options import TEXT, Files, Threads, Verbose
+from imatrix.cli.run_options import RESUME, TEXT, WORKERS, Files, Threads, Verbose
 from imatrix.cli.tensor_options import TENSORS
 
 if TYPE_CHECKING:
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 _REFINING = panel(
     "Refining",
-    ("--resume", bool, "Go on from the output's checkpoint; with none there, start afresh."),
+    RESUME,
     ("--max-memory SIZE", str, "Stay within SIZE, such as 24G, by using fewer workers."),
-    ("--workers N", int, "Engine contexts side by side. Default: by cores and memory."),
+    WORKERS,
     ("--matmul WAY", str, "Who multiplies, as in collect. Default: blas, for repeatable bytes."),
     ("--nextn", bool, "Run and refine the model's NextN (MTP) layer too."),
 )

@@ -22,6 +22,9 @@ Threads = Annotated[
 ]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show llama.cpp's log.")]
 
+RESUME = ("--resume", bool, "Go on from the output's checkpoint; with none there, start afresh.")
+WORKERS = ("--workers N", int, "Engine contexts side by side. Default: by cores and memory.")
+
 TEXT = panel(
     "Text",
     ("--chunks N", int, "At most N chunks. Default: all."),
@@ -35,7 +38,7 @@ TEXT = panel(
 MACHINE = panel(
     "Machine",
     ("--threads -t N", int, "Cores in total. Default: those that this process may use."),
-    ("--workers N", int, "Engine contexts side by side. Default: by cores and memory."),
+    WORKERS,
     ("--max-memory SIZE", str, "Stay within SIZE, such as 24G, by streaming layers."),
     (
         "--matmul WAY",
