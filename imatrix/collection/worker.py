@@ -44,7 +44,7 @@ class Worker:
             notes=placed.notes,
             vocabulary=self._vocabulary.facts(),
             encoder=stages.is_encoder(model),
-            predicts=stages.predicts_tokens(model),
+            predicts=model.is_causal(),
             has_logits=self._stages.has_logits,
             buffers=planned.cache + sum(planned.compute.values()),
         )

@@ -107,7 +107,7 @@ class Model:
             llama.llama_context_default_params(),
             n_ctx=size,
             n_batch=size,
-            n_ubatch=step if self._is_causal() else size,
+            n_ubatch=step if self.is_causal() else size,
             n_seq_max=1,
             n_threads=threads,
             n_threads_batch=threads,
@@ -152,8 +152,8 @@ class Model:
         llama.llama_model_meta_val_str(self.pointer, key.encode(), text, len(text))
         return text.value.decode(errors="replace")
 
-    def _is_causal(self) -> bool:
-        """Whether a chunk may be run in steps. Otherwise every token attends to the later ones."""
+    def is_causal(self) -> bool:
+        """Whether a token sees only earlier ones: it then predicts the next, and runs in steps."""
         return not (
             llama.llama_model_has_encoder(self.pointer)
             or llama.llama_model_is_diffusion(self.pointer)

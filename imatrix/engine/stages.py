@@ -27,11 +27,6 @@ def is_encoder(model: Model) -> bool:
     )
 
 
-def predicts_tokens(model: Model) -> bool:
-    """Whether its logits are those of the next token, given only the earlier ones."""
-    return not (is_encoder(model) or llama.llama_model_is_diffusion(model.pointer))
-
-
 class Stages:
     def __init__(
         self, model: Model, nextn: Model | None, size: int, threads: int, head: bool, callback: Any
