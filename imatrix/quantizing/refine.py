@@ -78,7 +78,8 @@ class Refining:
             text = select(self._corpus, crew)
             crew.load()
             self._streamer = Streamer(crew, self._folder, lambda chunks: None)
-            carried = sum(sorted(size for _, size in self._streamer.windows(0))[-2:])
+            self._windows, sizes = zip(*self._streamer.windows(0), strict=True)
+            carried = sum(sorted(sizes)[-2:])
             crew.allow_for(carried // 2)
             self._chunks = self._as_disk_allows(text, carried, resumed is not None)
             self._identity |= {
@@ -127,10 +128,9 @@ class Refining:
         return chunks
 
     def _work(self, state: State) -> State:
-        tensors = self._subject.tensors
+        tensors, windows = self._subject.tensors, self._windows
         self._bar.total = sum(t.nbytes for n, t in tensors.items() if n not in state.outcomes)
         with self._bar:
-            windows = [window for window, _ in self._streamer.windows(0)]
             self._lay_out(state)
             while window := next((w for w in windows if w.stop > state.cut), None):
                 title = f"part {windows.index(window) + 1} of {len(windows)}"
