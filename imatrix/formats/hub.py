@@ -1,31 +1,33 @@
-"""A model's name -> its file: a local path, or a download from the Hugging Face Hub."""
+"""The name of a model or an imatrix -> its file: a local path, or a download from the Hub."""
 
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-from imatrix.errors import ModelError
+from imatrix.errors import ImatrixError, ModelError
 
 # pathlib turns hf:// into hf:/, and on Windows into hf:\.
 _SCHEME = re.compile(r"hf:[/\\]+", re.IGNORECASE)
 _ADDRESS = re.compile(
-    r"(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/pr/\d+|[^/]+))?"
-    r"/(?P<file>.+\.gguf)(@(?P<trailing>.+))?",
+    r"(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>(?>refs/pr/\d+|[^/]+)))?"
+    r"/(?P<file>.+\.gguf|[^@]*[^@/])(@(?P<trailing>.+))?",
     re.IGNORECASE,
 )
 _PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 
-def resolve(model: str | os.PathLike[str], progress: bool = False) -> Path:
-    """The local file of `model`. For hf://OWNER/REPO[@REVISION]/FILE.gguf, fetch all parts."""
-    name = os.fspath(model)
+def resolve(
+    given: str | os.PathLike[str], progress: bool = False, *, error: type[ImatrixError] = ModelError
+) -> Path:
+    """The local file. For hf://OWNER/REPO[@REVISION]/FILE, fetch all its parts or raise `error`."""
+    name = os.fspath(given)
     scheme = _SCHEME.match(name)
     if not scheme:
         return Path(name)
     address = _ADDRESS.fullmatch(name[scheme.end() :].replace("\\", "/"))
     if not address or ".." in address["file"].split("/"):
-        raise ModelError(f"{name} names no file; write hf://OWNER/REPO/FILE.gguf.")
+        raise error(f"{name} names no file; write hf://OWNER/REPO/FILE.gguf.")
     files = [address["file"]]
     if part := _PART.fullmatch(address["file"]):
         files = [
@@ -33,16 +35,18 @@ def resolve(model: str | os.PathLike[str], progress: bool = False) -> Path:
             for number in range(1, int(part["count"]) + 1)
         ] or files
     repo, revision = address["repo"], address["revision"] or address["trailing"]
-    first = _download(repo, files[0], revision, progress)
+    first = _download(repo, files[0], revision, progress, error)
     # The cache names a folder after its commit. Asking for that keeps the parts together, even if
     # the branch moves during a download of hours.
     commit = first.parents[files[0].count("/")].name
     for file in files[1:]:
-        _download(repo, file, commit, progress)
+        _download(repo, file, commit, progress, error)
     return first
 
 
-def _download(repo: str, file: str, revision: str | None, progress: bool) -> Path:
+def _download(
+    repo: str, file: str, revision: str | None, progress: bool, error: type[ImatrixError]
+) -> Path:
     from huggingface_hub import errors, hf_hub_download
     from tqdm import tqdm
 
@@ -69,7 +73,7 @@ def _download(repo: str, file: str, revision: str | None, progress: bool) -> Pat
         problem = f"{repo} has no such file; check its list of files on the Hub"
     except errors.HFValidationError:
         problem = f"{repo} is not a valid name for a repository; check its spelling"
-    except Exception as error:  # The HTTP client and the Xet client have errors of their own.
-        cause = " ".join(str(error).split())[:200] or type(error).__name__
+    except Exception as failure:  # The HTTP client and the Xet client have errors of their own.
+        cause = " ".join(str(failure).split())[:200] or type(failure).__name__
         problem = f"the download failed ({cause}); run the command again"
-    raise ModelError(f"Cannot fetch hf://{repo}/{file}: {problem}.")
+    raise error(f"Cannot fetch hf://{repo}/{file}: {problem}.")
