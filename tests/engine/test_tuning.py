@@ -1,6 +1,6 @@
 import pytest
 
-from imatrix.engine import matmul, tuning
+from imatrix.engine import kernel, matmul, tuning
 from imatrix.engine.tensor import BF16, F16
 from imatrix.engine.tuning import Sample
 
@@ -13,13 +13,13 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def choose(monkeypatch, dense, experts, repack=True):
+    """Without a kernel, so that attention is the engine's."""
+    monkeypatch.setattr(kernel, "load", lambda: None)
     monkeypatch.setattr(
         tuning, "timings", lambda sample: dict(experts if sample.experts else dense)
     )
     work = 64 * 32 * 8
-    ways, repacked = tuning.choose([(DENSE, work), (EXPERTS, 2 * work)], "auto", repack)
-    assert ways.pop("attention") in ("ggml", "kernel")
-    return ways, repacked
+    return tuning.choose([(DENSE, work), (EXPERTS, 2 * work)], "auto", repack)
 
 
 def test_each_kind_of_weight_gets_its_fastest_way(monkeypatch):
@@ -30,6 +30,12 @@ def test_each_kind_of_weight_gets_its_fastest_way(monkeypatch):
 def test_the_engine_wins_a_near_tie(monkeypatch):
     ways, _ = choose(monkeypatch, {"ggml": 1, "blas": 0.98}, {"ggml": 1})
     assert ways["F16"] == "ggml"
+
+
+@pytest.mark.parametrize(("seconds", "way"), [(0.5, "kernel"), (0.98, "ggml"), (2, "ggml")])
+def test_attention_goes_to_the_kernel_only_where_that_is_clearly_faster(monkeypatch, seconds, way):
+    monkeypatch.setattr(tuning, "_time_attention", lambda bench: {"ggml": 1, "kernel": seconds})
+    assert tuning.choose([], "auto", False) == ({"attention": way}, False)
 
 
 def test_repacking_is_chosen_where_it_beats_the_rest_together(monkeypatch):
