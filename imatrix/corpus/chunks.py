@@ -1,6 +1,8 @@
 """Sources -> chunks of tokens."""
 
+import hashlib
 import itertools
+import json
 import logging
 import os
 from collections import deque
@@ -114,6 +116,15 @@ class Corpus:
         self._cutting: tuple[Tokenizer, int] | None = None
         self._given = 0
         self._ended = False
+        self._digest: str | None = None
+
+    def content_digest(self) -> str:
+        """Tells pipes and `texts` apart by their first million characters; "" if there are none."""
+        if self._digest is None:
+            openings = [list(source.opening()) for source in self._sources if source.opening]
+            digest = hashlib.sha256(json.dumps(openings).encode())
+            self._digest = digest.hexdigest()[:32] if openings else ""
+        return self._digest
 
     def chunks(self, tokenizer: Tokenizer, size: int, *, framed: bool = False) -> Iterator[Tokens]:
         """Chunks of `size` tokens, from each source in turn. Each call starts from the top."""

@@ -54,7 +54,7 @@ class TextFile:
         documents, share_read = self._open()
         seen = 0
         blank = True
-        for count, piece in enumerate(itertools.chain.from_iterable(map(_said, documents))):
+        for count, piece in enumerate(said(documents)):
             seen += len(piece)
             blank = blank and not piece.strip()
             share = share_read()
@@ -94,5 +94,7 @@ def _without_final_newline(text: Iterable[str]) -> Iterator[str]:
         held = "\n" if piece.endswith("\n") else ""
 
 
-def _said(document: Document) -> Iterable[str]:
-    return [document.plain()] if isinstance(document, Conversation) else pieces(document)
+def said(documents: Iterable[Document]) -> Iterator[str]:
+    """Their text in pieces, without a template."""
+    for document in documents:
+        yield from [document.plain()] if isinstance(document, Conversation) else pieces(document)

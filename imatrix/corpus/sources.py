@@ -1,5 +1,6 @@
 """What the user names -> sources: a file, a folder, a pipe, strings, or the built-in corpus."""
 
+import itertools
 import logging
 import os
 import re
@@ -13,8 +14,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from imatrix.corpus.ahead import Ahead
 from imatrix.corpus.conversations import is_conversation
-from imatrix.corpus.files import TextFile, TextOptions
+from imatrix.corpus.files import TextFile, TextOptions, said
 from imatrix.corpus.records import Document, Fields
 from imatrix.corpus.streams import BLOCK, Disk, NoTextError, Pipe, reading
 from imatrix.errors import TextError
@@ -25,6 +27,8 @@ BUILT_IN = "built-in corpus"
 # Characters read before the model runs, shared among the files.
 _CHECKED_CHARACTERS = 1 << 20
 _CHECKED_IN_FOLDER = 200
+# The characters that tell pipes and texts apart. Tiny texts count for more, so that few are taken.
+_OPENING, _LEAST = 1 << 20, 100
 # Files of a folder take turns from this many bytes, about eight chunks; smaller ones are joined.
 _LARGE_FILE = 16384
 _MOST_LANES = 32
@@ -41,6 +45,8 @@ class Source:
     paths: list[Path] = field(default_factory=list)
     #: Whether a conversation that the model's template cannot take is used as plain text.
     lenient: bool = False
+    #: Gives the start of the text and keeps it for the run, where no regular file holds it.
+    opening: Callable[[], Iterable[str]] | None = None
 
     @property
     def characters(self) -> float | None:
@@ -81,12 +87,21 @@ def from_texts(texts: Any, options: TextOptions) -> Source:
         texts = [texts]
     if not isinstance(texts, Iterable) and not hasattr(texts, "__getitem__"):
         raise TextError(f"texts is {type(texts).__name__}; give an iterable of strings.")
+    begun: list[Iterator[Document]] = []
 
     def documents() -> Iterator[Document]:
+        if begun:
+            return begun.pop()
         numbered = ((f"texts[{index}]", text) for index, text in enumerate(texts))
         return Fields(options.field).documents(numbered)
 
-    return Source("texts", [documents])
+    def opening() -> Iterable[str]:
+        rest = documents()
+        ahead = Ahead(rest, lambda document: max(sum(map(len, said([document]))), _LEAST), _OPENING)
+        begun.append(itertools.chain(ahead, rest))
+        return _opening(partial(iter, ahead.items))
+
+    return Source("texts", [documents], opening=opening)
 
 
 def built_in() -> Source:
@@ -105,22 +120,26 @@ def _standard_input(options: TextOptions) -> Source:
     stream = getattr(sys.stdin, "buffer", None)
     if stream is None:
         raise TextError("There is no standard input to read; name a file in place of -.")
-    file = TextFile(Pipe(stream), "standard input", options)
-    file.check(BLOCK)
-    return Source("stdin", [file.documents], [file])
+    return _pipe("stdin", TextFile(Pipe(stream), "standard input", options), [])
 
 
 def _file(path: Path, options: TextOptions, budget: int) -> Source:
-    store: Disk | Pipe
-    if stat.S_ISREG(path.stat().st_mode):
-        store = Disk(path)
-    else:  # A named pipe, or the shell's <(command).
+    if not stat.S_ISREG(path.stat().st_mode):  # A named pipe, or the shell's <(command).
         stream = path.open("rb")
-        store, budget = Pipe(stream), BLOCK
-        weakref.finalize(store, stream.close)
-    file = TextFile(store, str(path), options)
+        weakref.finalize(pipe := Pipe(stream), stream.close)
+        return _pipe(_name(path), TextFile(pipe, str(path), options), [path])
+    file = TextFile(Disk(path), str(path), options)
     file.check(budget)
     return Source(_name(path), [file.documents], [file], [path])
+
+
+def _pipe(name: str, file: TextFile, paths: list[Path]) -> Source:
+    file.check(BLOCK)
+    return Source(name, [file.documents], [file], paths, opening=partial(_opening, file.documents))
+
+
+def _opening(documents: Callable[[], Iterator[Document]]) -> Iterable[str]:
+    return Ahead(said(documents()), lambda piece: max(len(piece), _LEAST), _OPENING).items
 
 
 def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None:

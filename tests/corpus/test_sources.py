@@ -1,5 +1,6 @@
 import gzip
 import io
+import itertools
 import json
 import os
 import sys
@@ -133,6 +134,51 @@ def test_texts_are_strings_records_or_conversations(read):
     assert read(texts=hello) == "^«user\nHi»\n"
     with pytest.raises(TextError, match=r"texts\[1\] holds bytes"):
         read(texts=["a", b"b"])
+
+
+def test_the_digest_tells_pipes_and_texts_apart_by_their_text(monkeypatch, write):
+    def piped(data):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        return Corpus(["-"]).content_digest()
+
+    def given(*texts):
+        return Corpus(texts=iter(texts)).content_digest()
+
+    start = b"word " * 200_000
+    chats = ([{"role": "user", "content": content}] for content in "ab")
+    digests = [piped(start + b"a"), piped(start + b"b"), given("a", "b"), given("ab")]
+    assert len({"", *digests, *map(given, chats)}) == 7
+    assert piped(gzip.compress(b"a", mtime=1)) == piped(gzip.compress(b"a", mtime=2))
+    assert given({"text": "a", "image": object()}, "b") == given("a", "b")
+    assert Corpus([write("a.txt", "a")]).content_digest() == Corpus().content_digest() == ""
+
+
+@pytest.mark.parametrize("text", ["", "a", "word " * 1000], ids=len)
+def test_the_digest_reads_a_bounded_way_and_loses_nothing(by_bytes, text):
+    numbers = itertools.count()
+    corpus = Corpus(texts=(text if n > 2 else str(n) for n in numbers))
+    assert corpus.content_digest() == corpus.content_digest()
+    assert next(numbers) * max(len(text), 100) < 1_100_000
+    assert next(corpus.chunks(by_bytes.tokenizer(), 6))[1::2].tolist() == [*b"012"]
+
+
+def test_a_generators_failure_waits_for_the_run_to_reach_it(by_bytes):
+    def texts():
+        yield from "ab"
+        raise LookupError("mine")
+
+    corpus = Corpus(texts=texts())
+    corpus.content_digest()
+    chunks = corpus.chunks(by_bytes.tokenizer(), 2)
+    assert [next(chunks)[1], next(chunks)[1]] == [*b"ab"]
+    with pytest.raises(LookupError, match="mine"):
+        next(chunks)
+
+
+def test_a_list_of_texts_starts_from_the_top_after_its_digest(by_bytes):
+    corpus = Corpus(texts=["a", "b"])
+    corpus.content_digest()
+    assert [letters(by_bytes, corpus, 2) for _ in range(2)] == ["ab", "ab"]
 
 
 def test_no_texts_is_not_the_built_in_corpus(read):
