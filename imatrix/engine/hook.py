@@ -12,7 +12,7 @@ from imatrix.engine.graph import Recorder, Use
 from imatrix.engine.library import llama
 from imatrix.engine.matmul import Multiplier
 from imatrix.engine.plan import Step
-from imatrix.engine.tensor import COMPUTE, Tensor, at, elements, fill, memory, op_name, rows
+from imatrix.engine.tensor import COMPUTE, I32, Tensor, at, elements, fill, memory, op_name, rows
 from imatrix.errors import EngineError
 
 _SKIPPED = 1 << 30  # Our own flag: COMPUTE was there, and is due back when the graph is reused.
@@ -89,6 +89,12 @@ class Hook:
         except BaseException as error:
             # Without its frames, which hold views of the engine's memory.
             self._failure = error.with_traceback(None)
+        if self._failure and node.type == I32 and not node.view_src:
+            # The rest of the graph is skipped, but the scheduler still reads the experts' ids to
+            # send their weights to a GPU, and aborts on one that is out of range.
+            visit = True
+            if not asking:
+                fill(node, np.zeros(node.nbytes, np.uint8))
         if asking and not compute and node.flags & COMPUTE:
             node.flags ^= _SKIPPED | COMPUTE
         return visit or not asking

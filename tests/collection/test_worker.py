@@ -13,13 +13,17 @@ from imatrix.collection.options import Options
 from imatrix.collection.setup import Subject, Task
 from imatrix.collection.tally import Chunk
 from imatrix.collection.worker import Worker
-from imatrix.engine import hook
+from imatrix.engine import hook, tensor
 from imatrix.errors import EngineError
 
 
 @pytest.fixture
 def loaded(dense_model):
-    setup = Subject(dense_model, Options(ctx_size=32)).setup
+    return load(dense_model)
+
+
+def load(model):
+    setup = Subject(model, Options(ctx_size=32)).setup
     worker = Worker()
     graph = worker.load(dataclasses.replace(setup, ways={"F32": "kernel"}), 1)
     task = Task([Chunk(0, 0, np.arange(32, dtype=np.int32), "")], range(graph.nodes))
@@ -66,6 +70,27 @@ def test_an_error_in_the_callback_is_raised_and_spoils_nothing(loaded, monkeypat
         loaded()
     again = loaded()  # On the reused graph, whose skipped nodes must be back.
     assert all((again[name].squares == expected[name].squares).all() for name in expected)
+
+
+def test_after_an_error_the_scheduler_still_finds_valid_expert_ids(moe_model, monkeypatch):
+    """It reads them just before it asks about the experts, if those are bound for a GPU."""
+    seen, call = [], hook.Hook._call
+
+    def watch(self, address, asking, data):
+        node = tensor.at(address)
+        if asking and self._failure and tensor.op_name(node.op) == "MUL_MAT_ID":
+            seen.extend(tensor.elements(node.source(2)).ravel().tolist())
+        return call(self, address, asking, data)
+
+    def fail(self, use, *rest):
+        if use.weight == "blk.0.ffn_gate_inp.weight":
+            raise EngineError("at the router")
+
+    monkeypatch.setattr(hook.Hook, "_call", watch)
+    monkeypatch.setattr(sums.Sums, "add", fail)
+    with pytest.raises(EngineError, match="at the router"):
+        load(moe_model)()
+    assert len(seen) == 2 * 3 * 32 * 2 and set(seen) <= set(range(8))
 
 
 def test_no_view_outlives_its_callback(loaded, monkeypatch):
