@@ -25,6 +25,12 @@ class TextError(ImatrixError):
     """A text is missing, unreadable or too short."""
 
 
+class SpellingError(TextError):
+    """A text has characters for which the model's vocabulary has no tokens."""
+
+    characters = ""
+
+
 class OutputError(ImatrixError):
     """An output cannot be written."""
 

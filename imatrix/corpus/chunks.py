@@ -128,6 +128,8 @@ class Corpus:
 
     def chunks(self, tokenizer: Tokenizer, size: int, *, framed: bool = False) -> Iterator[Tokens]:
         """Chunks of `size` tokens, from each source in turn. Each call starts from the top."""
+        if self.names == [sources.BUILT_IN]:
+            tokenizer = tokenizer.forgiving()
         self._cutting = tokenizer, Cutter(tokenizer, size, framed).room
         self._given, self._ended = 0, False
         short: list[tuple[int, str]] = []

@@ -1,10 +1,11 @@
 """A model's tokenizer as the text side sees it: one function and some facts."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from imatrix.corpus import windows
 from imatrix.corpus.windows import Tokens
+from imatrix.errors import SpellingError
 
 _PIECE = 65536
 
@@ -39,6 +40,18 @@ class Tokenizer:
             return tokens
 
         return windows.stream(counted, pieces(text))
+
+    def forgiving(self) -> "Tokenizer":
+        """One that leaves out the characters that the vocabulary cannot spell."""
+
+        def tokenize(text: str, parse_special: bool) -> Tokens:
+            try:
+                return self.tokenize(text, parse_special)
+            except SpellingError as error:
+                dropped = dict.fromkeys(map(ord, error.characters))
+                return self.tokenize(text.translate(dropped), parse_special)
+
+        return replace(self, tokenize=tokenize)
 
     @property
     def tokens_per_character(self) -> float | None:

@@ -1,5 +1,11 @@
+import random
+
+import gguf
 import pytest
 
+import imatrix
+from imatrix.engine.process import Remote
+from imatrix.errors import TextError
 from scripts import peer
 from tests import models
 from tests.corpus.vocabularies import Reference, reference
@@ -34,3 +40,45 @@ def test_a_closing_token_is_not_mistaken_for_an_opening_one(tmp_path):
     path = models.dense(tmp_path / "m.gguf", add_bos=False, settings={"add_eos_token": True})
     facts = Reference(path).facts
     assert (facts["bos"], facts["opening"], facts["closing"]) == (None, [], [models.EOS])
+
+
+class Tokenizing(Reference):
+    def tokenize(self, text):
+        return self.vocabulary.tokenize(text).tolist()
+
+
+@pytest.mark.parametrize("rules", ["gpt-4o", "tekken", "deepseek-v3"])
+def test_one_endless_word_is_tokenized(rules, tmp_path):
+    path = models.dense(tmp_path / "m.gguf", layers=1, settings={"tokenizer_pre": rules})
+    word = "".join(random.Random(0).choices("ACGT", k=330_000))
+    with Remote(f"{__name__}:Tokenizing", path) as worker:
+        for text in (word, word.lower()):
+            assert worker.call("tokenize", text) == list(text.encode())
+
+
+@pytest.fixture(scope="module")
+def ascii_model(tmp_path_factory):
+    """SentencePiece, with byte tokens up to 0x7F, and é as a token."""
+    kinds = gguf.TokenType
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(128)), "▁", "é"]
+    tokens += [f"filler{index}" for index in range(len(tokens), 256)] + [*models.CONTROL_TOKENS]
+    settings = {
+        "tokenizer_model": "llama",
+        "tokenizer_pre": "default",
+        "token_list": tokens,
+        "token_types": [kinds.BYTE] * 128 + [kinds.NORMAL] * 128 + [kinds.CONTROL] * 4,
+    }
+    path = tmp_path_factory.mktemp("model") / "ascii.gguf"
+    return models.dense(path, vocabulary_size=260, settings=settings)
+
+
+def test_a_character_that_a_vocabulary_cannot_spell_is_named(ascii_model):
+    text = "un café " * 20 + "Ж" + " noir" * 20
+    with pytest.raises(TextError, match=r"cannot spell 'Ж' \(U\+0416\).*remove"):
+        imatrix.collect(ascii_model, texts=[text], ctx_size=64, chunks=2)
+    mended = imatrix.collect(ascii_model, texts=[text.replace("Ж", "")], ctx_size=64, chunks=2)
+    assert mended.chunk_count == 2
+
+
+def test_the_built_in_corpus_works_with_a_vocabulary_that_cannot_spell_all_of_it(ascii_model):
+    assert imatrix.collect(ascii_model, chunks=40).chunk_count == 40
