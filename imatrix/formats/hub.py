@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,12 @@ _ADDRESS = re.compile(
     re.IGNORECASE,
 )
 _PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_MEANINGS = {
+    401: "set HF_TOKEN to a valid one",
+    403: "set HF_TOKEN to a token that may read this repository",
+    429: "wait five minutes for the rate limit to pass, or set HF_TOKEN for a higher one",
+    500: "the fault is the server's, so try again later",
+}
 
 
 def resolve(
@@ -56,16 +63,26 @@ def _download(
             options["disable"] = None if progress else True
             super().__init__(*args, **options)
 
+    def fetch(*waits: int) -> Path:
+        """huggingface-hub waits out a 429, and retries a 5xx except to the download itself."""
+        try:
+            return Path(hf_hub_download(repo, file, revision=revision, tqdm_class=Bar))
+        except errors.HfHubHTTPError as failure:
+            if not waits or failure.response.status_code < 500:
+                raise
+        time.sleep(waits[0])
+        return fetch(*waits[1:])
+
     try:
-        return Path(hf_hub_download(repo, file, revision=revision, tqdm_class=Bar))
+        return fetch(1, 2, 4, 8)
     except errors.GatedRepoError:
         problem = f"{repo} is gated; accept its terms on the Hub, and set HF_TOKEN"
     except errors.RepositoryNotFoundError:
         problem = f"there is no repository {repo}; check the name, or set HF_TOKEN if it is private"
     except errors.RevisionNotFoundError:
         problem = f"{repo} has no revision {revision}; check the branch, tag or commit"
-    except errors.LocalEntryNotFoundError:
-        problem = (
+    except errors.LocalEntryNotFoundError as failure:  # The cache was the last resort.
+        problem = _answer(failure.__cause__) or (
             "it is not in the cache, and the Hub cannot be reached; "
             "check the connection, HF_ENDPOINT and HF_HUB_OFFLINE"
         )
@@ -75,5 +92,15 @@ def _download(
         problem = f"{repo} is not a valid name for a repository; check its spelling"
     except Exception as failure:  # The HTTP client and the Xet client have errors of their own.
         cause = " ".join(str(failure).split())[:200] or type(failure).__name__
-        problem = f"the download failed ({cause}); run the command again"
+        problem = _answer(failure) or f"the download failed ({cause}); run the command again"
     raise error(f"Cannot fetch hf://{repo}/{file}: {problem}.")
+
+
+def _answer(failure: BaseException | None) -> str | None:
+    """What the Hub meant, if it answered."""
+    response = getattr(failure, "response", None)
+    if response is None or (status := response.status_code) < 400:
+        return None
+    detail = response.headers.get("X-Error-Message") or response.reason_phrase
+    meaning = _MEANINGS.get(500 if status >= 500 else status, "check the name and HF_ENDPOINT")
+    return f"the Hub answers {status} ({detail[:200]}); {meaning}"

@@ -10,19 +10,20 @@ from pathlib import Path
 
 import pytest
 
-from imatrix.errors import ModelError
+from imatrix.errors import FormatError, ModelError
 from imatrix.formats.hub import resolve
 
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
 PARTS = [f"q8/big-{number:05}-of-00003.gguf" for number in (1, 2, 3)]
 FILES = {
     "a" * 40: {"m.gguf": b"new", "half-00001-of-00002.gguf": b"1"} | {p: p.encode() for p in PARTS},
-    "b" * 40: {"m.gguf": b"old"},
+    "b" * 40: {"m.gguf": b"old", "imatrix.dat": b"legacy", "data/imatrix": b"bare"},
 }
 SCRIPT = """
-import sys
+import sys, time
 from imatrix.errors import ModelError
 from imatrix.formats.hub import resolve
+time.sleep = lambda seconds: print("Waited", seconds)
 for name in sys.argv[1:]:
     try:
         print(resolve(name))
@@ -36,6 +37,10 @@ class StandIn(BaseHTTPRequestHandler):
         repo, _, rest = self.path.partition("/resolve/")
         revision, _, file = rest.partition("/")
         commit = COMMITS.get(revision, revision)
+        if self.server.failures and self.command == self.server.failing:
+            return self.refuse(self.server.failures.pop(), "")
+        if self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
+            return self.refuse(403, "")
         if repo != "/owner/repo":
             return self.refuse(401, "GatedRepo" if repo == "/owner/gated" else "RepoNotFound")
         if commit not in FILES:
@@ -58,6 +63,8 @@ class StandIn(BaseHTTPRequestHandler):
     def refuse(self, status, code):
         self.send_response(status)
         self.send_header("X-Error-Code", code)
+        if status == 429:
+            self.send_header("RateLimit", '"resolvers";r=0;t=55')
         self.send_header("Content-Length", "0")
         self.end_headers()
 
@@ -68,7 +75,7 @@ class StandIn(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
-        server.downloads = 0
+        server.downloads, server.failures, server.failing, server.token = 0, [], "HEAD", None
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -86,6 +93,7 @@ def fetch(hub, tmp_path):
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(tmp_path),
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_VERBOSITY": "error",
         }
         done = subprocess.run(
             [sys.executable, "-c", SCRIPT, *names],
@@ -132,6 +140,47 @@ def test_each_failure_names_its_cause(fetch):
     messages = fetch(*(f"hf://{name}" for name in causes))
     for cause, message in zip(causes.values(), messages, strict=True):
         assert cause in message
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+@pytest.mark.parametrize(
+    ("status", "words", "retried"),
+    [
+        (403, "403 (Forbidden); set HF_TOKEN", False),
+        (429, "429 (Too Many Requests); wait", True),
+        (503, "503 (Service Unavailable); the fault is the server's", True),
+    ],
+)
+def test_the_hubs_refusal_is_named(fetch, hub, method, status, words, retried):
+    hub.failures, hub.failing = [status] * 100, method
+    *waits, message = fetch("hf://owner/repo/m.gguf")
+    assert f"the Hub answers {words}" in message
+    assert bool(waits) == retried
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+@pytest.mark.parametrize(("status", "least"), [(429, 55), (500, 1)])
+def test_a_passing_failure_is_waited_out(fetch, hub, method, status, least):
+    hub.failures, hub.failing = [status] * 3, method
+    *waits, path = fetch("hf://owner/repo/m.gguf")
+    assert Path(path).read_bytes() == b"new"
+    assert min(float(wait.split()[1]) for wait in waits) >= least
+
+
+def test_a_token_opens_what_was_forbidden(fetch, hub):
+    hub.token = "made-up"
+    assert "set HF_TOKEN" in fetch("hf://owner/repo/m.gguf")[0]
+    assert Path(*fetch("hf://owner/repo/m.gguf", HF_TOKEN="made-up")).read_bytes() == b"new"
+
+
+def test_an_imatrix_may_have_any_name(fetch):
+    paths = fetch("hf://owner/repo@old/imatrix.dat", "hf://owner/repo/data/imatrix@old")
+    assert [Path(path).read_bytes() for path in paths] == [b"legacy", b"bare"]
+
+
+def test_the_caller_chooses_the_kind_of_error():
+    with pytest.raises(FormatError, match="names no file"):
+        resolve("hf://owner/repo/folder/", error=FormatError)
 
 
 @pytest.mark.parametrize(
