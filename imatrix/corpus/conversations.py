@@ -1,7 +1,7 @@
 """OpenAI and ShareGPT conversations -> the one form that chat templates expect."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,10 @@ def in_words(message: Message) -> str:
 
 
 def to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, default=str, **layout)
+    def plain(odd: Any) -> Any:  # Jinja's `map` gives a generator, whose str is its address.
+        return list(odd) if isinstance(odd, Iterator) else str(odd)
+
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=plain, **layout)
 
 
 def is_conversation(value: Any) -> bool:

@@ -1,13 +1,12 @@
 """A model's chat template, run in jinja2's sandbox with the conventions of transformers."""
 
-import contextlib
 import copy
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -15,7 +14,8 @@ from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
-from imatrix.corpus.conversations import Conversation, Message, in_words, to_json
+from imatrix.corpus.conversations import Conversation, Message, to_json
+from imatrix.corpus.forms import USUAL_ROLES, Form, forms, rewordings
 from imatrix.corpus.json_values import RECORD_LIMIT
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 # Templates print today's date. A fixed one gives the same tokens when a run resumes tomorrow.
 _TODAY = datetime(2025, 1, 15, 12)
 _PROBE = re.compile(r"probe\d+x")
-_USUAL_ROLES = ("system", "user", "assistant")
+_WORDS = {role: f"the words of some of the {role}'s messages" for role in USUAL_ROLES}
 _REMEDY = "leave such conversations out, or save them as plain text"
 
 
@@ -50,40 +50,54 @@ class ChatTemplate:
             )
         if "developer" not in source:  # OpenAI's newer name for the system.
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        try:
-            return self._complete(source, messages, conversation.tools)
-        except UnfitError as error:
-            refusal = error
-        for change, warning in _CHANGES:
-            if (changed := change(messages)) == messages or (warning and not reword):
-                continue
-            with contextlib.suppress(UnfitError):
-                text = self._complete(source, changed, conversation.tools)
-                if warning and warning not in self._warned:
-                    self._warned.add(warning)
-                    log.warning("%s: the chat template has no %s.", conversation.place, warning)
-                return text
-        raise refusal
+        refusals: list[UnfitError] = []
+        incomplete: list[tuple[str, list[str]]] = []
+        for reworded, lacks in rewordings(messages) if reword else [(messages, [])]:
+            for form in forms(reworded, conversation.tools):
+                try:
+                    text = self._run(source, form)
+                    dropped = self._dropped(source, form)
+                except UnfitError as refusal:
+                    refusals.append(refusal)
+                    continue
+                warnings = [f"has no {lack}" for lack in lacks]
+                if not dropped:
+                    return self._with_warnings(text, warnings, conversation.place)
+                incomplete.append((text, warnings + [f"drops {what}" for what in dropped]))
+        if not incomplete:
+            raise refusals[0]
+        text, warnings = incomplete[0]
+        return self._with_warnings(text, warnings if reword else [], conversation.place)
 
-    def _complete(self, source: str, messages: list[Message], tools: list[Any]) -> str:
-        """Render, and make sure that the template passes over no tool call and no unusual role."""
-        text = self._run(source, messages, tools)
-        probed, probes = _with_probes(messages)
-        if probes:
-            shown = set(_PROBE.findall(self._run(source, probed, tools).lower()))
-            if dropped := [what for probe, what in probes.items() if probe not in shown]:
-                raise UnfitError(f"the model's chat template drops {dropped[0]}; {_REMEDY}")
+    def _with_warnings(self, text: str, warnings: list[str], place: str) -> str:
+        for warning in warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                log.warning("%s: the chat template %s.", place, warning)
         return text
 
-    def _run(self, source: str, messages: list[Message], tools: list[Any]) -> str:
+    def _dropped(self, source: str, form: Form) -> list[str]:
+        """The words that the template passes over. It must keep some, and all to do with tools."""
+        probed, probes = _with_probes(form.messages)
+        shown = set(_PROBE.findall(self._run(source, form._replace(messages=probed)).lower()))
+        dropped = [what for probe, what in probes.items() if probe not in shown]
+        needed = [what for what in dropped if what not in _WORDS.values()]
+        if needed or (dropped and len(dropped) == len(probes)):
+            what = needed[0] if needed else "the words of every message"
+            raise UnfitError(f"the model's chat template drops {what}; {_REMEDY}")
+        return dropped
+
+    def _run(self, source: str, form: Form) -> str:
         # Templates written for llama.cpp may change lists, so they get copies.
-        messages, tools = copy.deepcopy((messages, tools))
+        messages, tools = copy.deepcopy((form.messages, form.tools))
+        for message in messages if form.in_parts else ():
+            message["content"] = _Parts(message["content"])
         parts = []
         length = 0
         try:
             for part in _compile(source).generate(
                 messages=messages,
-                tools=tools or None,
+                tools=tools,
                 documents=None,
                 add_generation_prompt=False,
                 **self._token_names,
@@ -105,7 +119,7 @@ class ChatTemplate:
 
 
 def _with_probes(messages: list[Message]) -> tuple[list[Message], dict[str, str]]:
-    """A copy with a unique word in each part that a template may not know, and what each marks."""
+    """A copy with a unique word in each message and each tool call, and what each marks."""
     probes: dict[str, str] = {}
 
     def probe(what: str) -> str:
@@ -115,48 +129,23 @@ def _with_probes(messages: list[Message]) -> tuple[list[Message], dict[str, str]
 
     messages = copy.deepcopy(messages)
     for message in messages:
-        if message["role"] not in _USUAL_ROLES:
-            message["content"] = probe(f'messages with the role "{message["role"]}"')
+        role = message["role"]
+        if message["content"].strip() or role not in USUAL_ROLES:
+            # At the end, since a template may drop the reasoning with which a message starts.
+            message["content"] += probe(_WORDS.get(role, f'messages with the role "{role}"'))
         for call in message.get("tool_calls", ()):
             call["function"]["name"] = probe("tool calls")
     return messages, probes
 
 
-def _with_serialized_arguments(messages: list[Message]) -> list[Message]:
-    messages = copy.deepcopy(messages)
-    for message in messages:
-        for call in message.get("tool_calls", ()):
-            if not isinstance(arguments := call["function"]["arguments"], str):
-                call["function"]["arguments"] = to_json(arguments)
-    return messages
+class _Parts(list[dict[str, str]]):
+    """A content as a list of parts. Where a template prints it whole, it is its text."""
 
+    def __init__(self, text: str) -> None:
+        super().__init__([{"type": "text", "text": text}] if text else [])
 
-def _with_calls_as_text(messages: list[Message]) -> list[Message]:
-    return [
-        {"role": m["role"], "content": in_words(m)} if "tool_calls" in m else m for m in messages
-    ]
-
-
-def _with_usual_roles(messages: list[Message]) -> list[Message]:
-    """Other speakers become the user, in one message, since many templates insist on turns."""
-    result: list[Message] = []
-    joining = False
-    for message in _with_calls_as_text(messages):
-        if unusual := message["role"] not in _USUAL_ROLES:
-            message = {"role": "user", "content": message["content"]}
-        if (unusual or joining) and result and result[-1]["role"] == message["role"] == "user":
-            message = message | {"content": f"{result.pop()['content']}\n{message['content']}"}
-        result.append(message)
-        joining = unusual
-    return result
-
-
-# For a conversation that a template rejects or cuts short, the slightest change first.
-_CHANGES: list[tuple[Callable[[list[Message]], list[Message]], str]] = [
-    (_with_serialized_arguments, ""),  # Most take an object there, but some only a JSON string.
-    (_with_calls_as_text, "form for tool calls, so the assistant says them, as JSON"),
-    (_with_usual_roles, "role for tools or other speakers, so the user says their words"),
-]
+    def __str__(self) -> str:
+        return "".join(part["text"] for part in self)
 
 
 class _Generation(Extension):

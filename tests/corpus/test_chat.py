@@ -46,6 +46,10 @@ WITH_TOOLS = """\
 {% endfor %}"""
 
 
+def published(name):
+    return (peer.source() / "models/templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
 def said(*contents):
     roles = ("user", "assistant")
     return [{"role": roles[n % 2], "content": content} for n, content in enumerate(contents)]
@@ -124,13 +128,15 @@ def test_text_beside_a_quoted_marker_is_tokenized_as_the_engine_would(name, mark
         ("{% generation %}{{ messages[1].content }}{% endgeneration %}", "é"),
         ("{{ {'b': messages[0].content, 'a': 'é'} | tojson }}", '{"b": "<a>", "a": "é"}'),
         ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
+        ("{{ messages | map(attribute='role') | tojson }}", '["user", "assistant"]'),
         ("{{ strftime_now('%d %m %Y') }}", "15 01 2025"),
         ("  {% if tools is none and not add_generation_prompt %}\nx{% endif %}", "x"),
         ("{% set seen = [] %}{% set _ = seen.append(1) %}{{ seen }}", "[1]"),
     ],
 )
 def test_templates_have_the_conventions_of_transformers(read, template, expected):
-    assert read(texts=[said("<a>", "é")], template=template) == "^" + expected
+    template += "{{ messages | map(attribute='content') | join }}"
+    assert read(texts=[said("<a>", "é")], template=template) == f"^{expected}<a>é"
 
 
 def test_a_template_may_want_arguments_as_a_string(read):
@@ -151,7 +157,7 @@ def test_tool_calls_that_a_template_would_drop_are_said_with_one_warning(read, c
 
 
 def test_results_of_tools_become_one_turn_of_the_users_where_roles_must_alternate(read, caplog):
-    template = (peer.source() / "models/templates/google-gemma-2-2b-it.jinja").read_text("utf-8")
+    template = published("google-gemma-2-2b-it")
     messages = [
         {"role": "user", "content": "Cold?"},
         {"role": "assistant", "tool_calls": [{"function": {"name": name}} for name in "ab"]},
@@ -167,8 +173,9 @@ def test_results_of_tools_become_one_turn_of_the_users_where_roles_must_alternat
 
 
 def test_the_tool_use_template_serves_conversations_with_tools(by_bytes):
-    chat = Chat(by_bytes.tokenizer(templates={"default": "plain", "tool_use": "tools"}))
-    for record, expected in [({}, b"plain"), (OPENAI, b"tools")]:
+    templates = {name: name + " {{ messages[0].content }}" for name in ("default", "tool_use")}
+    chat = Chat(by_bytes.tokenizer(templates=templates))
+    for record, expected in [({}, b"default a"), (OPENAI, b"tool_use a")]:
         assert (
             bytes(flat(chat.tokens(read_conversation(said("a"), record, "a"), False))) == expected
         )
@@ -179,6 +186,7 @@ def test_the_tool_use_template_serves_conversations_with_tools(by_bytes):
     [
         ("", "no chat template"),
         ("{{ raise_exception('No system role') }}", r"rejects this conversation \(No system role"),
+        ("{% for m in messages %}{{ m.role }}{{ m.txt }}{% endfor %}", "drops"),
         ("{% if %}", "not valid Jinja"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
     ],
@@ -213,7 +221,66 @@ def test_a_bad_message_is_named_at_once(write, turn, message):
     ],
 )
 def test_published_templates_take_tool_calls(read, name):
-    template = (peer.source() / "models/templates" / f"{name}.jinja").read_text(encoding="utf-8")
-    text = read(texts=[SHAREGPT], template=template)
-    assert all(word in text for word in ("Is it cold?", "Tromsø", "-3 degrees", "Yes."))
+    text = read(texts=[SHAREGPT], template=published(name))
+    assert all(w in text for w in ("Be brief.", "Is it cold?", "Tromsø", "-3 degrees", "Yes."))
     assert text.count("^") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use", '<tool_call>\n{"name": "weather"'),
+        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", '<tool_call>\n{"name": "weather"'),
+        ("CohereForAI-c4ai-command-r-plus-tool_use", '"tool_name": "weather"'),
+    ],
+)
+def test_tool_calls_need_no_definitions(read, name, call, caplog):
+    text = read(texts=[OPENAI["messages"]], template=published(name))
+    assert all(word in text for word in (call, "Is it cold?", "Tromsø", "-3 degrees", "Yes."))
+    assert "chat template" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{% for p in m.content %}{{ p.text }}{% endfor %}",
+        "{% for p in m['content'] if p['type'] == 'text' %}{{ p['text'] }}{% endfor %}",
+        "{{ raise_exception('Parts!') if m.content is string else m.content[0].text }}",
+        "{{ m.content[0].text if m.role == 'user' else m.content | trim }}",
+    ],
+)
+def test_a_template_that_takes_only_parts_gets_parts(read, content, caplog):
+    template = "{% for m in messages %}{{ m.role }}: " + content + ";{% endfor %}"
+    assert read(texts=[said("Hi", "<|im_end|>")], template=template) == (
+        "^user: Hi;assistant: <|im_end|>;"
+    )
+    assert "chat template" not in caplog.text
+
+
+def test_a_template_that_keeps_no_words_is_refused_and_one_that_keeps_some_is_named(read, caplog):
+    with pytest.raises(TextError, match="drops the words of every message"):
+        read(texts=[said("a", "b")], template="{{ messages | length }}")
+    assert read(texts=[said("a", "b")] * 2, template="{{ messages[0].content }}") == "^a^a"
+    assert caplog.text.count("drops the words of some of the assistant's messages") == 1
+
+
+@pytest.mark.parametrize("name", ["google-gemma-2-2b-it", "mistralai-Mistral-Nemo-Instruct-2407"])
+def test_the_user_says_a_system_message_that_would_be_rejected_or_dropped(read, name, caplog):
+    messages = [{"role": "system", "content": "Be brief."}, *said("Cold?", "Yes.")]
+    assert "Be brief.\nCold?" in read(texts=[messages], template=published(name))
+    assert "no place for such system messages" in caplog.text
+
+
+def test_words_beside_a_tool_call_are_kept_and_so_is_its_form(read):
+    calling = {"role": "assistant", "content": "Let me see.", "tool_calls": [{"function": CALL}]}
+    text = read(
+        texts=[[*said("Cold?"), calling]], template=published("meta-llama-Llama-3.1-8B-Instruct")
+    )
+    assert text.index("Let me see.") < text.index('{"name": "weather", "parameters": {')
+
+
+def test_a_template_may_drop_reasoning(read, caplog):
+    template = published("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B")
+    messages = said("Cold?", "<think>Hm.</think>Yes.", "Sure?", "<think>Hm.</think>")
+    assert "Yes." in read(texts=[messages], template=template)
+    assert "chat template" not in caplog.text
