@@ -31,7 +31,7 @@ TEXT = panel(
     ("--ctx-size -c N", int, "Tokens per chunk. Default: 512, or the model's limit if lower."),
     ("--from-chunk N", int, "Skip the first N chunks."),
     ("--parse-special", bool, "Read special tokens, such as <|im_start|>, in the text."),
-    ("--field NAME", str, "The field that holds a record's text, if that is not obvious."),
+    ("--field NAME", list[str], "The field with a record's text, if not obvious; repeatable."),
     ("--encoding NAME", str, "Of text without a byte order mark. Default: utf-8."),
 )
 

@@ -15,6 +15,7 @@ import numpy as np
 from imatrix.corpus import sources
 from imatrix.corpus.conversations import Conversation
 from imatrix.corpus.files import TextOptions
+from imatrix.corpus.notes import Notes
 from imatrix.corpus.records import Document, Fields
 from imatrix.corpus.tokenizer import Tokenizer
 from imatrix.corpus.windows import Tokens
@@ -47,10 +48,13 @@ class Cutter:
         self.room = size - frame
         #: Tokens that no chunk has taken yet.
         self.waiting: Tokens = np.empty(0, np.int32)
+        self._notes = Notes("the added records")
 
     def add_text(self, text: Any, parse_special: bool = False) -> Iterator[Tokens]:
         """Add one document: a string, a list of messages or a record."""
-        return self.add_documents(list(Fields(None).documents([("The text", text)])), parse_special)
+        documents = list(Fields((), self._notes).documents([("The text", text)]))
+        self._notes.tell_fields()
+        return self.add_documents(documents, parse_special)
 
     def add_tokens(self, ids: Iterable[int]) -> Iterator[Tokens]:
         """Add token ids as they are. If any is invalid, none is added."""
@@ -173,12 +177,13 @@ class Corpus:
         )
         # A folder is one source, and so drops one remainder, however many lanes it has.
         rests = (chunk for other in cutters[1:] for chunk in cutters[0].add_tokens(other.waiting))
-        chunks = itertools.chain(lanes, rests)
-        if (first := next(chunks, None)) is None:
+        chunk = None
+        for chunk in itertools.chain(lanes, rests):
+            source.tell_fields()
+            yield chunk
+        source.tell_fields()
+        if chunk is None:
             short.append((len(cutters[0].waiting), source.name))
-        else:
-            yield first
-            yield from chunks
 
 
 def _shortfall(short: list[tuple[int, str]], size: int, sources: int) -> str:

@@ -2,16 +2,18 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
 from imatrix.corpus import json_values
 from imatrix.corpus.conversations import Conversation
+from imatrix.corpus.notes import Notes
 from imatrix.corpus.parquet import Table
 from imatrix.corpus.records import Document, Fields
 from imatrix.corpus.streams import Cursor, Disk, NoTextError, Pipe, decode, find_encoding, reading
 from imatrix.corpus.tokenizer import pieces
+from imatrix.errors import OptionError
 
 _PACKED = (".gz", ".gzip", ".xz", ".bz2")
 _JSON = (".json", ".jsonl", ".ndjson", ".jsonlines", ".jl")
@@ -27,31 +29,45 @@ class TextOptions:
 
     #: Whether a special token's spelling in the text becomes that token.
     parse_special: bool = False
-    #: The field of a record that holds its text or its conversation.
-    field: str | None = None
+    #: The field of a record that holds its text or its conversation, or several such fields.
+    field: str | Sequence[str] | None = None
     #: The encoding of files that have no byte order mark; UTF-8 if not given.
     encoding: str | None = None
 
     def __post_init__(self) -> None:
         find_encoding(self.encoding)
+        if not isinstance(self.field, Sequence | None) or not all(
+            isinstance(name, str) for name in self.field or ()
+        ):
+            raise OptionError(f"--field takes a name or a list of names, not {self.field!r:.60}.")
+        # Checkpoints hold these options, so each choice has one spelling.
+        names = self.fields
+        object.__setattr__(self, "field", names[0] if len(names) == 1 else names or None)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        names = [self.field] if isinstance(self.field, str) else self.field
+        return tuple(dict.fromkeys(names or ()))
 
 
 class TextFile:
     """`label` is for messages, and its suffix tells JSON from plain text."""
 
-    def __init__(self, store: Disk | Pipe, label: str, options: TextOptions) -> None:
+    def __init__(self, store: Disk | Pipe, label: str, options: TextOptions, notes: Notes) -> None:
         self.store = store
         self.label = label
         self._options = options
+        self.notes = notes
         #: About how much text there is; None for a pipe that has not ended.
         self.characters: float | None = store.size
 
     def documents(self) -> Iterator[Document]:
-        return self._open()[0]
+        return self._open(Fields(self._options.fields, self.notes))[0]
 
     def check(self, characters: int) -> None:
         """Read about that much text, so that faults show early, and estimate the rest."""
-        documents, share_read = self._open()
+        fields = Fields(self._options.fields, self.notes)
+        documents, share_read = self._open(fields)
         seen = 0
         blank = True
         for count, piece in enumerate(said(documents)):
@@ -59,16 +75,16 @@ class TextFile:
             blank = blank and not piece.strip()
             share = share_read()
             read = (share or 0) * (self.store.size or 0)
-            if seen >= characters or read > _CHECKED_BYTES or count > _CHECKED_RECORDS:
+            enough = seen >= characters or read > _CHECKED_BYTES or count > _CHECKED_RECORDS
+            if enough and not fields.waiting:
                 self.characters = seen / share if share else None
                 return
         if blank:
             raise NoTextError(f"{self.label} has no text in it; give a file that has.")
         self.characters = seen
 
-    def _open(self) -> tuple[Iterator[Document], Callable[[], float | None]]:
+    def _open(self, fields: Fields) -> tuple[Iterator[Document], Callable[[], float | None]]:
         cursor = Cursor(self.store)
-        fields = Fields(self._options.field)
         name = PurePath(self.label.lower())
         suffix = PurePath(name.stem).suffix if name.suffix in _PACKED else name.suffix
         with reading(self.label):
@@ -76,7 +92,7 @@ class TextFile:
         if head.startswith(b"PAR1\x15") or (head and name.suffix == ".parquet"):
             table = Table(cursor, self.label)
             return fields.documents(table.records()), table.share_read
-        text = decode(cursor, self.label, self._options.encoding)
+        text = decode(cursor, self.label, self._options.encoding, self.notes)
         first = next(text)
         text = itertools.chain([first], text)
         # A .txt file is never second-guessed, unless --field says that there are records.

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from imatrix.corpus.fields import characters
 from imatrix.corpus.json_values import RECORD_LIMIT, too_large
-from imatrix.corpus.streams import Cursor
+from imatrix.corpus.streams import Cursor, reading
 from imatrix.errors import TextError
 
 _ROWS = 64
@@ -35,24 +36,31 @@ class Table:
             self._rows = file.metadata.num_rows
             columns = [c.name for c in file.schema_arrow if not pa.types.is_temporal(c.type)]
             for batch in file.iter_batches(_ROWS, columns=columns, use_threads=False):
-                for index in range(len(batch) if batch.nbytes > RECORD_LIMIT else 0):
-                    if batch.slice(index, 1).nbytes > RECORD_LIMIT:
-                        raise too_large(f"{self._label}, row {self._row + index + 1}")
+                large = batch.nbytes > RECORD_LIMIT
                 for record in batch.to_pylist():
                     self._row += 1
-                    fields = {key: _without_nulls(value) for key, value in record.items()}
-                    yield f"{self._label}, row {self._row}", fields
+                    place = f"{self._label}, row {self._row}"
+                    if large and characters(record) > RECORD_LIMIT:
+                        raise too_large(place)
+                    yield place, {key: _without_nulls(value) for key, value in record.items()}
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            if getattr(error, "errno", None):  # The disk's fault, and not the file's.
+                with reading(self._label):
+                    raise
             cause = str(error).partition("\n")[0].partition(". ")[0]
             raise TextError(
                 f"{self._label} is not a whole Parquet file ({cause}); fetch it again."
             ) from error
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the fields of all the others in its column, as nulls."""
+def _without_nulls(value: Any, in_list: bool = False) -> Any:
+    """Parquet gives each object the fields of all the others in its column, as nulls.
+
+    They stay where --field can reach them, which is outside lists.
+    """
     if isinstance(value, dict):
-        return {k: _without_nulls(v) for k, v in value.items() if v is not None or k == "content"}
+        kept = (k for k, v in value.items() if v is not None or k == "content" or not in_list)
+        return {key: _without_nulls(value[key], in_list) for key in kept}
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [_without_nulls(item, True) for item in value]
     return value

@@ -17,6 +17,7 @@ from typing import Any
 from imatrix.corpus.ahead import Ahead
 from imatrix.corpus.conversations import is_conversation
 from imatrix.corpus.files import TextFile, TextOptions, said
+from imatrix.corpus.notes import Notes
 from imatrix.corpus.records import Document, Fields
 from imatrix.corpus.streams import BLOCK, Disk, NoTextError, Pipe, reading
 from imatrix.errors import TextError
@@ -41,12 +42,17 @@ class Source:
 
     name: str
     lanes: list[Callable[[], Iterator[Document]]]
+    notes: Notes | None
     files: list[TextFile] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
     #: Whether a conversation that the model's template cannot take is used as plain text.
     lenient: bool = False
     #: Gives the start of the text and keeps it for the run, where no regular file holds it.
     opening: Callable[[], Iterable[str]] | None = None
+
+    def tell_fields(self) -> None:
+        if self.notes:
+            self.notes.tell_fields()
 
     @property
     def characters(self) -> float | None:
@@ -75,6 +81,7 @@ def from_names(names: Sequence[str | os.PathLike[str]], options: TextOptions) ->
                 else:
                     source = _file(path, options, budget)
         if source:
+            source.tell_fields()
             sources.append(source)
         else:
             log.warning("%s is given more than once, and is read once.", name)
@@ -87,13 +94,16 @@ def from_texts(texts: Any, options: TextOptions) -> Source:
         texts = [texts]
     if not isinstance(texts, Iterable) and not hasattr(texts, "__getitem__"):
         raise TextError(f"texts is {type(texts).__name__}; give an iterable of strings.")
+    if hasattr(texts, "columns"):  # Iterating over a data frame gives the names of its columns.
+        raise TextError(f"texts is a {type(texts).__name__}; give one of its columns.")
+    notes = Notes("texts", options.fields)
     begun: list[Iterator[Document]] = []
 
     def documents() -> Iterator[Document]:
         if begun:
             return begun.pop()
         numbered = ((f"texts[{index}]", text) for index, text in enumerate(texts))
-        return Fields(options.field).documents(numbered)
+        return Fields(options.fields, notes).documents(numbered)
 
     def opening() -> Iterable[str]:
         rest = documents()
@@ -101,7 +111,7 @@ def from_texts(texts: Any, options: TextOptions) -> Source:
         begun.append(itertools.chain(ahead, rest))
         return _opening(partial(iter, ahead.items))
 
-    return Source("texts", [documents], opening=opening)
+    return Source("texts", [documents], notes, opening=opening)
 
 
 def built_in() -> Source:
@@ -110,32 +120,37 @@ def built_in() -> Source:
     paths = [Path(str(folder / n)) for n in sorted(names) if re.fullmatch(r"corpus-.*\.jsonl", n)]
     if not paths:
         raise TextError("The built-in corpus is missing; install imatrix again, or give -f TEXT.")
-    files = [TextFile(Disk(path), path.name, TextOptions()) for path in paths]
+    files = [TextFile(Disk(path), path.name, TextOptions(), Notes(BUILT_IN)) for path in paths]
     for file in files:
         file.check(_CHECKED_CHARACTERS)
-    return Source(BUILT_IN, [partial(_joined, files)], files, paths, lenient=True)
+    return Source(BUILT_IN, [partial(_joined, files)], None, files, paths, lenient=True)
 
 
 def _standard_input(options: TextOptions) -> Source:
     stream = getattr(sys.stdin, "buffer", None)
     if stream is None:
         raise TextError("There is no standard input to read; name a file in place of -.")
-    return _pipe("stdin", TextFile(Pipe(stream), "standard input", options), [])
+    return _pipe("stdin", _alone(Pipe(stream), "standard input", options), [])
 
 
 def _file(path: Path, options: TextOptions, budget: int) -> Source:
     if not stat.S_ISREG(path.stat().st_mode):  # A named pipe, or the shell's <(command).
         stream = path.open("rb")
         weakref.finalize(pipe := Pipe(stream), stream.close)
-        return _pipe(_name(path), TextFile(pipe, str(path), options), [path])
-    file = TextFile(Disk(path), str(path), options)
+        return _pipe(_name(path), _alone(pipe, str(path), options), [path])
+    file = _alone(Disk(path), str(path), options)
     file.check(budget)
-    return Source(_name(path), [file.documents], [file], [path])
+    return Source(_name(path), [file.documents], file.notes, [file], [path])
+
+
+def _alone(store: Disk | Pipe, label: str, options: TextOptions) -> TextFile:
+    return TextFile(store, label, options, Notes(label, options.fields))
 
 
 def _pipe(name: str, file: TextFile, paths: list[Path]) -> Source:
     file.check(BLOCK)
-    return Source(name, [file.documents], [file], paths, opening=partial(_opening, file.documents))
+    opening = partial(_opening, file.documents)
+    return Source(name, [file.documents], file.notes, [file], paths, opening=opening)
 
 
 def _opening(documents: Callable[[], Iterator[Document]]) -> Iterable[str]:
@@ -149,11 +164,11 @@ def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None
         for path, identity in found
         if not (path.parent == folder and _ABOUT_THE_FOLDER.fullmatch(path.name))
     ] or found
-    fresh = {}
+    fresh, notes = {}, Notes(str(folder), options.fields)
     for path, identity in wanted:
         if identity not in seen:
             seen.add(identity)
-            fresh[path] = TextFile(Disk(path), str(path), options)
+            fresh[path] = TextFile(Disk(path), str(path), options, notes)
     if wanted and not fresh:
         return None
 
@@ -179,7 +194,7 @@ def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None
     order = {file: index for index, file in enumerate(files)}
     lanes = [sorted(large[i::count] + small[i::count], key=order.__getitem__) for i in range(count)]
     paths = [path for path, file in fresh.items() if file in order]
-    return Source(_name(folder), [partial(_joined, lane) for lane in lanes], files, paths)
+    return Source(_name(folder), [partial(_joined, lane) for lane in lanes], notes, files, paths)
 
 
 def _walk(folder: Path, real: str, entered: set[str]) -> Iterator[tuple[Path, str]]:
@@ -193,21 +208,20 @@ def _walk(folder: Path, real: str, entered: set[str]) -> Iterator[tuple[Path, st
         if entry.name.startswith("."):
             continue
         target = os.path.realpath(entry) if entry.is_symlink() else f"{real}{os.sep}{entry.name}"
-        if entry.is_dir():
+        with reading(entry.path):
+            is_folder = entry.is_dir()
+        if is_folder:
             yield from _walk(Path(entry), target, entered)
         elif entry.is_file():
             yield Path(entry), target
 
 
 def _joined(files: Iterable[TextFile]) -> Iterator[Document]:
-    warned = False
     for file in files:
         try:
             yield from file.documents()
         except NoTextError as fault:
-            if not warned:
-                log.warning("Leaving out files that are not text. %s", fault)
-            warned = True
+            file.notes.warn("Leaving out files that are not text.", str(fault))
 
 
 def _budget(files: int) -> int:

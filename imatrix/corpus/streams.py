@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import os
 import re
 import tempfile
 import weakref
@@ -17,6 +18,7 @@ from typing import IO, Any
 
 import webencodings
 
+from imatrix.corpus.notes import Notes
 from imatrix.errors import OptionError, TextError
 
 BLOCK = 16384
@@ -26,6 +28,8 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     rb"BZh[1-9]1AY&SY": bz2.open,
 }
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
+# How Python's codecs say that the bytes ended inside a character.
+_CUT_OFF = ("unexpected end of data", "truncated data", "incomplete multibyte sequence")
 
 
 class NoTextError(TextError):
@@ -37,7 +41,8 @@ class Disk:
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
-        self.size: int | None = path.stat().st_size
+        with reading(str(path)), path.open("rb", buffering=0) as file:  # Else it would fail late.
+            self.size: int | None = os.fstat(file.fileno()).st_size
 
     def read(self, offset: int, length: int) -> bytes:
         with self._path.open("rb") as file:
@@ -115,7 +120,9 @@ def reading(label: str) -> Iterator[None]:
         raise TextError(f"{label} does not exist; check the path.") from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         if cause := getattr(error, "strerror", None):
-            raise TextError(f"{label} cannot be read: {cause}.") from error
+            raise TextError(
+                f"{label} cannot be read: {cause}; mend that, or leave it out."
+            ) from error
         raise TextError(f"{label} is damaged or cut off ({error}); fetch it again.") from error
 
 
@@ -133,7 +140,7 @@ def find_encoding(label: str | None) -> Any:
     return webencodings.Encoding(label, codecs.lookup(label))
 
 
-def decode(cursor: Cursor, label: str, encoding: str | None) -> Iterator[str]:
+def decode(cursor: Cursor, label: str, encoding: str | None, notes: Notes) -> Iterator[str]:
     """The text, unpacked, in pieces, with LF line ends. A byte order mark overrides `encoding`."""
     binary = NoTextError(
         f"{label} is binary, not text; unpack or export it first, "
@@ -159,9 +166,25 @@ def decode(cursor: Cursor, label: str, encoding: str | None) -> Iterator[str]:
             if not started and "16" not in error.encoding and _CONTROL_BYTE.search(error.object):
                 raise binary from None
             line += error.object.count(b"\n", 0, error.start)
-            raise TextError(
-                f"{label}, line {line}: byte 0x{error.object[error.start]:02x} is not valid "
-                f"{encoding or error.encoding}; name the file's encoding with --encoding "
-                "(windows-1252, for example), or save it as UTF-8."
-            ) from None
+            fault = f"{label}, line {line}: byte 0x{error.object[error.start]:02x}"
+            if error.reason not in _CUT_OFF:
+                raise _invalid(fault, error, encoding, started) from None
+            if not started:
+                raise TextError(f"{fault} is half a character; fetch the file again.") from None
+            notes.warn("Leaving out half a character.", f"{label} is cut off inside its last one.")
         yield newlines.decode("", final=True)
+
+
+def _invalid(
+    fault: str, error: UnicodeDecodeError, encoding: str | None, started: bool
+) -> TextError:
+    remedy = (
+        "name the file's encoding with --encoding (windows-1252, for example), or save it as UTF-8"
+    )
+    if (
+        not started
+        and error.encoding == "utf-8"
+        and (rest := re.match(rb"[\x80-\xbf]+", error.object))
+    ):
+        remedy = f"if it was cut inside a character, start at byte {rest.end() + 1}; else {remedy}"
+    return TextError(f"{fault} is not valid {encoding or error.encoding}; {remedy}.")

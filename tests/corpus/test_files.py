@@ -59,6 +59,15 @@ def test_another_encoding_is_named_by_the_option(read, write, encoding):
     assert read(write("a.txt", TEXT.encode(encoding)), encoding=encoding) == FORMATS["a.txt"][1]
 
 
+@pytest.mark.parametrize("cut", [1, 2, 3])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16le", "gb18030"])
+@pytest.mark.parametrize("length", [5, BLOCK - 1, BLOCK])
+def test_a_file_that_ends_in_half_a_character_is_read(read, write, caplog, length, encoding, cut):
+    path = write("a.txt", ("a" * length + "🙂").encode(encoding)[:-cut])
+    assert read(path, encoding=encoding) == "^" + "a" * length
+    assert caplog.text.count("a.txt is cut off inside") == 1
+
+
 @pytest.mark.parametrize("encoding", ["klingon", "base64"])
 def test_an_unknown_encoding_is_refused(encoding):
     with pytest.raises(OptionError, match=encoding):
@@ -69,7 +78,7 @@ def test_an_unknown_encoding_is_refused(encoding):
     ("name", "content", "message"),
     [
         ("a.txt", b"line\n" * 9000 + b"caf\xe9 noir", r"line 9001: byte 0xe9 .* --encoding"),
-        ("a.txt", "é".encode()[:1], "line 1: byte 0xc3"),
+        ("a.txt", "é".encode()[:1], "line 1: byte 0xc3 is half a character"),
         ("a.txt", b"", "no text"),
         ("a.txt", b"\xef\xbb\xbf \r\n", "no text"),
         ("a.png", PNG, "binary"),
@@ -219,6 +228,17 @@ def test_a_parquet_row_past_the_limit_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "RECORD_LIMIT", 1000)
     with pytest.raises(TextError, match="row 2: one record"):
         Corpus([table(tmp_path / "a.parquet", [{"text": "a"}, {"text": "b" * 2000}])])
+
+
+def test_the_limit_on_a_parquet_row_counts_characters(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "RECORD_LIMIT", 1000)
+    assert read(table(tmp_path / "a.parquet", [{"text": "я" * 1000}])) == "^" + "я" * 1000
+
+
+def test_a_null_inside_a_parquet_field_is_skipped(read, tmp_path):
+    pages = [{"body": "a"}, {"body": None}, None, {"body": "b"}]
+    path = table(tmp_path / "a.parquet", [{"page": page} for page in pages])
+    assert read(path, field="page.body") == read(path) == "^a^b"
 
 
 def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):

@@ -1,17 +1,20 @@
+import errno
 import gzip
 import io
 import itertools
 import json
 import os
+import random
 import sys
 import threading
 from importlib import resources
+from pathlib import Path
 
 import pytest
 
 from imatrix.corpus.chunks import Corpus
 from imatrix.errors import TextError
-from tests.corpus.test_files import PNG
+from tests.corpus.test_files import PNG, table
 from tests.corpus.vocabularies import flat, reference
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes or limits")
@@ -54,6 +57,43 @@ def test_a_binary_file_deep_in_a_large_folder_is_left_out(read, write, tmp_path,
         write(f"{number:03}.txt", PNG if number == 250 else "x")
     assert read(tmp_path) == "^x" * 299
     assert "250.txt is binary" in caplog.text
+
+
+@pytest.mark.parametrize("number", [0, 250])
+def test_an_unreadable_file_anywhere_in_a_folder_is_refused_at_once(
+    read, write, tmp_path, monkeypatch, number
+):
+    paths = [write(f"{n:03}.txt", "x") for n in range(300)]
+    real_open = Path.open
+
+    def opening(path, *arguments, **options):  # Modes would not stop the root user.
+        if path == paths[number]:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real_open(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", opening)
+    with pytest.raises(TextError, match=rf"{number:03}\.txt cannot be read: Perm.* leave it out"):
+        Corpus([tmp_path])
+    paths[number].unlink()
+    assert read(tmp_path) == "^x" * 299
+
+
+def test_a_file_that_goes_away_during_a_run_is_named(by_bytes, write, tmp_path):
+    texts = [random.Random(n).randbytes(500).hex() for n in range(2000)]
+    rows = table(tmp_path / "a.parquet", [{"text": text} for text in texts], row_group_size=100)
+    for path in (write("a.txt", " ".join(texts)), rows):
+        next(chunks := Corpus([path]).chunks(by_bytes.tokenizer(), 512))
+        path.unlink()
+        with pytest.raises(TextError, match=f"{path.name} does not exist"):
+            list(chunks)
+
+
+@posix_only
+def test_a_link_to_itself_in_a_folder_is_named(write, tmp_path):
+    write("a.txt", "a")
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
+    with pytest.raises(TextError, match="loop cannot be read"):
+        Corpus([tmp_path])
 
 
 def test_a_folder_without_text_is_refused(write, tmp_path):
