@@ -91,7 +91,7 @@ class Fields:
             return []
         if self._named:
             raise self._refusal(f"{place} has no field {quoted(self._named)}", record)
-        if self.waiting:
+        if self._survey.candidates and not self._started:
             names = dict.fromkeys([*self._survey.candidates, *record])
             raise self._refusal(f"{place} has no obvious text field", names, "the records have")
         raise self._refusal(f"{place} has no obvious text field", record)
