@@ -117,7 +117,7 @@ class _Reader:
     def _fault(self, line: int, cause: str) -> TextError:
         return TextError(
             f"{self._label}, line {line}: not valid JSON ({cause}); mend or remove that record, "
-            "or name the file .txt if it is plain text."
+            "or if it is plain text, name the file .txt and leave out --field."
         )
 
 

@@ -95,7 +95,7 @@ def from_texts(texts: Any, options: TextOptions) -> Source:
     if not isinstance(texts, Iterable) and not hasattr(texts, "__getitem__"):
         raise TextError(f"texts is {type(texts).__name__}; give an iterable of strings.")
     if hasattr(texts, "columns"):  # Iterating over a data frame gives the names of its columns.
-        raise TextError(f"texts is a {type(texts).__name__}; give one of its columns.")
+        raise TextError("texts is a table; give a list of the strings in one of its columns.")
     notes = Notes("texts", options.fields)
     begun: list[Iterator[Document]] = []
 
