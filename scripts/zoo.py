@@ -27,6 +27,8 @@ ROOT = Path(__file__).resolve().parent.parent
 _ENTRY_FAILURES = re.compile(
     r"[Mm]issing importance matrix|imatrix size .* is different|requires an imp"
 )
+# The architectures on which llama-imatrix aborts, and what it says then.
+_PEER_ABORTS = dict.fromkeys(["bert", "t5"], "GGML_ASSERT(!llama_vocab_get_add_eos(vocab))")
 
 
 def models() -> dict[str, Path]:
@@ -42,7 +44,8 @@ def smallest_budget(model: Path, text: Path, **options) -> str:
 
 
 def largest_distance(ours: imatrix.Imatrix, theirs: imatrix.Imatrix) -> float:
-    return max(distance(ours[name], theirs[name]) for name in theirs)
+    assert ours.keys() == theirs.keys(), ours.keys() ^ theirs.keys()
+    return np.max([distance(ours[name], theirs[name]) for name in theirs])  # `max` can skip a NaN.
 
 
 class Trial:
@@ -54,15 +57,15 @@ class Trial:
         self.options = {"ctx_size": SIZE, "chunks": CHUNKS, "threads": 1}
         self.ours = self._collect(matmul="ggml", output=folder / "ours.gguf")
         self._peer_file = folder / "peer.gguf"
-        self._peer_ran = not self._tool(
+        self._peer = self._tool(
             *("llama-imatrix", "-m", model, "-f", self.text, "-o", self._peer_file, "--no-ppl"),
             *("-c", SIZE, "-b", SIZE, "--chunks", CHUNKS, "-t", 1),
-        ).returncode
+        )
 
     def peer(self) -> str:
-        if not self._peer_ran:
+        if not self._peer_ran():
             return "peer aborts"
-        theirs, worst, notes = imatrix.load(self._peer_file), 0.0, set()
+        theirs, distances, notes = imatrix.load(self._peer_file), [], set()
         shapes = {name: tensor.shape for name, tensor in read_model(self.model).tensors.items()}
         for name, entry in theirs.items():
             if name not in shapes:
@@ -72,11 +75,12 @@ class Trial:
             else:
                 assert name in self.ours, f"no entry for {name}"
                 assert (self.ours[name].counts == entry.counts).all(), f"counts of {name}"
-                worst = max(worst, distance(self.ours[name], entry))
-                assert worst < 1e-4, f"{name} is {worst:.1e} from the peer"
+                distances.append(distance(self.ours[name], entry))
+                assert distances[-1] < 1e-4, f"{name} is {distances[-1]:.1e} from the peer"
+        assert distances, "no entry was compared with the peer"
         if self.ours.keys() - self.ours.neutral - theirs.keys():
             notes.add("peer lacks entries")
-        return ", ".join([f"peer {worst:.0e}", *sorted(notes)])
+        return ", ".join([f"peer {max(distances):.0e}", *sorted(notes)])
 
     def reference(self) -> str:
         """On random tokens, so that nothing is shared with how text is cut."""
@@ -125,7 +129,7 @@ class Trial:
 
     def quantize(self) -> str:
         notes = []
-        files = {"ours": self.folder / "ours.gguf", "peer's": self._peer_ran and self._peer_file}
+        files = {"ours": self.folder / "ours.gguf", "peer's": self._peer_ran() and self._peer_file}
         for whose, file in ((whose, file) for whose, file in files.items() if file):
             quantized = self.folder / "quantized.gguf"
             done = self._tool(
@@ -134,10 +138,19 @@ class Trial:
             predicted = check(file, self.model, type="Q2_K_S").ok
             assert predicted == (not done.returncode), f"check says {predicted} of {whose}"
             if done.returncode:
-                for_an_entry = _ENTRY_FAILURES.search(done.stderr)
-                assert whose != "ours" or not for_an_entry, done.stderr[-300:]
-                notes.append(f"{whose} fails Q2_K_S" + ("" if for_an_entry else " for the model"))
+                # Only the peer's file may fail, and only for an entry that it lacks or has wrong.
+                expected = whose != "ours" and _ENTRY_FAILURES.search(done.stderr)
+                assert expected, f"{whose} fails Q2_K_S: {done.stderr[-300:]}"
+                notes.append(f"{whose} fails Q2_K_S")
         return ", ".join(notes)
+
+    def _peer_ran(self) -> bool:
+        """It must abort exactly where, and why, it is known to."""
+        cause = _PEER_ABORTS.get(read_model(self.model).architecture)
+        aborted, log = self._peer.returncode != 0, self._peer.stderr
+        assert aborted == bool(cause), f"the peer exits with {self._peer.returncode}: {log[-300:]}"
+        assert not cause or cause in log, f"the peer aborts for another cause: {log[-300:]}"
+        return not aborted
 
     def _collect(self, **options) -> imatrix.Imatrix:
         return imatrix.collect(self.model, self.text, **self.options, **options)

@@ -1,6 +1,7 @@
 """Models that are not a plain decoder. `python -m scripts.zoo` does the whole zoo."""
 
 import logging
+import re
 
 import gguf
 import numpy as np
@@ -22,12 +23,22 @@ KINDS = {
     "minilm": "an encoder",
     "t5": "an encoder and a decoder",
 }
+# Where the comparison with llama-imatrix is expected to fall short. Elsewhere it is whole.
+PEERS_FAULTS = {
+    "deepseek4-moe": ["peer lacks entries", "peer's fails Q2_K_S"],
+    "gemma4-dense": ["peer lacks entries", "peer's fails Q2_K_S"],
+    "qwen3-dense": ["peer lacks entries"],
+    "minilm": ["peer aborts"],
+    "t5": ["peer aborts"],
+}
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_a_model_of_each_kind_is_right_and_quantizes(name):
     # The steps hold the assertions: against the peer, a naive collector and llama-quantize.
-    assert "streamed" in trials.examine(trials.models()[name])
+    notes = trials.examine(trials.models()[name]).split(", ")
+    remarks = [note for note in notes if not re.fullmatch(r"\w+ \de[-+]\d+|\d+ neutral", note)]
+    assert remarks == PEERS_FAULTS.get(name, [])
 
 
 def tensors_of(path):
