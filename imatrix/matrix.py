@@ -133,6 +133,12 @@ class Entry:
         size = f"{self.columns} column{'s' * (self.columns != 1)}"
         return size if self.matrices == 1 else f"{self.matrices} × {size}"
 
+    def scale(self, factors: Floats) -> None:
+        """Multiply each matrix's sums by its factor, in place."""
+        self.squares *= factors[:, None]
+        if self.sums is not None:
+            self.sums *= factors[:, None]
+
     def add(self, other: "Entry") -> None:
         """Add an entry of the same shape, in place."""
         if self.sums is not None and other.sums is not None:
@@ -168,6 +174,8 @@ class Imatrix(Mapping[str, Entry]):
         self.metadata = dict(metadata or {})
         self.format: str | None = None
         """"gguf" or "dat" if this was loaded from a file."""
+        self.chunk_size_assumed = False
+        """Whether the counts rest on a guess at the chunk size, which .dat does not record."""
         self.flaws: list[str] = []
         """Why llama-quantize would refuse that file, though it could be loaded here."""
 
@@ -191,6 +199,14 @@ class Imatrix(Mapping[str, Entry]):
 
     def copy(self) -> "Imatrix":
         return copy.deepcopy(self)
+
+    def assume_chunk_size(self, size: int) -> None:
+        """Recount a .dat file's rows for chunks of `size` tokens. The importances stay."""
+        for entry in self.values():
+            counts = np.rint(entry.counts * (size / self.chunk_size)).astype(np.int64)
+            entry.scale(counts / np.maximum(entry.counts, 1))
+            entry.counts = counts
+        self.chunk_size = size
 
     def add(self, other: "Imatrix") -> None:
         """Add `other`'s sums, counts and chunks to these. Entries that are new here are copied."""

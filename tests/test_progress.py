@@ -37,3 +37,20 @@ def test_a_terminal_gets_a_bar(monkeypatch):
         bar.total = 2000
         bar.advance(1000)
     assert "\rWorking:  50%|" in terminal.getvalue()
+
+
+def test_a_function_is_called_in_place_of_printing(capsys):
+    reports = []
+    with Progress(reports.append, "Working", 10) as bar:
+        bar.advance(4)
+        bar.advance(6)
+    assert reports == [("Working", 4, 10, "tok"), ("Working", 10, 10, "tok")]
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_closed_standard_error_stops_nothing(monkeypatch):
+    monkeypatch.setattr("sys.stderr", stream := io.StringIO())
+    with Progress(True, "Working", 10) as bar:
+        bar.advance(10)
+        stream.close()
+    assert bar.total == 10

@@ -3,12 +3,11 @@
 import math
 import statistics
 from dataclasses import dataclass
-from os import PathLike
 
 import numpy as np
 
-from imatrix.formats.imatrices import load
-from imatrix.matrix import Entry, Imatrix, in_model_order
+from imatrix.formats.imatrices import ImatrixSource, given, warn_if_unfinished
+from imatrix.matrix import Entry, in_model_order
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,11 @@ def distance(a: Entry, b: Entry) -> float:
         return float(gap / np.abs(second).sum()) if gap else 0.0
 
 
-def compare(
-    first: Imatrix | str | PathLike[str], second: Imatrix | str | PathLike[str]
-) -> Comparison:
-    a = first if isinstance(first, Imatrix) else load(first)
-    b = second if isinstance(second, Imatrix) else load(second)
+def compare(first: ImatrixSource, second: ImatrixSource) -> Comparison:
+    """How far each entry of `first` is from that of `second`, which is the reference."""
+    (a, _), (b, _) = both = given(first, "the first"), given(second, "the second")
+    for matrix, label in both:
+        warn_if_unfinished(matrix, label)
     entries = [_difference(name, a[name], b[name]) for name in in_model_order(a.keys() & b.keys())]
     entries.sort(key=lambda entry: -math.inf if math.isnan(entry.distance) else -entry.distance)
     distances = [entry.distance for entry in entries if not math.isnan(entry.distance)]

@@ -2,20 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from os import PathLike
 from typing import Any
 
 from imatrix.analysis import suspects
 from imatrix.analysis.coverage import coverage
 from imatrix.analysis.statistics import layer_labels, statistics
-from imatrix.formats.imatrices import load
+from imatrix.formats.imatrices import ImatrixSource, given
 from imatrix.formats.shards import missing_shards
-from imatrix.matrix import Entry, Imatrix
+from imatrix.matrix import Entry
 
 
-def inspect(source: Imatrix | str | PathLike[str]) -> dict[str, Any]:
+def inspect(source: ImatrixSource) -> dict[str, Any]:
     """The report that `imatrix inspect --json` prints, with NaN for an undefined figure."""
-    matrix = source if isinstance(source, Imatrix) else load(source)
+    matrix, _ = given(source)
     figures, labels, neutral = statistics(matrix), layer_labels(matrix), matrix.neutral
     experts = coverage(matrix)
     return {

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from imatrix.analysis.coverage import RARE_ROWS
+from imatrix.formats.shards import unfinished
 from imatrix.matrix import Entry, Imatrix, in_model_order
 
 
@@ -21,12 +22,15 @@ class Problem:
 
 
 def find(matrix: Imatrix) -> list[Problem]:
-    """The kinds are metadata, non-finite (errors); negative, zeros, no-data, unseen-experts,
-    rare-experts, guessed (warnings); and neutral (a note)."""
+    """The kinds are metadata, non-finite (errors); unfinished, negative, zeros, no-data,
+    unseen-experts, rare-experts, guessed (warnings); and neutral (a note)."""
     problems = [
         Problem(None, "metadata", "error", f"{flaw}; `imatrix convert` writes a valid copy")
         for flaw in matrix.flaws
     ]
+    for phrase in unfinished(matrix.metadata):
+        message = f"{phrase}; finish it with `imatrix collect --resume`"
+        problems.append(Problem(None, "unfinished", "warning", message))
     neutral = matrix.neutral
     for name in in_model_order(matrix):
         if name in neutral:

@@ -1,16 +1,16 @@
 """The `imatrix` command: its subcommands, and how errors, signals and notes reach the user."""
 
 import importlib
-import io
 import logging
-import signal
 import sys
 from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperCommand
 
-from imatrix.cli.common import Terminated, printable
+from imatrix import interrupts
+from imatrix.cli.common import printable
+from imatrix.cli.streams import Forgiving, Notes
 from imatrix.errors import ImatrixError
 
 COMMANDS = ("collect", "merge", "convert", "inspect", "compare", "check", "quantize", "evaluate")
@@ -49,7 +49,7 @@ class _Command(TyperCommand):
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
-        except Terminated:  # Typer would take it for Ctrl-C.
+        except interrupts.Terminated:  # Typer would take it for Ctrl-C.
             raise typer.Exit(143) from None
 
 
@@ -85,33 +85,20 @@ def _root(
 
 for _name in COMMANDS:
     _module = importlib.import_module(f"{__name__}.{_name}")
-    app.command(_name, cls=_Command)(getattr(_module, _name))
-
-
-class _Notes(logging.Handler):
-    """The library's notes and warnings, a line each, above any progress bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
-
-
-def _terminate(*_: object) -> NoReturn:
-    raise Terminated
+    _function = getattr(_module, _name)
+    # Left to itself, typer cuts the line off to fit the list of commands.
+    app.command(_name, cls=_Command, short_help=_function.__doc__.partition("\n")[0])(_function)
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # A Windows pipe cannot encode every name.
-            stream.reconfigure(errors="backslashreplace")
+    output = sys.stdout = Forgiving(sys.stdout)
+    sys.stderr = Forgiving(sys.stderr)
     logger = logging.getLogger("imatrix")
-    logger.addHandler(_Notes())
+    logger.addHandler(Notes())
     logger.setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, _terminate)
     arguments = sys.argv[1:]
     try:
+        interrupts.install()
         if arguments and arguments[0][:1] == "-" and arguments[0] not in _OWN_OPTIONS:
             app(importlib.import_module(f"{__name__}.dropin").translate(arguments), "imatrix")
         else:
@@ -121,7 +108,13 @@ def main() -> None:
     except MemoryError:
         _fail("There is not enough memory; close other programs, or use a larger machine.")
     except KeyboardInterrupt as interrupt:
-        sys.exit(143 if isinstance(interrupt, Terminated) else 130)
+        sys.exit(143 if isinstance(interrupt, interrupts.Terminated) else 130)
+    except SystemExit as end:
+        if end.code or not output.failure:
+            raise
+        if isinstance(output.failure, BrokenPipeError):  # As after `| head`, which needs no word.
+            sys.exit(1)
+        _fail(f"Standard output cannot be written: {output.failure.strerror}; the work is done.")
 
 
 def _fail(message: str) -> NoReturn:

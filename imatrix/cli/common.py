@@ -43,10 +43,6 @@ DatChunkSize = Annotated[
 ]
 
 
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, which stops a command as Ctrl-C does but has its own exit status."""
-
-
 def printable(text: object) -> str:
     """`text` with control codes, line ends and other invisible characters spelled out."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
@@ -145,7 +141,9 @@ def print_table(
         )
     for row in cells:
         table.add_row(*map(Text, row[:shown]))  # A Text is never read as markup.
-    Console(width=room, highlight=False).print(table)
+    # Text may fold, but a figure is never cut. Without a height, rich may assume 80 columns.
+    least = sum(min(width, 12) for width in widths[:left]) + sum(widths[left:shown]) - 2
+    Console(width=max(room, least), height=25, highlight=False).print(table)
     return list(headers[shown:])
 
 

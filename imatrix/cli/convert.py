@@ -25,13 +25,12 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Convert an imatrix between GGUF and the legacy .dat format."""
-    from imatrix.formats import converting, hub
+    from imatrix.formats import converting
     from imatrix.formats.imatrices import format_of
 
     written_as = format_of(output, output_format)
-    path = None if model is None else hub.resolve(model, progress=True)
     matrix = converting.convert(
-        file, output, model=path, output_format=written_as, chunk_size=chunk_size
+        file, output, model=model, output_format=written_as, chunk_size=chunk_size, progress=True
     )
     lost = converting.dat_losses(matrix) if written_as == "dat" else []
     report_saved(matrix, output, written_as, as_json, lost=lost)

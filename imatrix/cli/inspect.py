@@ -63,22 +63,20 @@ def inspect(
     """Show an imatrix's origin, statistics and anything suspect."""
     from imatrix.analysis import inspection
     from imatrix.formats.imatrices import load
-    from imatrix.formats.writing import check_writable, replacing
+    from imatrix.formats.writing import claiming, replacing
 
     if sort not in _SORTS:
         raise typer.BadParameter(f"choose from {', '.join(_SORTS)}", param_hint="--sort")
-    if html:
-        check_writable(html, [file])
     matrix = load(file)
     report = inspection.inspect(matrix)
     if html:
         from imatrix.analysis.page import imatrix_page
 
-        with replacing(html) as temporary:
+        with claiming(html, [file]), replacing(html) as temporary:
             temporary.write_text(imatrix_page(matrix, file.name, report), encoding="utf-8")
     entries = [entry for entry in report["entries"] if _matches(entry["name"], pattern)]
     report["entries"] = _sorted(entries, sort, reverse)[:top]
-    shown = {entry["name"] for entry in entries}
+    shown = {None, *(entry["name"] for entry in entries)}
     report["problems"] = [
         p for p in report["problems"] if p["tensor"] in shown or p["severity"] == "error"
     ]

@@ -50,12 +50,14 @@ def merge(
     from imatrix.formats.converting import note_dat_losses
     from imatrix.formats.imatrices import format_of
     from imatrix.formats.shards import missing_shards
-    from imatrix.formats.writing import check_writable
+    from imatrix.formats.writing import claiming
 
     weights, written_as = _weights(weight), format_of(output, output_format)
-    check_writable(output)
-    total = merging.merge(files, weights=weights, union=union, chunk_size=chunk_size, progress=True)
-    total.save(output, written_as)
+    with claiming(output):
+        total = merging.merge(
+            files, weights=weights, union=union, chunk_size=chunk_size, progress=True
+        )
+        total.save(output, written_as)
     if written_as == "dat":
         note_dat_losses(total)
     gaps = missing_shards(total.metadata)

@@ -4,10 +4,11 @@ import logging
 from os import PathLike
 
 from imatrix.errors import MismatchError
-from imatrix.formats.imatrices import format_of, load
+from imatrix.formats.imatrices import format_of, load, warn_if_unfinished
 from imatrix.formats.model import ModelHeader, read_model
-from imatrix.formats.writing import check_writable
+from imatrix.formats.writing import claiming
 from imatrix.matrix import Imatrix, holds_experts, in_model_order
+from imatrix.progress import Reporting
 
 log = logging.getLogger(__name__)
 
@@ -19,15 +20,24 @@ def convert(
     model: str | PathLike[str] | None = None,
     output_format: str | None = None,
     chunk_size: int | None = None,
+    progress: Reporting = False,
 ) -> Imatrix:
     """Write `source` to `output`, and return it. `model` tells the shapes that .dat lacks."""
     written_as = format_of(output, output_format)
-    header = None if model is None else read_model(model)
-    check_writable(output, header.paths if header else ())
-    matrix = source.copy() if isinstance(source, Imatrix) else load(source, chunk_size=chunk_size)
-    if header:
-        divide(matrix, header)
-    matrix.save(output, written_as)
+    header = None if model is None else read_model(model, progress)
+    with claiming(output, header.paths if header else ()):
+        if isinstance(source, Imatrix):
+            matrix, label = source.copy(), "the imatrix"
+        else:
+            matrix, label = load(source, chunk_size=chunk_size), str(source)
+        if chunk_size and matrix.chunk_size_assumed:
+            matrix.assume_chunk_size(chunk_size)
+        elif chunk_size and matrix.chunk_size != chunk_size:
+            log.warning("--ctx-size has no effect, since %s records its own.", label)
+        warn_if_unfinished(matrix, label)
+        if header:
+            divide(matrix, header)
+        matrix.save(output, written_as)
     if written_as == "dat":
         note_dat_losses(matrix)
     elif any(entry.matrices == 1 and holds_experts(name) for name, entry in matrix.items()):

@@ -1,21 +1,27 @@
 """Loading and saving an imatrix in either format."""
 
+import logging
 from os import PathLike
 from pathlib import Path, PureWindowsPath
 
 from imatrix.errors import FormatError, OptionError, OutputError
-from imatrix.formats import dat_file, gguf_file
+from imatrix.formats import dat_file, gguf_file, hub
 from imatrix.formats.header import MAGIC
 from imatrix.formats.reading import Malformed, Room, cut_off, opened
-from imatrix.formats.writing import replacing
+from imatrix.formats.shards import unfinished
+from imatrix.formats.writing import beside, replacing
 from imatrix.matrix import Imatrix
+
+log = logging.getLogger(__name__)
+
+ImatrixSource = Imatrix | str | PathLike[str]
 
 _WRITERS = {"gguf": gguf_file.write, "dat": dat_file.write}
 MAX_CHUNK_SIZE = 1 << 24
 
 
 def load(path: str | PathLike[str], *, chunk_size: int | None = None) -> Imatrix:
-    """Read a GGUF or .dat imatrix, told apart by its first bytes.
+    """Read a GGUF or .dat imatrix, local or as hf://OWNER/REPO/FILE.
 
     A .dat file does not record its chunk size: `chunk_size` gives it, and defaults to 512.
     """
@@ -26,18 +32,34 @@ def load_into(room: Room, path: str | PathLike[str], chunk_size: int | None) -> 
     """As `load`, but the result is good only until `room` is used again."""
     if chunk_size is not None and not 0 < chunk_size <= MAX_CHUNK_SIZE:
         raise OptionError(f"A chunk size must be from 1 to {MAX_CHUNK_SIZE}, not {chunk_size}.")
-    with opened(Path(path), FormatError, room) as source:
+    path = hub.resolve(path, error=FormatError)
+    with opened(path, FormatError, room) as source:
         start = source.data[: len(MAGIC)]
         if start == MAGIC:
-            matrix = gguf_file.read(source, Path(path))
+            matrix = gguf_file.read(source, path)
         elif len(start) < len(MAGIC):
             raise cut_off("its header")
         elif what := source.impostor():
             raise Malformed(f"is not an imatrix: it is {what}")
         else:
             matrix = dat_file.read(source, chunk_size or dat_file.CHUNK_SIZE)
+            matrix.chunk_size_assumed = chunk_size is None
+            # The format cannot say so, but a checkpoint stays only until its run has finished.
+            if (beside(path, ".checkpoint") / "state.npz").is_file():
+                phrase = f"a run is unfinished after {matrix.chunk_count} chunks"
+                matrix.metadata["unfinished"] = [phrase]
     matrix.format = "gguf" if start == MAGIC else "dat"
     return matrix
+
+
+def given(source: ImatrixSource, label: str = "The imatrix") -> tuple[Imatrix, str]:
+    """The matrix that a caller gave or named, and what messages call it."""
+    return (source, label) if isinstance(source, Imatrix) else (load(source), str(source))
+
+
+def warn_if_unfinished(matrix: Imatrix, label: str) -> None:
+    for phrase in unfinished(matrix.metadata):
+        log.warning("In %s, %s; `imatrix collect --resume` finishes it.", label, phrase)
 
 
 def format_of(path: str | PathLike[str], output_format: str | None = None) -> str:

@@ -10,51 +10,74 @@ from typing import Any
 import numpy as np
 
 from imatrix.errors import FormatError, MismatchError, OptionError
-from imatrix.formats.imatrices import load_into
+from imatrix.formats.imatrices import ImatrixSource, load_into, warn_if_unfinished
 from imatrix.formats.model import EMBEDDINGS, OUTPUT
 from imatrix.formats.reading import Room
-from imatrix.formats.shards import Ledger
-from imatrix.matrix import Entry, Floats, Imatrix, Place, in_model_order
-from imatrix.progress import Progress
+from imatrix.formats.shards import ShardList, unfinished
+from imatrix.matrix import Floats, Imatrix, Place, in_model_order
+from imatrix.progress import Progress, Reporting
 
 log = logging.getLogger(__name__)
 
-Item = Imatrix | str | PathLike[str]
 
 # Collected only on request, so any file of a model may or may not have them.
 _OPTIONAL = {OUTPUT, *EMBEDDINGS, "nextn.post_projection.weight"}
 
 
 def merge(
-    items: Iterable[Item],
+    items: Iterable[ImatrixSource],
     *,
     weights: Sequence[float] | None = None,
     union: bool = False,
     chunk_size: int | None = None,
-    progress: bool = False,
+    progress: Reporting = False,
 ) -> Imatrix:
     """Add imatrices, given as objects or paths. The inputs stay as they are.
 
     `weights` gives each input's share of the result, whatever its number of tokens. `union` allows
     inputs with different sets of entries, or from different fine-tunes of a model. `chunk_size` is
-    that of the .dat inputs; by default, that of the first other input, or else 512.
+    that of the .dat inputs; by default, the largest that the other inputs record, or else 512.
     """
     if isinstance(items, Imatrix | str | PathLike):
         raise OptionError("merge takes a list of imatrices or paths, not a single one.")
     count = len(items) if isinstance(items, Sized) else None
     shares = None if weights is None else _checked(weights, count)
-    total = _Total(union, chunk_size)
+    total, room = _Total(union), Room()
+    # What a .dat file adds depends on what the others say of sizes and experts, so it goes last.
+    legacy: list[tuple[ImatrixSource, str, float | None]] = []
+    datasets: list[str] = []
+    sizes, number = set(), 0
     with Progress(progress, "Merging", count, unit="file") as bar:
-        for index, item in enumerate(items):
-            if shares is not None and index >= len(shares):
+        for number, item in enumerate(items, 1):
+            if shares is not None and number > len(shares):
                 raise _wrong_number(len(shares), "more")
-            total.add(item, None if shares is None else shares[index])
+            matrix = item if isinstance(item, Imatrix) else load_into(room, item, None)
+            label = f"input {number}" if isinstance(item, Imatrix) else fspath(item)
+            share = None if shares is None else shares[number - 1]
+            datasets += matrix.datasets
+            if matrix.chunk_size_assumed:
+                legacy.append((item, label, share))
+            else:
+                sizes.add(matrix.chunk_size)
+                total.add(matrix, label, share)
+                bar.advance(1)
+        if shares is not None and 0 < number < len(shares):
+            raise _wrong_number(len(shares), number)
+        size = chunk_size or max(sizes, default=0) or None
+        for item, label, share in legacy:
+            matrix = item.copy() if isinstance(item, Imatrix) else load_into(room, item, size)
+            if size:
+                matrix.assume_chunk_size(size)
+            total.add(matrix, label, share)
             bar.advance(1)
-    if not total.labels:
+    if not number:
         raise OptionError("There is nothing to merge; give at least one imatrix.")
-    if shares is not None and len(total.labels) < len(shares):
-        raise _wrong_number(len(shares), len(total.labels))
-    return total.finish()
+    result = total.finish()
+    result.datasets, result.chunk_size_assumed = (
+        list(dict.fromkeys(datasets)),
+        bool(legacy and not size),
+    )
+    return result
 
 
 def model_difference(
@@ -86,28 +109,21 @@ def _wrong_number(weights: int, inputs: object) -> OptionError:
 
 
 class _Total:
-    def __init__(self, union: bool, dat_chunk_size: int | None) -> None:
+    def __init__(self, union: bool) -> None:
         self.labels: list[str] = []
         self._matrix = Imatrix()
         self._union = union
-        self._dat_chunk_size = dat_chunk_size
-        self._only_dat = True
         self._neutral: set[str] = set()
         self._shares: dict[str, Floats] = {}
         self._signatures: dict[int, str] = {}
-        self._ledger = Ledger()
-        self._room = Room()
+        self._shards = ShardList()
+        self._unfinished: list[str] = []
 
-    def add(self, item: Item, weight: float | None) -> None:
-        if isinstance(item, Imatrix):
-            matrix, label = item, f"input {len(self.labels) + 1}"
-        else:
-            size = self._dat_chunk_size or self._matrix.chunk_size or None
-            matrix, label = load_into(self._room, item, size), fspath(item)
+    def add(self, matrix: Imatrix, label: str, weight: float | None) -> None:
         signature = _signature(matrix, label)
         if self._matrix and matrix:
             self._check_same_model(matrix, label)
-        self._ledger.enter(matrix.metadata, label)
+        self._shards.enter(matrix.metadata, label)
         if signature in self._signatures:
             log.warning(
                 "%s holds the same data as %s, so it counts twice.",
@@ -115,19 +131,28 @@ class _Total:
                 self._signatures[signature],
             )
         self._signatures.setdefault(signature, label)
-        self._reconcile_chunk_size(matrix, label)
+        if len({self._matrix.chunk_size, matrix.chunk_size} - {0}) > 1:
+            log.warning(
+                "%s has chunks of %d tokens; the result's number of chunks counts them as of %d.",
+                *(label, matrix.chunk_size, self._matrix.chunk_size),
+            )
+        warn_if_unfinished(matrix, label)
+        self._unfinished += unfinished(matrix.metadata)
         self._reconcile_metadata(matrix)
         self._matrix.add(matrix if weight is None else self._weighted(matrix, weight))
         self.labels.append(label)
 
     def finish(self) -> Imatrix:
         total = self._matrix
-        for gap in self._ledger.gaps():
+        for gap in self._shards.gaps():
             log.warning("The result is incomplete: %s. It can be merged with the rest later.", gap)
         neutral = sorted(name for name in self._neutral if not total[name].counts.any())
-        for key, value in (("shards", self._ledger.shards()), ("neutral", neutral)):
-            if value:
-                total.metadata[key] = value
+        lists = {
+            "shards": self._shards.shards(),
+            "neutral": neutral,
+            "unfinished": self._unfinished,
+        }
+        total.metadata |= {key: value for key, value in lists.items() if value}
         return total
 
     def _check_same_model(self, matrix: Imatrix, label: str) -> None:
@@ -154,29 +179,11 @@ class _Total:
             for name in in_model_order(extra | lacking)[:1]:
                 raise refuse(f"it {'alone has' if name in extra else 'lacks'} {name}", force)
 
-    def _reconcile_chunk_size(self, matrix: Imatrix, label: str) -> None:
-        total = self._matrix
-        if matrix.format == "dat" or not matrix.chunk_size:
-            return
-        if self._only_dat and total.chunk_size and self._dat_chunk_size is None:
-            # The .dat files so far were read with an assumed size; now there is a known one.
-            for entry in total.values():
-                _recount(entry, matrix.chunk_size / total.chunk_size)
-            total.chunk_size = matrix.chunk_size
-        self._only_dat = False
-        if total.chunk_size not in (0, matrix.chunk_size):
-            log.warning(
-                "%s has chunks of %d tokens; the result's number of chunks counts them as of %d.",
-                label,
-                matrix.chunk_size,
-                total.chunk_size,
-            )
-
     def _reconcile_metadata(self, matrix: Imatrix) -> None:
         """Keep what any input says of the model, and the settings that none contradicts."""
         self._neutral |= matrix.neutral
         ours, theirs = self._matrix.metadata, copy.deepcopy(matrix.metadata)
-        for key in theirs.keys() - {"run", "shard", "shards", "neutral"}:
+        for key in theirs.keys() - {"run", "shard", "shards", "neutral", "unfinished"}:
             if key == "settings" and key in ours:
                 ours[key] = _agreed(ours[key], theirs[key])
             else:
@@ -200,23 +207,11 @@ class _Total:
             shares = self._shares[name] = our_share + their_share
             rows_per_share = (ours.counts + theirs.counts) / np.where(shares > 0, shares, 1)
             for side, share in ((ours, our_share), (theirs, their_share)):
-                _scale(side, share * rows_per_share / np.maximum(side.counts, 1))
+                side.scale(share * rows_per_share / np.maximum(side.counts, 1))
             ours.add(theirs)
         return Imatrix(
             chunk_count=matrix.chunk_count, chunk_size=matrix.chunk_size, datasets=matrix.datasets
         )
-
-
-def _scale(entry: Entry, factors: Floats) -> None:
-    entry.squares *= factors[:, None]
-    if entry.sums is not None:
-        entry.sums *= factors[:, None]
-
-
-def _recount(entry: Entry, factor: float) -> None:
-    counts = np.rint(entry.counts * factor).astype(np.int64)
-    _scale(entry, counts / np.maximum(entry.counts, 1))
-    entry.counts = counts
 
 
 def _agreed(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from imatrix.errors import ModelError
+from imatrix.formats import hub
 from imatrix.formats.header import F32, MAGIC, Keys, TensorInfo, read_keys, read_tensors
 from imatrix.formats.reading import Malformed, opened
+from imatrix.progress import Reporting
 
 __all__ = ["ModelHeader", "TensorInfo", "read_model"]
 
@@ -57,12 +59,19 @@ class ModelHeader:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the header and a sample of the weights, however the model is split."""
+        """A digest of the header and a sample of every tensor, however the model is split."""
+        return self._sampled(1)
+
+    @property
+    def fingerprint_1(self) -> str:
+        """What checkpoints of version 1 record, which leaves most tensors out."""
+        return self._sampled(max(1, len(self.tensors) // _SAMPLED_TENSORS))
+
+    def _sampled(self, step: int) -> str:
         tensors = [self.tensors[name] for name in sorted(self.tensors)]
         keys = sorted(item for item in self.metadata.items() if not item[0].startswith("split."))
         facts = (keys, sorted(self.array_lengths.items()))
         shapes = [(tensor.name, tensor.shape, tensor.type) for tensor in tensors]
-        step = max(1, len(tensors) // _SAMPLED_TENSORS)
         return _digest(ascii((facts, shapes)), tensors[::step])
 
     @cached_property
@@ -103,9 +112,9 @@ class ModelHeader:
         ]
 
 
-def read_model(path: str | PathLike[str]) -> ModelHeader:
-    """Read the header of a GGUF model, or of a split one given its first part."""
-    first = Path(path)
+def read_model(path: str | PathLike[str], progress: Reporting = False) -> ModelHeader:
+    """Read the header of a GGUF model, local or on the Hub, given its first part."""
+    first = hub.resolve(path, progress is True)
     keys, tensors = _read_part(first)
     paths = _part_paths(first, keys)
     for index, part in enumerate(paths[1:], 1):

@@ -101,6 +101,7 @@ _METADATA = {
     "settings": _dict_of(_is_shallow),
     "run": _dict_of(_is_shallow),
     "neutral": _list_of(_is_text),
+    "unfinished": _list_of(_is_text),
     "shard": _is_shard,
     "shards": _list_of(_is_shard),
     "n_layer_nextn": _is_count,

@@ -1,4 +1,4 @@
-"""Which shards of which runs have gone into a merge."""
+"""Which shards of which runs have gone into a merge, and which runs were cut short."""
 
 import itertools
 import math
@@ -8,10 +8,11 @@ from typing import Any
 
 from imatrix.errors import MismatchError
 
+COMPLETE = ("end", "limit", "converged")  # How a run stops that was not cut short.
 _LISTED = 8
 
 
-class Ledger:
+class ShardList:
     def __init__(self) -> None:
         # run -> number of shards -> index -> the input that held it
         self._runs: dict[str, dict[int, dict[int, str]]] = {}
@@ -62,6 +63,16 @@ class Ledger:
 
 def missing_shards(metadata: Mapping[str, Any]) -> list[str]:
     """What a file lacks of the sharded runs that it holds a part of."""
-    ledger = Ledger()
-    ledger.enter(metadata, "this file")
-    return list(ledger.gaps())
+    shards = ShardList()
+    shards.enter(metadata, "this file")
+    return [*shards.gaps(), *(part for part in unfinished(metadata) if part.startswith("shard"))]
+
+
+def unfinished(metadata: Mapping[str, Any]) -> list[str]:
+    """A phrase for each run in a file, merged or not, that did not get to its end."""
+    run, shard = metadata.get("run", {}), metadata.get("shard")
+    phrases = list(metadata.get("unfinished", ()))
+    if "taken" in run and run.get("stopped") not in COMPLETE:
+        what = "shard {index}/{count}".format_map(shard) if shard else "a run"
+        phrases.append(f"{what} is unfinished after {run['taken']} chunks")
+    return phrases

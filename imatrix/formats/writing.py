@@ -1,22 +1,28 @@
-"""Outputs that are replaced whole or not at all."""
+"""Outputs that one run owns at a time, and that are replaced whole or not at all."""
 
 import glob
 import os
 import platform
 import secrets
 import shutil
+import sys
+import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import platformdirs
 import psutil
 
 from imatrix.errors import OutputError
 
+FilePath = str | os.PathLike[str]
+_NAME_BYTES = 255
+
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: FilePath) -> Iterator[Path]:
     """Yield an empty file beside `path`, which takes its place if the block ends well."""
     with _temporary(path) as (temporary, target):
         yield temporary
@@ -45,20 +51,72 @@ def on_disk(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def check_writable(
-    path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()
-) -> None:
-    """Refuse an output that cannot be written or would replace one of `inputs`."""
+@contextmanager
+def claiming(path: FilePath, inputs: Iterable[FilePath] = ()) -> Iterator[None]:
+    """Reserves an output for the block, unless it is unwritable, an input or another run's."""
     for source in inputs:
         with suppress(OSError, ValueError):
             if Path(path).samefile(source):
                 raise OutputError(f"{path} is also an input; choose another output.")
-    with _temporary(path):
-        pass
+    with _temporary(path) as (_, target):
+        lock = beside(target.with_name(f".{target.name}"), ".lock")
+        if (descriptor := _locked(lock)) is None:
+            raise OutputError(
+                f"{path} is being written by another run; wait for that, or choose another output."
+            )
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            lock.unlink()
+        os.close(descriptor)
+
+
+def _locked(path: Path) -> int | None:
+    """None if another has the lock. The system releases it however its process ends."""
+    if sys.platform == "win32":
+        with suppress(FileExistsError):
+            return os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR | os.O_TEMPORARY)
+        return None
+    import fcntl
+
+    while True:
+        descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        except OSError:  # Some network file systems have no locks.
+            return descriptor
+        with suppress(FileNotFoundError):  # Its last holder may just have removed it.
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                return descriptor
+        os.close(descriptor)
+
+
+def beside(output: FilePath, suffix: str) -> Path:
+    """`output` with a suffix, and shortened if its name would then be too long."""
+    name = os.fsencode(Path(output).name)
+    if len(name) + len(suffix) > _NAME_BYTES:
+        return Path(output).with_name(f"{Path(output).name[:48]}-{zlib.crc32(name):08x}{suffix}")
+    return Path(f"{os.fspath(output)}{suffix}")
+
+
+def scratch_folder() -> Path:
+    """Where large temporary files go: on a disk, since the usual folder is often memory."""
+    usual = Path(tempfile.gettempdir())
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    for folder in (usual, Path("/var/tmp"), platformdirs.user_cache_path()):
+        real = folder.resolve()
+        kind = next((kinds[place] for place in (real, *real.parents) if place in kinds), None)
+        if kind not in ("tmpfs", "ramfs") and os.access(folder, os.W_OK):
+            return folder
+    return usual
 
 
 @contextmanager
-def _temporary(path: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
+def _temporary(path: FilePath) -> Iterator[tuple[Path, Path]]:
     """A new file that is gone after the block, and the file that `path` stands for."""
     if "\0" in os.fspath(path):
         raise OutputError(f"{path!r} is not a file name; choose another output.")
@@ -100,3 +158,8 @@ def _discard_leftovers(target: Path) -> None:
             owner = path.name.removeprefix(prefix).partition(".")[0]
             if owner.isdecimal() and not psutil.pid_exists(int(owner)):
                 path.unlink()
+
+
+def check_writable(path: FilePath, inputs: Iterable[FilePath] = ()) -> None:
+    with claiming(path, inputs):
+        pass

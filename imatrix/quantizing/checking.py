@@ -9,10 +9,11 @@ from imatrix.analysis import suspects
 from imatrix.analysis.suspects import Problem
 from imatrix.engine.recipe import TENSOR_TYPES, Choice, Recipe
 from imatrix.errors import ModelError
-from imatrix.formats import hub
+from imatrix.formats.imatrices import ImatrixSource, given
 from imatrix.formats.merging import model_difference
 from imatrix.formats.model import EMBEDDINGS, ModelHeader, read_model
 from imatrix.matrix import Imatrix
+from imatrix.progress import Reporting
 from imatrix.quantizing import fitting
 from imatrix.quantizing.choosing import DEMANDING, at_the_ends, choose_types, requires_entry
 
@@ -38,11 +39,11 @@ class Verdict:
 
 
 def check(
-    imatrix: fitting.ImatrixSource,
+    imatrix: ImatrixSource,
     model: str | os.PathLike[str],
     type: str | None = None,
     *,
-    progress: bool = False,
+    progress: Reporting = False,
     verbose: bool = False,
     **options: Any,
 ) -> Verdict:
@@ -52,8 +53,8 @@ def check(
     """
     recipes = [Recipe.of(each, **options) for each in (DEMANDING if type is None else [type])]
     types = tuple(recipe.type for recipe in recipes)
-    matrix, _ = fitting.opened(imatrix)
-    header = read_model(hub.resolve(model, progress))
+    matrix, _ = given(imatrix)
+    header = read_model(model, progress)
     try:
         choices = choose_types(header, recipes, with_imatrix=True, verbose=verbose)
     except ModelError as error:

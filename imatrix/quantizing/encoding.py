@@ -16,7 +16,7 @@ from imatrix.errors import EngineError, OutputError
 from imatrix.formats.model import ModelHeader
 from imatrix.formats.writing import replacing
 from imatrix.matrix import Entry, Imatrix
-from imatrix.progress import Progress
+from imatrix.progress import Progress, Reporting
 from imatrix.quantizing import provenance
 from imatrix.quantizing.choosing import QUANTIZER
 
@@ -52,7 +52,7 @@ def encode(
     *,
     imatrix_name: str | None = None,
     threads: int,
-    progress: bool = False,
+    progress: Reporting = False,
     verbose: bool = False,
 ) -> None:
     """Write the quantized model into `files`, which come from `staging`."""

@@ -1,19 +1,7 @@
 """How an imatrix's entries fit a model's tensors."""
 
-import os
-
-from imatrix.formats.imatrices import load
 from imatrix.formats.model import ModelHeader, TensorInfo
 from imatrix.matrix import Entry, Imatrix, holds_experts
-
-ImatrixSource = Imatrix | str | os.PathLike[str]
-
-
-def opened(source: ImatrixSource) -> tuple[Imatrix, str]:
-    """The matrix, and what messages call it."""
-    if isinstance(source, Imatrix):
-        return source, "The imatrix"
-    return load(source), os.fspath(source)
 
 
 def wanted_shape(tensor: TensorInfo) -> tuple[int, int]:

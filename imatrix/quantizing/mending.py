@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from imatrix.errors import MismatchError
-from imatrix.formats import hub
-from imatrix.formats.imatrices import format_of
+from imatrix.formats.imatrices import ImatrixSource, given
 from imatrix.formats.model import ModelHeader, TensorInfo, read_model
-from imatrix.formats.writing import check_writable
+from imatrix.formats.writing import claiming
 from imatrix.matrix import Entry, Floats, Imatrix, holds_experts, in_model_order
+from imatrix.progress import Reporting
 from imatrix.quantizing import fitting
 
 # Weights that one converter fuses and another keeps apart. They all multiply the same input.
@@ -37,19 +37,16 @@ class Mended:
 
 
 def fix(
-    imatrix: fitting.ImatrixSource,
+    imatrix: ImatrixSource,
     model: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
     *,
     output_format: str | None = None,
-    progress: bool = False,
+    progress: Reporting = False,
 ) -> Mended:
     """Make a copy that quantizes `model` to every type, and save it if there is an `output`."""
-    matrix, label = fitting.opened(imatrix)
-    header = read_model(hub.resolve(model, progress))
-    if output is not None:
-        format_of(output, output_format)
-        check_writable(output, header.paths + (() if isinstance(imatrix, Imatrix) else (imatrix,)))
+    matrix, label = given(imatrix)
+    header = read_model(model, progress)
     if why := fitting.foreign_by_shapes(matrix, header):
         raise MismatchError(
             f"{label} cannot be mended for {header.paths[0]}: {why}; "
@@ -60,12 +57,12 @@ def fix(
     matrix.flaws = []
     changes += _rename(matrix, header)
     changes += _complete(matrix, header)
-    neutral = matrix.neutral
-    for name in in_model_order(matrix.keys() - neutral):
+    for name in in_model_order(matrix.keys() - matrix.neutral):
         changes += _repair(name, matrix[name])
         changes += _guess(name, matrix[name])
     if output is not None:
-        matrix.save(output, output_format)
+        with claiming(output, [*header.paths, *([] if isinstance(imatrix, Imatrix) else [label])]):
+            matrix.save(output, output_format)
     return Mended(matrix, changes)
 
 

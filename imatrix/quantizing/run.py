@@ -16,10 +16,11 @@ from imatrix.collection.options import Options
 from imatrix.collection.resources import Machine
 from imatrix.engine.recipe import Choice, Recipe
 from imatrix.errors import MismatchError, OptionError
-from imatrix.formats import hub
+from imatrix.formats.imatrices import ImatrixSource, given
 from imatrix.formats.model import ModelHeader, read_model
 from imatrix.formats.writing import check_writable
 from imatrix.matrix import Imatrix
+from imatrix.progress import Reporting
 from imatrix.quantizing import encoding, fitting, refine_options
 from imatrix.quantizing.checking import judge
 from imatrix.quantizing.choosing import at_the_ends, choose_types
@@ -61,11 +62,11 @@ def quantize(
     output: str | os.PathLike[str] | None,
     type: str,
     *,
-    imatrix: fitting.ImatrixSource | None = None,
+    imatrix: ImatrixSource | None = None,
     refine: bool = False,
     dry_run: bool = False,
     threads: int | None = None,
-    progress: bool = False,
+    progress: Reporting = False,
     verbose: bool = False,
     **options: Any,
 ) -> Quantized:
@@ -89,9 +90,9 @@ def quantize(
         )
     if output is None and not dry_run:
         raise OptionError("There is no output; name one with -o, or ask for a --dry-run.")
-    matrix, label = (None, "") if imatrix is None else fitting.opened(imatrix)
+    matrix, label = (None, "") if imatrix is None else given(imatrix)
     imatrix_file = None if matrix is imatrix else label
-    header = read_model(hub.resolve(model, progress))
+    header = read_model(model, progress)
     outputs = [] if dry_run or output is None else encoding.output_paths(output, header, recipe)
     texts = corpus.paths if corpus else []
     for path in outputs:

@@ -60,3 +60,40 @@ def test_a_signal_during_a_save_has_its_status_and_leaves_no_file(tmp_path, name
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (status, "")
     assert [file.name for file in tmp_path.iterdir()] == ["a"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("flags", ["", "--json"])
+@pytest.mark.parametrize(("redirect", "cause"), [(">/dev/full", "No space"), (">&-", "closed")])
+def test_standard_output_that_fails_is_one_line_and_costs_no_work(tmp_path, redirect, cause, flags):
+    plain(Q).save(tmp_path / "a")
+    for command in ("convert a -o out", "inspect a"):
+        line = f'"$0" -m imatrix {command} {flags} {redirect}'
+        done = subprocess.run(
+            ["sh", "-c", line, sys.executable], cwd=tmp_path, capture_output=True, text=True
+        )
+        (message,) = done.stderr.splitlines()
+        assert (done.returncode, cause in message) == (1, True)
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "a").read_bytes()
+
+
+@pytest.mark.parametrize("command", ["quantize", "collect"])
+def test_work_is_finished_though_nobody_reads_standard_error(cli, dense_model, tmp_path, command):
+    arguments = {
+        "quantize": [dense_model, "--type", "Q8_0", "--tensor-type", "nothing=f16"],
+        "collect": ["-m", dense_model, "--chunks", 1, "-c", 64],
+    }[command]
+    reader, writer = os.pipe()
+    os.close(reader)
+    streams = {"capture_output": False, "stdout": subprocess.PIPE, "stderr": writer}
+    done = cli(command, *arguments, "--verbose", "-o", tmp_path / "out", **streams)
+    os.close(writer)
+    assert (done.returncode, (tmp_path / "out").read_bytes()[:4]) == (0, b"GGUF")
+
+
+def test_no_line_is_cut_off_at_80_columns(cli, tmp_path):
+    plain(Q).save(tmp_path / "a")
+    assert "whether it will do well." in " ".join(cli("--help").stdout.split())
+    dumb = os.environ | {"TERM": "dumb", "FORCE_COLOR": "1"}
+    shown = cli("inspect", tmp_path / "a", env=dumb).stdout
+    assert "blk.0.attn_q " in shown and "Covariance" in shown

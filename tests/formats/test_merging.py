@@ -235,3 +235,16 @@ def test_shards_are_refused_exactly_if_they_share_chunks():
 def test_shards_of_different_runs_are_kept_apart(caplog):
     merge([shard(1, 2), shard(1, 2, run="other"), shard(2, 2)])
     assert caplog.text.count("shard 2/2 is missing") == 1
+
+
+def test_a_dat_file_weighs_the_same_by_path_or_loaded_and_in_every_order(tmp_path):
+    first = written(tmp_path / "a.dat", dat_bytes([(EXPERTS, 2, [8, 8, 2, 2])]))
+    second = written(tmp_path / "b.dat", dat_bytes([(EXPERTS, 1, [1, 1, 6, 6])]))
+    new = Imatrix({EXPERTS: entry([[1, 1], [3, 3]], [2048, 2048])}, chunk_size=2048)
+    for dats in ([first, second], [load(first), load(second)]):
+        for order in itertools.permutations([new, *dats]):
+            total = merge(order)[EXPERTS]  # In .dat, a mean of 1 marks an expert never seen.
+            assert total.counts.tolist() == [3 * 2048, 2 * 2048]
+            np.testing.assert_allclose(total.importance, [[3, 3], [4.5, 4.5]])
+    assert merge([new, load(first, chunk_size=10)])[EXPERTS].counts.tolist() == [2068, 2048]
+    assert merge([new, load(first)], chunk_size=10)[EXPERTS].counts.tolist() == [2068, 2048]

@@ -7,6 +7,7 @@ import pytest
 from imatrix.errors import ModelError
 from imatrix.formats.header import BLOCKS
 from imatrix.formats.model import read_model
+from tests import models
 from tests.imatrices import dat_bytes, gguf_bytes, written
 
 
@@ -114,3 +115,14 @@ def test_a_cut_off_model_is_refused(dense_model, tmp_path, length):
 def test_something_else_in_place_of_a_model_is_named(tmp_path, data, cause):
     with pytest.raises(ModelError, match=cause):
         read_model(written(tmp_path / "model.gguf", data))
+
+
+def test_a_change_to_any_one_tensor_changes_the_fingerprint(tmp_path):
+    path = models.dense(tmp_path / "deep.gguf", layers=8, weight_type="F16")
+    header, seen = read_model(path), {read_model(path).fingerprint}
+    for tensor in header.tensors.values():
+        with path.open("r+b") as file:
+            file.seek(tensor.offset)
+            file.write(bytes(tensor.nbytes))
+        seen.add(read_model(path).fingerprint)
+    assert len(seen) == len(header.tensors) + 1 > 64

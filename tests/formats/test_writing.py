@@ -1,12 +1,14 @@
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from imatrix.errors import OutputError
-from imatrix.formats.writing import check_writable, replacing
+from imatrix.formats.writing import beside, claiming, replacing, scratch_folder
 from imatrix.matrix import Imatrix
 from tests.imatrices import Q, entry, written
 
@@ -54,8 +56,8 @@ def test_replacing_keeps_a_link_and_the_files_mode(tmp_path):
 )
 def test_an_output_that_cannot_work_is_refused_beforehand(tmp_path, name, cause):
     source = written(tmp_path / "in", b"input")
-    with pytest.raises(OutputError, match=cause):
-        check_writable(f"{tmp_path}/{name}", [source])
+    with pytest.raises(OutputError, match=cause), claiming(f"{tmp_path}/{name}", [source]):
+        pass
 
 
 @posix
@@ -67,7 +69,8 @@ def test_a_pipe_is_never_replaced(tmp_path):
 
 
 def test_checking_an_output_leaves_nothing_behind(tmp_path):
-    check_writable(tmp_path / ("n" * 200), [tmp_path / "absent"])
+    with claiming(tmp_path / ("n" * 255), [tmp_path / "absent"]):
+        pass
     assert list(tmp_path.iterdir()) == []
 
 
@@ -80,3 +83,34 @@ def test_what_a_killed_writer_left_goes_at_the_next_write(tmp_path):
     (leftover,) = tmp_path.iterdir()
     with replacing(tmp_path / "[a].gguf") as ours, replacing(tmp_path / "[a].gguf"):
         assert (leftover.exists(), ours.exists()) == (False, True)
+
+
+@posix
+def test_an_output_has_one_owner_under_any_name_until_that_ends_however(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "out")
+    program = (
+        "import sys; from imatrix.formats.writing import claiming\n"
+        "with claiming(sys.argv[1]): print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program, tmp_path / "out"], **pipes) as owner:
+        owner.stdout.readline()
+        with pytest.raises(OutputError, match="another run"), claiming(tmp_path / "link"):
+            pass
+        owner.kill()
+    with claiming(tmp_path / "out"), pytest.raises(OutputError), claiming(tmp_path / "out"):
+        pass
+    assert [file.name for file in tmp_path.iterdir()] == ["link"]
+
+
+def test_long_names_keep_their_neighbours_apart(tmp_path):
+    first, second = (beside(tmp_path / ("é" * 126 + end), ".checkpoint") for end in "ab")
+    first.mkdir(), second.mkdir()
+    assert beside("a/b.gguf", ".checkpoint") == Path("a/b.gguf.checkpoint")
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs a folder in memory")
+def test_large_temporary_files_are_kept_out_of_memory(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
+    kind = subprocess.check_output(["stat", "-f", "-c", "%T", scratch_folder()], text=True)
+    assert kind.strip() != "tmpfs"
