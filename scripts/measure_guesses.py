@@ -14,7 +14,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from imatrix.engine.library import function
+from imatrix.engine.abi.library import function
 from imatrix.formats.imatrices import load
 from imatrix.formats.model import read_model
 from imatrix.matrix import Place

@@ -12,7 +12,7 @@ import sys
 import llama_cpp as llama
 import numpy as np
 
-from imatrix.engine.tensor import at, op_name
+from imatrix.engine.abi.tensor import at, op_name
 from imatrix.formats.model import read_model
 
 

@@ -25,29 +25,30 @@ class Inspector:
     """Lives in a worker. Options come as dicts of keywords."""
 
     def resolve(self, path, options, size=64):
-        from imatrix.engine import placement
+        from imatrix.engine.model import placement
 
         return placement.resolve(path, EngineOptions(**options), size)
 
     def free(self, options):
-        from imatrix.engine import devices
+        from imatrix.engine.abi import devices
 
-        return {each.name: each.free for each in devices.available(EngineOptions(**options))}
+        return {each.name: each.free for each in devices.available(EngineOptions(**options).rpc)}
 
     def log(self, path, options, size=64):
         """All that llama.cpp says while it loads the model and makes a context."""
-        from imatrix.engine import library, loading
+        from imatrix.engine.abi import log
+        from imatrix.engine.model import loading
 
         texts = []
         with (
-            library.listening(texts.append),
+            log.listening(texts.append),
             loading.Model(path, EngineOptions(**options)) as model,
         ):
             model.new_context(size, 1)
         return "".join(texts)
 
     def unused_gpu(self, path, options, driver_file):
-        from imatrix.engine import placement
+        from imatrix.engine.model import placement
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(placement, "_DRIVERS", [("an NVIDIA GPU", "-DGGML_CUDA=on", driver_file)])

@@ -15,7 +15,7 @@ def _list_devices(context: typer.Context, wanted: bool | None) -> None:
     from imatrix.engine.process import Remote
 
     options = EngineOptions(rpc=context.params.get("rpc") or ())
-    with Remote("imatrix.engine.devices:Listing", options) as listing:
+    with Remote("imatrix.engine.model.devices:Listing", options) as listing:
         for line in listing.call("lines"):
             typer.echo(printable(line))
     raise typer.Exit

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.collection.products import Products
-from imatrix.engine import kernel
-from imatrix.engine.graph import Use
+from imatrix.engine.compute import kernel
+from imatrix.engine.graph.record import WeightUse
+from imatrix.engine.graph.routing import Indices, Routing
 from imatrix.engine.process import returnable
-from imatrix.engine.routing import Indices, Routing
 from imatrix.matrix import Entry, Floats
 
 _LARGEST = float(np.finfo(np.float32).max)  # What a file can hold.
@@ -33,7 +33,10 @@ class Sums:
     """An entry for each weight in `uses`, sized by the model's header as the quantizer wants it."""
 
     def __init__(
-        self, uses: Iterable[Use], shapes: Mapping[str, tuple[int, ...]], correlate: bool = False
+        self,
+        uses: Iterable[WeightUse],
+        shapes: Mapping[str, tuple[int, ...]],
+        correlate: bool = False,
     ) -> None:
         self.entries: dict[str, Entry] = {}
         self.products: dict[str, Products] = {}
@@ -47,7 +50,7 @@ class Sums:
             if correlate:
                 self.products[use.weight] = Products(size, columns)
 
-    def add(self, use: Use, x: NDArray[np.float32], routing: Routing) -> None:
+    def add(self, use: WeightUse, x: NDArray[np.float32], routing: Routing) -> None:
         entry = self.entries[use.weight]
         assert entry.sums is not None
         for matrix, rows, _ in routing.groups():

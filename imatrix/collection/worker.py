@@ -13,12 +13,15 @@ from imatrix.collection import convergence
 from imatrix.collection.setup import Graph, Setup, Survey, Task
 from imatrix.collection.sums import Sums
 from imatrix.collection.tally import Chunk, Tally
-from imatrix.engine import footprint, hook, library, paging, placement, stages, tensor, tuning
-from imatrix.engine.graph import Recorder
-from imatrix.engine.loading import Model
-from imatrix.engine.matmul import Multiplier
-from imatrix.engine.plan import Planner
-from imatrix.engine.vocabulary import Vocabulary
+from imatrix.engine.abi import library, paging, tensor
+from imatrix.engine.compute import tuning
+from imatrix.engine.compute.matmul import Multiplier
+from imatrix.engine.graph import hook
+from imatrix.engine.graph.plan import Planner
+from imatrix.engine.graph.record import Recorder
+from imatrix.engine.model import placement, stages
+from imatrix.engine.model.loading import Model
+from imatrix.engine.model.vocabulary import Vocabulary
 from imatrix.matrix import Imatrix
 
 
@@ -34,19 +37,16 @@ class Worker:
         """Learns what must be known before the weights are read, and opens the vocabulary."""
         placed = placement.resolve(setup.model, setup.engine, setup.size, nextn=setup.own_nextn)
         planning = dataclasses.replace(placed.options, load_mode="none", check_tensors=False)
-        log: list[str] = []
-        with library.listening(log.append):
-            model = self._load(dataclasses.replace(setup, engine=planning), 1, no_alloc=True)
-        planned = footprint.from_log("".join(log))
+        model = self._load(dataclasses.replace(setup, engine=planning), 1, no_alloc=True)
         return Survey(
             engine=placed.options,
             offloading=placed.offloading,
             notes=placed.notes,
             vocabulary=self._vocabulary.facts(),
-            encoder=stages.is_encoder(model),
+            encoder=model.is_encoder(),
             predicts=model.is_causal(),
             has_logits=self._stages.has_logits,
-            buffers=planned.cache + sum(planned.compute.values()),
+            buffers=self._stages.buffer_bytes(),
         )
 
     def tokenize(self, text: str, parse_special: bool) -> NDArray[np.int32]:
@@ -148,7 +148,9 @@ class Worker:
         carried = dict(
             zip(arriving, _parts(task.carried.get(chunk.position, b""), arriving), strict=True)
         )
-        with self._hook.following(hook.Pass(self._steps, sums.add, self._multiplier, carried)):
+        with self._hook.following(
+            hook.ForwardPass(self._steps, sums.add, self._multiplier, carried)
+        ):
             self._stages.run(chunk.tokens)
         return b"".join(carried[index].data for index in self._carried(task.window.stop))
 

@@ -1,1 +1,1 @@
-"""The only code that knows ctypes or llama.cpp. Runs in worker processes."""
+"""Runs models with llama.cpp. Its folders load the engine, so only workers import them."""

@@ -16,17 +16,13 @@ _MAX_DEVICES = 16  # llama_max_devices()
 _MAX_LAYERS = 4096  # Far above any model: each layer kept on the CPU costs a pattern.
 _KV_BYTES = 127  # The room for a key, or a text, in llama_model_kv_override.
 
-# The values of the enums in llama.h and ggml.h.
-SPLIT_MODES = {"none": 0, "layer": 1, "row": 2, "tensor": 3}
-LOAD_MODES = {"auto": -1, "none": 0, "mmap": 1, "mlock": 2, "mmap+mlock": 3, "dio": 4}
-LAZY_MODES = {"off": 0, "auto": 1, "on": 2}
-FLASH_ATTN = {"auto": -1, "off": 0, "on": 1}
-NUMA = {"distribute": 1, "isolate": 2, "numactl": 3}
-ROPE_SCALING = {"none": 0, "linear": 1, "yarn": 2}
-CACHE_TYPES = {
-    "f32": 0, "f16": 1, "bf16": 30, "f8_e4m3": 43, "q8_0": 8,
-    "q4_0": 2, "q4_1": 3, "iq4_nl": 20, "q5_0": 6, "q5_1": 7,
-}  # fmt: skip
+SPLIT_MODES = ("none", "layer", "row", "tensor")
+LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
+LAZY_MODES = ("off", "auto", "on")
+FLASH_ATTN = ("auto", "off", "on")
+NUMA = ("distribute", "isolate", "numactl")
+ROPE_SCALING = ("none", "linear", "yarn")
+CACHE_TYPES = ("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 
 _SYNONYMS = {
     **dict.fromkeys(("true", "enabled", "1"), "on"),

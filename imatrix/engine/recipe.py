@@ -4,26 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 
 from imatrix.errors import OptionError
-
-# llama-quantize's names, with their llama_ftype. A mixture stands before its alias.
-FILE_TYPES = {
-    "IQ1_S": 24, "IQ1_M": 31, "IQ2_XXS": 19, "IQ2_XS": 20, "IQ2_S": 28, "IQ2_M": 29,
-    "IQ3_XXS": 23, "IQ3_XS": 22, "IQ3_S": 26, "IQ3_M": 27, "IQ4_XS": 30, "IQ4_NL": 25,
-    "Q2_K_S": 21, "Q2_K": 10, "Q3_K_S": 11, "Q3_K_M": 12, "Q3_K_L": 13, "Q3_K": 12,
-    "Q4_K_S": 14, "Q4_K_M": 15, "Q4_K": 15, "Q5_K_S": 16, "Q5_K_M": 17, "Q5_K": 17, "Q6_K": 18,
-    "Q1_0": 40, "Q2_0": 41, "Q4_0": 2, "Q4_1": 3, "Q5_0": 8, "Q5_1": 9, "Q8_0": 7,
-    "TQ1_0": 36, "TQ2_0": 37, "MXFP4_MOE": 38, "F16": 1, "BF16": 32, "F32": 0, "COPY": 0,
-}  # fmt: skip
-
-# The types that ggml_quantize_chunk can write, with their ggml_type.
-TENSOR_TYPES = {
-    "IQ1_S": 19, "IQ1_M": 29, "IQ2_XXS": 16, "IQ2_XS": 17, "IQ2_S": 22, "IQ3_XXS": 18,
-    "IQ3_S": 21, "IQ4_XS": 23, "IQ4_NL": 20,
-    "Q2_K": 10, "Q3_K": 11, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14,
-    "Q1_0": 41, "Q2_0": 42, "Q4_0": 2, "Q4_1": 3, "Q5_0": 6, "Q5_1": 7, "Q8_0": 8,
-    "TQ1_0": 34, "TQ2_0": 35, "MXFP4": 39, "NVFP4": 40, "F8_E4M3": 43,
-    "F16": 1, "BF16": 30, "F32": 0,
-}  # fmt: skip
+from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from imatrix.formats import header, notes
 from imatrix.formats.header import Keys, TensorInfo
 from imatrix.formats.notes import Notes
 from imatrix.formats.reading import Malformed, Source, damaged
+from imatrix.ggml_types import F32
 from imatrix.matrix import Entry, Floats, Imatrix, holds_experts
 
 DATASETS = "imatrix.datasets"
@@ -59,7 +60,7 @@ def _check_entry(name: str, tensors: dict[str, TensorInfo]) -> None:
     for suffix in (SQUARES, COUNTS):
         if suffix not in tensors:
             raise damaged(f"{name!r} has no {suffix} tensor")
-    if any(tensor.type != header.F32 for tensor in tensors.values()):
+    if any(tensor.type != F32 for tensor in tensors.values()):
         raise damaged(f"the tensors of {name!r} are not F32")
     if any(tensor.nbytes == 0 for tensor in tensors.values()):
         raise damaged(f"{name!r} has no values")

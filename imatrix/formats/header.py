@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from imatrix.formats.reading import Malformed, Source, cut_off, damaged
+from imatrix.ggml_types import BLOCKS
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
@@ -21,19 +22,8 @@ MAX_STRINGS = 1 << 22  # In all arrays together; a vocabulary and its merges sta
 MAX_KEPT_STRINGS = 1 << 17
 MAX_STRING_BYTES = 1 << 27
 
-F32 = 0
 UINT32, STRING, ARRAY = 4, 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-
-# ggml's type number: (values, bytes) of a block. The gguf package lags behind the engine here.
-BLOCKS = {
-    0: (1, 4), 1: (1, 2), 2: (32, 18), 3: (32, 20), 6: (32, 22), 7: (32, 24), 8: (32, 34),
-    9: (32, 36), 10: (256, 84), 11: (256, 110), 12: (256, 144), 13: (256, 176), 14: (256, 210),
-    15: (256, 292), 16: (256, 66), 17: (256, 74), 18: (256, 98), 19: (256, 50), 20: (32, 18),
-    21: (256, 110), 22: (256, 82), 23: (256, 136), 24: (1, 1), 25: (1, 2), 26: (1, 4), 27: (1, 8),
-    28: (1, 8), 29: (256, 56), 30: (1, 2), 34: (256, 54), 35: (256, 66), 39: (32, 17),
-    40: (64, 36), 41: (128, 18), 42: (64, 18), 43: (1, 1),
-}  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from imatrix.errors import ModelError
-from imatrix.formats import hub
-from imatrix.formats.header import F32, MAGIC, Keys, TensorInfo, read_keys, read_tensors
+from imatrix.formats import hub, splits
+from imatrix.formats.header import MAGIC, Keys, TensorInfo, read_keys, read_tensors
 from imatrix.formats.reading import Malformed, opened
+from imatrix.ggml_types import F32
 from imatrix.progress import Reporting
 
 __all__ = ["ModelHeader", "TensorInfo", "read_model"]
@@ -31,7 +32,6 @@ _NEVER_QUANTIZED = re.compile(
     r"|\.(position_embd|rel_pos|patch_embd|patch_merger)|sam\.(pos_embd|neck\.|net_)"
     r"|a\.rvq\.codebook|mm\.a\.code_embd"
 )
-_PART = re.compile(r"(.*)-[0-9]{5}-of-[0-9]{5}\.gguf", re.DOTALL)
 _SAMPLED_TENSORS = 32
 _SAMPLED_BYTES = 1024
 
@@ -152,9 +152,8 @@ def _part_paths(first: Path, keys: Keys) -> tuple[Path, ...]:
         raise ModelError(f"{first} is damaged: its part numbers make no sense; fetch it again.")
     if count <= 1:
         return (first,)
-    match = _PART.fullmatch(first.name)
-    stem = match[1] if match else "NAME"
-    paths = tuple(first.with_name(f"{stem}-{i + 1:05}-of-{count:05}.gguf") for i in range(count))
+    stem = splits.stem(first.name) if splits.count(first.name) else "NAME"
+    paths = tuple(map(first.with_name, splits.part_names(stem, count)))
     if index != 0:
         raise ModelError(
             f"{first} is part {index + 1} of {count}; give the first part, {paths[0].name}."

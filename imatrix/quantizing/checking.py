@@ -7,11 +7,12 @@ from typing import Any
 
 from imatrix.analysis import suspects
 from imatrix.analysis.suspects import Problem
-from imatrix.engine.recipe import TENSOR_TYPES, Choice, Recipe
+from imatrix.engine.recipe import Choice, Recipe
 from imatrix.errors import ModelError
 from imatrix.formats.imatrices import ImatrixSource, given
 from imatrix.formats.merging import model_difference
 from imatrix.formats.model import EMBEDDINGS, ModelHeader, read_model
+from imatrix.ggml_types import TENSOR_TYPES
 from imatrix.matrix import Imatrix
 from imatrix.progress import Reporting
 from imatrix.quantizing import fitting

@@ -6,7 +6,7 @@ from imatrix.engine.process import Remote
 from imatrix.engine.recipe import Choice, Recipe
 from imatrix.formats.model import EMBEDDINGS, OUTPUT, ModelHeader
 
-QUANTIZER = "imatrix.engine.quantizer:Quantizer"
+QUANTIZER = "imatrix.engine.abi.quantizer:Quantizer"
 
 # Whatever tensor needs an entry under some file type needs it under one of these.
 DEMANDING = ("IQ1_S", "IQ3_XXS", "Q2_K_S")

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.engine import placement
-from imatrix.engine.loading import Model
+from imatrix.engine.model import placement
+from imatrix.engine.model.loading import Model
+from imatrix.engine.model.scoring import Predictor, vocabulary_digest
+from imatrix.engine.model.vocabulary import Vocabulary
 from imatrix.engine.options import EngineOptions
-from imatrix.engine.scoring import Predictor, vocabulary_digest
-from imatrix.engine.vocabulary import Vocabulary
 from imatrix.errors import ModelError, OutputError
 from imatrix.quantizing import divergence
 from imatrix.quantizing.divergence import Logits, Values
@@ -57,8 +57,7 @@ class Judge:
 
         Returns how many chunks it takes at a time, up to `lanes`, and notes for the user.
         """
-        while self._predictors:
-            self._predictors.pop().close()
+        self._predictors = []
         if self._model:
             self._model.close()
         notes: tuple[str, ...] = ()

@@ -19,11 +19,12 @@ from imatrix.collection.streaming import Streamer
 from imatrix.collection.tally import Chunk, Tally
 from imatrix.corpus.chunks import Corpus
 from imatrix.engine.process import Remote
-from imatrix.engine.recipe import FILE_TYPES, TENSOR_TYPES, Choice, Recipe
+from imatrix.engine.recipe import Choice, Recipe
 from imatrix.errors import OptionError, OutputError
 from imatrix.formats.header import ALIGNMENT
 from imatrix.formats.model import ModelHeader
 from imatrix.formats.writing import on_disk
+from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
 from imatrix.matrix import Imatrix
 from imatrix.progress import Progress
 from imatrix.quantizing import encoding, provenance, refine_state

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from imatrix.analysis.coverage import RARE_ROWS
-from imatrix.engine import blocks, container, library
-from imatrix.engine.blocks import Blocks, Bytes, Floats
+from imatrix.engine.abi import blocks, container, library
+from imatrix.engine.abi.blocks import Blocks, Bytes, Floats
 from imatrix.engine.process import report
 from imatrix.errors import ModelError
 from imatrix.formats.header import TensorInfo

@@ -10,10 +10,12 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from imatrix.collection.sums import Sums, accumulate
-from imatrix.engine import hook, kernel, tensor
-from imatrix.engine.graph import Use
-from imatrix.engine.tensor import BF16, F16, F32, I32
+from imatrix.engine.abi import tensor
+from imatrix.engine.compute import kernel
+from imatrix.engine.graph import routing
+from imatrix.engine.graph.record import WeightUse
 from imatrix.errors import EngineError
+from imatrix.ggml_types import BF16, F16, F32, I32
 from tests.engine.tensors import Workshop, layouts, read
 
 small = st.integers(1, 3)
@@ -34,9 +36,9 @@ def reading(on_host, compiled):
 
 def entry_of(node, experts):
     shape = node.source(0).shape
-    use = Use("w", "F32", experts, False, tuple(range(shape[2] * shape[3])), ())
+    use = WeightUse("w", "F32", experts, False, tuple(range(shape[2] * shape[3])), ())
     sums = Sums([use], {"w": shape})
-    sums.add(use, tensor.rows(node.source(1)), hook.route(node))
+    sums.add(use, tensor.rows(node.source(1)), routing.route(node))
     return sums.entries["w"]
 
 
@@ -149,7 +151,7 @@ def test_an_id_past_the_experts_is_an_error():
         weight, x = made.holding(F32, np.ones((2, 2, 4))), made.holding(F32, np.ones((1, 1, 4)))
         node = made.node("ggml_mul_mat_id", weight, x, made.holding(I32, np.array([[2]])))
         with pytest.raises(EngineError, match="outside its 2"):
-            hook.route(node)
+            routing.route(node)
 
 
 @pytest.mark.parametrize("compiled", [True, False])

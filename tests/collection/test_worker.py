@@ -13,7 +13,8 @@ from imatrix.collection.options import Options
 from imatrix.collection.setup import Subject, Task
 from imatrix.collection.tally import Chunk
 from imatrix.collection.worker import Worker
-from imatrix.engine import hook, tensor
+from imatrix.engine.abi import tensor
+from imatrix.engine.graph import hook
 from imatrix.errors import EngineError
 
 
@@ -44,13 +45,13 @@ def test_nothing_is_computed_after_the_last_wanted_input(loaded, monkeypatch):
         multiplied.append(node.source(0).label)
         multiply(self, way, node, *rest)
 
-    def ask(self, node, original=hook.Pass.ask):
+    def ask(self, node, original=hook.ForwardPass.ask):
         decision = original(self, node)
         computed.extend([node.label] * decision[0])
         return decision
 
     monkeypatch.setattr(hook.Multiplier, "multiply", watch)
-    monkeypatch.setattr(hook.Pass, "ask", ask)
+    monkeypatch.setattr(hook.ForwardPass, "ask", ask)
     loaded()
     assert len(multiplied) == 13
     assert "blk.1.ffn_down.weight" not in multiplied

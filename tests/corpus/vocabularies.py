@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 
 from imatrix.corpus.tokenizer import Tokenizer
-from imatrix.engine.library import llama, start
-from imatrix.engine.vocabulary import Vocabulary
+from imatrix.engine.abi.library import llama, start
+from imatrix.engine.model.vocabulary import Vocabulary
 from scripts import peer
 from scripts.models import prepare
 

@@ -6,10 +6,10 @@ from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
 import numpy as np
 from hypothesis import strategies as st
 
-from imatrix.engine import tensor
-from imatrix.engine.bench import Bench
-from imatrix.engine.library import function
-from imatrix.engine.tensor import BF16, F16, F32, I32
+from imatrix.engine.abi import tensor
+from imatrix.engine.abi.bench import Bench
+from imatrix.engine.abi.library import function
+from imatrix.ggml_types import BF16, F16, F32, I32
 
 SIZES = {F32: 4, F16: 2, BF16: 2, I32: 4}
 

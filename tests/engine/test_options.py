@@ -1,16 +1,13 @@
 import json
 import pickle
-import re
 from dataclasses import fields
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imatrix.engine import options as enums
 from imatrix.engine.options import ALL_LAYERS, EngineOptions
 from imatrix.errors import OptionError
-from scripts import peer
 
 NAMES = [field.name for field in fields(EngineOptions)]
 
@@ -96,24 +93,3 @@ def test_taking_the_options_leaves_the_other_keywords():
     keywords = {"chunks": 3, "cpu_moe": True}
     assert EngineOptions.take(keywords) == EngineOptions(cpu_moe=True)
     assert keywords == {"chunks": 3}
-
-
-@pytest.mark.parametrize(
-    ("table", "header", "prefix"),
-    [
-        (enums.SPLIT_MODES, "include/llama.h", "LLAMA_SPLIT_MODE"),
-        (enums.LOAD_MODES, "include/llama.h", "LLAMA_LOAD_MODE"),
-        (enums.LAZY_MODES, "include/llama.h", "LLAMA_LAZY_MODE"),
-        (enums.FLASH_ATTN, "include/llama.h", "LLAMA_FLASH_ATTN_TYPE"),
-        (enums.ROPE_SCALING, "include/llama.h", "LLAMA_ROPE_SCALING_TYPE"),
-        (enums.NUMA, "ggml/include/ggml-cpu.h", "GGML_NUMA_STRATEGY"),
-        (enums.CACHE_TYPES, "ggml/include/ggml.h", "GGML_TYPE"),
-    ],
-)
-def test_enum_values_are_those_of_the_engines_headers(table, header, prefix):
-    text = (peer.source() / header).read_text(encoding="utf-8")
-    declared = {
-        name.lower(): int(n) for name, n in re.findall(rf"{prefix}_(\w+) *= *(-?\d+)", text)
-    }
-    aliases = {"mmap+mlock": "mmap_mlock", "dio": "direct_io", "on": "enabled", "off": "disabled"}
-    assert table == {name: declared[name if name in declared else aliases[name]] for name in table}

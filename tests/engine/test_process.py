@@ -28,7 +28,7 @@ class Trouble:
         return {}["key"]
 
     def abort(self):
-        from imatrix.engine.library import function
+        from imatrix.engine.abi.library import function
 
         function("ggml_abort", None, ctypes.c_char_p, ctypes.c_int, ctypes.c_char_p)(
             b"file.c", 7, b"an assertion failed"

@@ -5,8 +5,8 @@ import gguf
 import pytest
 
 from imatrix.errors import ModelError
-from imatrix.formats.header import BLOCKS
 from imatrix.formats.model import read_model
+from imatrix.ggml_types import BLOCKS
 from tests import models
 from tests.imatrices import dat_bytes, gguf_bytes, written
 

@@ -4,10 +4,11 @@ import gguf
 import numpy as np
 import pytest
 
-from imatrix.engine.recipe import FILE_TYPES, Recipe
+from imatrix.engine.recipe import Recipe
 from imatrix.errors import OptionError
 from imatrix.formats.imatrices import load
 from imatrix.formats.model import read_model
+from imatrix.ggml_types import FILE_TYPES
 from imatrix.matrix import Entry, Imatrix
 from imatrix.quantizing.checking import check
 from imatrix.quantizing.choosing import DEMANDING, choose_types, requires_entry

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from imatrix.engine.blocks import Blocks
-from imatrix.engine.recipe import TENSOR_TYPES
+from imatrix.engine.abi.blocks import Blocks
+from imatrix.ggml_types import TENSOR_TYPES
 from imatrix.quantizing import feedback
 
 BLOCKED = [name for name, kind in TENSOR_TYPES.items() if Blocks(kind).size > 1]

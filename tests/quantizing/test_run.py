@@ -8,10 +8,11 @@ import time
 import numpy as np
 import pytest
 
-from imatrix.engine.recipe import FILE_TYPES, Recipe
+from imatrix.engine.recipe import Recipe
 from imatrix.errors import EngineError, MismatchError, OptionError, OutputError
 from imatrix.formats.imatrices import load
 from imatrix.formats.model import read_model
+from imatrix.ggml_types import FILE_TYPES
 from imatrix.quantizing.run import quantize
 from tests import models
 

@@ -1,0 +1,1 @@
+"""Our own arithmetic in the engine's place, and the choice between the two."""

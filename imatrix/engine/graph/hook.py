@@ -1,0 +1,124 @@
+"""The callback that llama.cpp calls for each node of a graph."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from imatrix.engine.abi import paging
+from imatrix.engine.abi.library import llama
+from imatrix.engine.abi.tensor import COMPUTE, Tensor, at, fill, memory, rows
+from imatrix.engine.compute import attention
+from imatrix.engine.compute.matmul import Multiplier
+from imatrix.engine.graph import routing
+from imatrix.engine.graph.plan import Step
+from imatrix.engine.graph.record import Recorder, WeightUse
+from imatrix.errors import EngineError
+from imatrix.ggml_types import I32
+
+_SKIPPED = 1 << 30  # Our own flag: COMPUTE was there, and is due back when the graph is reused.
+_CHANGED = "the model's graph changed from one chunk to the next"
+
+# The rows are the engine's memory, and must not be kept beyond the call.
+Sink = Callable[[WeightUse, NDArray[np.float32], routing.Routing], None]
+
+
+@dataclasses.dataclass
+class ForwardPass:
+    """One chunk's way through a plan. `carried` holds results by the index of their node."""
+
+    steps: list[Step]
+    sink: Sink
+    multiplier: Multiplier
+    carried: dict[int, NDArray[np.uint8]]
+    index: int = -1
+
+    def ask(self, node: Tensor) -> tuple[bool, bool]:
+        self.index += 1
+        if self.index >= len(self.steps) or self.steps[self.index].op != node.op:
+            raise EngineError(_CHANGED)
+        return self.steps[self.index].compute, self.steps[self.index].visit
+
+    def visit(self, node: Tensor) -> None:
+        step = self.steps[self.index]
+        if step.restore:
+            fill(node.storage(), self.carried[self.index])
+        if step.collect or step.backend:
+            x, routes = rows(node.source(1)), routing.route(node)
+            if step.collect:
+                self.sink(step.collect, x, routes)
+            if step.backend:
+                self.multiplier.multiply(step.backend, node, x, routes)
+        if step.spans is not None:
+            attention.attend(node, step.spans, self.multiplier)
+        if step.release:
+            paging.release(step.release)
+        if step.save:
+            self.carried[self.index] = memory(node.storage()).copy()
+
+
+def _skip(node: Tensor) -> tuple[bool, bool]:
+    return False, False
+
+
+class Hook:
+    """Give `callback` to a context, and compute inside `recording` or `following`."""
+
+    def __init__(self) -> None:
+        self.callback = llama.ggml_backend_sched_eval_callback(self._call)
+        self._ask: Callable[[Tensor], tuple[bool, bool]] = _skip
+        self._visit: Callable[[Tensor], None] = lambda node: None
+        self._failure: BaseException | None = None
+
+    def _call(self, address: int, asking: bool, _: object) -> bool:
+        # An exception that escaped would drop the rest of the graph, and nobody would know.
+        node, compute, visit = at(address), False, False
+        if asking and node.flags & _SKIPPED:
+            node.flags ^= _SKIPPED | COMPUTE
+        try:
+            if self._failure is None and asking:
+                compute, visit = self._ask(node)
+            elif self._failure is None:
+                self._visit(node)
+        except BaseException as error:
+            # Without its frames, which hold views of the engine's memory.
+            self._failure = error.with_traceback(None)
+        if self._failure and node.type == I32 and not node.view_src:
+            # The rest of the graph is skipped, but the scheduler still reads the experts' ids to
+            # send their weights to a GPU, and aborts on one that is out of range.
+            visit = True
+            if not asking:
+                fill(node, np.zeros(node.nbytes, np.uint8))
+        if asking and not compute and node.flags & COMPUTE:
+            node.flags ^= _SKIPPED | COMPUTE
+        return visit or not asking
+
+    @contextlib.contextmanager
+    def _raising(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._ask, self._visit = _skip, lambda node: None  # Lets go of the chunk's sums.
+            failure, self._failure = self._failure, None
+            if failure:
+                raise failure
+
+    @contextlib.contextmanager
+    def recording(self, recorder: Recorder, compute: bool) -> Iterator[None]:
+        def ask(node: Tensor) -> tuple[bool, bool]:
+            recorder.record(node)
+            return compute, False
+
+        self._ask = ask
+        with self._raising():
+            yield
+
+    @contextlib.contextmanager
+    def following(self, forward: ForwardPass) -> Iterator[None]:
+        self._ask, self._visit = forward.ask, forward.visit
+        with self._raising():
+            yield
+        if forward.index != len(forward.steps) - 1:
+            raise EngineError(_CHANGED)

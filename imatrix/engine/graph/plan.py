@@ -1,0 +1,147 @@
+"""Decides what happens at each node: computed, skipped, multiplied by us, summed, carried over.
+
+A plan covers a window of the nodes, which is all of them unless the model is streamed.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from imatrix.engine.compute.attention import Spans
+    from imatrix.engine.graph.record import Node, WeightUse
+
+
+@dataclasses.dataclass(slots=True)
+class Step:
+    op: int
+    compute: bool = False  # By the engine.
+    backend: str | None = None  # By us.
+    spans: "Spans | None" = None  # Attention, by us.
+    collect: "WeightUse | None" = None
+    restore: bool = False  # Its result comes from an earlier window.
+    save: bool = False  # A later window needs its result.
+    release: tuple[tuple[int, int], ...] = ()  # Mapped weights that it has looked rows up in.
+    visit: bool = False  # Whether any of that takes a call once the node's turn has come.
+
+
+class Planner:
+    def __init__(
+        self, nodes: "list[Node]", wanted: Callable[[str, int], bool], scored_stage: int | None
+    ) -> None:
+        """Sums the weights that are `wanted` in a stage. `scored_stage` must yield its logits."""
+        self.nodes = nodes
+        self._uses = {
+            index: node.use
+            for index, node in enumerate(nodes)
+            if node.use and wanted(node.use.weight, node.stage)
+        }
+        inputs: dict[str, list[object]] = {}
+        for use in self._uses.values():
+            inputs.setdefault(use.weight, []).append(use.input)
+        first: dict[object, str] = {}
+        # q, k and v take the same rows, as do gate and up: the first is summed for them all.
+        self.owners = {name: first.setdefault(tuple(same), name) for name, same in inputs.items()}
+
+        self.last_use = {use.weight: index for index, use in self._uses.items()}
+        self.scored = [i for i, n in enumerate(nodes) if n.output and n.stage == scored_stage]
+        roots, needed = set(self.scored), set[int]()
+        self._live = [False] * len(nodes)
+        self._last_read: dict[int, int] = {}
+        for index, node in reversed(list(enumerate(nodes))):
+            self._live[index] = index in roots or node.writes in needed
+            if self._live[index] or index in self._uses:
+                needed |= node.reads
+                for storage in node.reads:
+                    self._last_read.setdefault(storage, index)
+
+    def uses(self, window: range) -> "list[WeightUse]":
+        """The multiplications in a window whose rows are summed."""
+        return [
+            use
+            for index, use in self._uses.items()
+            if index in window and self.owners[use.weight] == use.weight
+        ]
+
+    def weights(self, window: range) -> set[str]:
+        """The weights that computing a window reads."""
+        return set().union(*(self.nodes[i].weights for i in window if self._live[i]))
+
+    def idle(self) -> set[str]:
+        """The weights of which a chunk reads nothing, or only a few rows."""
+        busy = (self.nodes[i].use for i, live in enumerate(self._live) if live)
+        every = set().union(*(node.weights for node in self.nodes))
+        return every - {use.weight for use in busy if use}
+
+    def carried(self, cut: int) -> list[int]:
+        """The nodes before a cut that were the last to write something that is read after it."""
+        writers = {
+            node.writes: index
+            for index, node in enumerate(self.nodes[:cut])
+            if self._live[index] and node.writes is not None
+        }
+        return sorted(
+            i for storage, i in writers.items() if self._last_read.get(storage, -1) >= cut
+        )
+
+    def steps(
+        self, window: range, backends: Mapping[str, str], tables: Mapping[str, tuple[int, int]]
+    ) -> list[Step]:
+        steps = [Step(node.op) for node in self.nodes]
+        for index in window:
+            step, node = steps[index], self.nodes[index]
+            if (use := node.use) and self._live[index] and use.replaceable:
+                chosen = backends.get(use.kind, "ggml")
+                step.backend = None if chosen == "ggml" else chosen
+            if self._live[index] and backends.get("attention") == "kernel":
+                step.spans = node.spans
+            step.release = tuple(tables[name] for name in node.weights & tables.keys())
+            step.compute = self._live[index] and not step.backend and step.spans is None
+            if use and index in self._uses and self.owners[use.weight] == use.weight:
+                step.collect = use
+        # Restoring at the writer's own turn needs no knowledge of how the engine reuses memory.
+        for index in self.carried(window.start):
+            steps[index].restore = True
+        for index in self.carried(window.stop):
+            steps[index].save = True
+        for step in steps:
+            work = step.backend or step.spans is not None or step.collect
+            step.visit = bool(work or step.restore or step.save or step.release)
+        return steps
+
+    def windows(self, costs: Mapping[str, int], room: int, start: int = 0) -> list[range]:
+        """Windows from `start` on whose weights' costs fit `room`, cut where little is carried."""
+        crossing = [0] * (len(self.nodes) + 1)
+        seen = set()
+        for index, node in enumerate(self.nodes):
+            if self._live[index] and node.writes is not None and node.writes not in seen:
+                seen.add(node.writes)
+                crossing[index + 1] += node.size
+                crossing[max(index, self._last_read.get(node.writes, 0)) + 1] -= node.size
+        crossing = list(itertools.accumulate(crossing))
+
+        windows: list[range] = []
+        while start < len(self.nodes):
+            held, cost, candidates = set[str](), 0, []
+            for stop in range(start + 1, len(self.nodes) + 1):
+                added = self._touched(stop - 1) - held
+                if added and held and cost + sum(costs[name] for name in added) > room:
+                    break
+                held |= added
+                cost += sum(costs[name] for name in added)
+                candidates.append((cost, stop))
+            else:
+                return [*windows, range(start, len(self.nodes))]
+            # By the bytes carried for the weights got through: one short window may bring all
+            # later ones into step with the layers.
+            _, stop = min(
+                (candidate for candidate in candidates if candidate[0]),
+                key=lambda candidate: (crossing[candidate[1]] / candidate[0], -candidate[1]),
+            )
+            windows.append(range(start, stop))
+            start = stop
+        return windows
+
+    def _touched(self, index: int) -> set[str]:
+        return self.nodes[index].weights if self._live[index] or index in self._uses else set()

@@ -1,0 +1,1 @@
+"""Loading a model, placing it on devices, and running text through it."""

@@ -1,0 +1,61 @@
+"""Which of the engine's devices a model will use."""
+
+from imatrix.engine.abi.devices import CPU, GPU, INTEGRATED, Device, available
+from imatrix.engine.options import EngineOptions
+from imatrix.errors import OptionError
+
+
+def besides_cpu(devices: list[Device]) -> list[Device]:
+    return [device for device in devices if device.kind != CPU]
+
+
+def gpus(devices: list[Device]) -> list[Device]:
+    """What llama.cpp uses, in its order: remote devices, then cards or else integrated GPUs."""
+    remote = [device for device in devices if device.backend == "RPC"]
+    cards: dict[str, Device] = {}
+    for device in devices:
+        if device.kind == GPU and device not in remote:
+            cards.setdefault(device.identity or device.name, device)
+    integrated = [device for device in devices if device.kind == INTEGRATED]
+    integrated = [device for device in integrated if device.backend == integrated[0].backend]
+    return remote + (list(cards.values()) or integrated)
+
+
+def chosen(devices: list[Device], options: EngineOptions) -> list[Device]:
+    """Those of `devices` that share the model's layers, in the order of --tensor-split."""
+    if "none" in options.device:
+        return []
+    named = {device.name: device for device in besides_cpu(devices)}
+    for name in options.device:
+        if name not in named:
+            raise OptionError(
+                f"--device: there is no device {name}; choose from {', '.join([*named, 'none'])}."
+            )
+    sharing = [named[name] for name in dict.fromkeys(options.device)] or gpus(devices)
+    if options.split_mode != "none" or not sharing:
+        return sharing
+    if options.main_gpu >= len(sharing):
+        raise OptionError(f"--main-gpu counts from 0 to {len(sharing) - 1} with these devices.")
+    return [sharing[options.main_gpu]] if options.main_gpu >= 0 else []
+
+
+def tensor_rules(devices: list[Device], options: EngineOptions) -> list[tuple[str, Device]]:
+    """The options' rules, each with the device that owns its buffer."""
+    owners = {device.buffer: device for device in devices}
+    for _, buffer in options.tensor_rules():
+        if buffer not in owners:
+            raise OptionError(
+                f"--override-tensor: there is no buffer {buffer}; choose from {', '.join(owners)}."
+            )
+    return [(pattern, owners[buffer]) for pattern, buffer in options.tensor_rules()]
+
+
+class Listing:
+    """What --list-devices shows, for a worker to answer."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._devices = besides_cpu(available(options.rpc))
+
+    def lines(self) -> list[str]:
+        described = [f"{device}, buffer {device.buffer}" for device in self._devices]
+        return described or ["The engine sees no device but the CPU."]

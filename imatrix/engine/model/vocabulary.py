@@ -1,0 +1,145 @@
+"""A loaded model's tokenizer, and what the text side must know about it."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from imatrix.engine.abi.library import llama, metadata
+from imatrix.errors import EngineError, ModelError, SpellingError
+
+_TEMPLATE_KEYS = {
+    "default": "tokenizer.chat_template",
+    "tool_use": "tokenizer.chat_template.tool_use",
+}
+# Many vocabularies split text with std::regex, which recurses for each character of a word.
+_STACK_PER_CHARACTER = 2048
+_LEAST_STACK = 8 << 20
+_MOST_STACK = 255 << 20 if sys.platform == "win32" else 4 << 30
+_sizing_stack = threading.Lock()
+
+
+def _with_stack(size: int, work: Callable[[], NDArray[np.int32]]) -> NDArray[np.int32]:
+    with ThreadPoolExecutor(1) as thread:
+        with _sizing_stack:
+            before = threading.stack_size(min(size, _MOST_STACK) >> 20 << 20)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(before)
+        return result.result()
+
+
+class Vocabulary:
+    """Valid for as long as the model stays loaded."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._pointer: Any = llama.llama_model_get_vocab(model)
+        # Asking such a model to tokenize would abort the process.
+        if llama.llama_vocab_type(self._pointer) == llama.LLAMA_VOCAB_TYPE_NONE:
+            raise ModelError("The model has no vocabulary, so it cannot be run on text.")
+
+    def tokenize(self, text: str, parse_special: bool = False) -> NDArray[np.int32]:
+        """The tokens of `text`, without the vocabulary's opening and closing tokens."""
+        # JSON can spell half of a surrogate pair, which UTF-8 cannot.
+        data = text.encode(errors="replace")
+        self._check_spelling(data.decode())
+        stack = _LEAST_STACK + _STACK_PER_CHARACTER * len(text)
+        return _with_stack(stack, lambda: self._tokenize(data, False, parse_special))
+
+    def facts(self) -> dict[str, Any]:
+        """Plain values: the keywords of `imatrix.corpus.tokenizer.Tokenizer`."""
+        size = llama.llama_vocab_n_tokens(self._pointer)
+        named = {
+            f"{name}_token": getattr(llama, f"llama_vocab_{name}")(self._pointer)
+            for name in ("bos", "eos", "sep", "pad")
+        }
+        bos = named["bos_token"]
+        adds_bos = llama.llama_vocab_get_add_bos(self._pointer) and bos >= 0
+        # Which flags count differs between kinds of vocabulary, so see what an empty text gets.
+        frame = self._tokenize(b"", True, False).tolist()
+        opened = int(len(frame) == 2 or (adds_bos and frame == [bos]))
+        templates = {name: metadata(self._model, key) for name, key in _TEMPLATE_KEYS.items()}
+        return {
+            "size": size,
+            "bos": bos if adds_bos else None,
+            "opening": frame[:opened],
+            "closing": frame[opened:],
+            "markers": self._markers(),
+            "templates": {name: source for name, source in templates.items() if source},
+            "token_names": {
+                name: self._text(token) if 0 <= token < size else ""
+                for name, token in named.items()
+            },
+        }
+
+    def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> NDArray[np.int32]:
+        room = len(data) + 8
+        for _ in range(2):  # Normalization can lengthen a text; the first call then says how much.
+            tokens = np.empty(room, np.int32)
+            target = np.ctypeslib.as_ctypes(tokens)
+            count = llama.llama_tokenize(
+                self._pointer, data, len(data), target, room, add_special, parse_special
+            )
+            if count >= 0:
+                return tokens[:count].copy()
+            room = -count
+        raise EngineError(f"llama.cpp could not tokenize a text of {len(data):,} bytes.")
+
+    @functools.cached_property
+    def _attributes(self) -> NDArray[np.int32]:
+        size = llama.llama_vocab_n_tokens(self._pointer)
+        get = llama.llama_vocab_get_attr
+        return np.fromiter(map(get, repeat(self._pointer), range(size)), np.int32, size)
+
+    @functools.cached_property
+    def _alphabet(self) -> set[bytes] | None:
+        """The tokens of a SentencePiece vocabulary that lacks some of the byte tokens."""
+        if llama.llama_vocab_type(self._pointer) != llama.LLAMA_VOCAB_TYPE_SPM:
+            return None
+        if np.count_nonzero(self._attributes & llama.LLAMA_TOKEN_ATTR_BYTE) >= 256:
+            return None
+        tokens = range(len(self._attributes))
+        return {llama.llama_vocab_get_text(self._pointer, token) for token in tokens}
+
+    def _check_spelling(self, text: str) -> None:
+        """llama.cpp aborts on a character that is no token and has a byte that is none either."""
+        if (known := self._alphabet) is None:
+            return
+
+        def spelled(character: str) -> bool:
+            data = character.replace(" ", "▁").encode()
+            return data in known or all({b"<0x%02X>" % b, bytes([b])} & known for b in data)
+
+        if missing := "".join(c for c in dict.fromkeys(text) if not spelled(c)):
+            error = SpellingError(
+                f"The model's vocabulary cannot spell {missing[0]!r} (U+{ord(missing[0]):04X}), "
+                "since it lacks byte tokens; remove such characters from the text."
+            )
+            error.characters = missing
+            raise error
+
+    def _markers(self) -> dict[str, tuple[int, bool, bool]]:
+        """The tokens that only `parse_special` finds, and whether each eats blanks beside it."""
+        attributes = self._attributes
+        special = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN
+        return {
+            text: (
+                token,
+                bool(attributes[token] & llama.LLAMA_TOKEN_ATTR_LSTRIP),
+                bool(attributes[token] & llama.LLAMA_TOKEN_ATTR_RSTRIP),
+            )
+            for token in np.flatnonzero(attributes & special).tolist()
+            if (text := self._text(token))
+        }
+
+    def _text(self, token: int) -> str:
+        text: bytes = llama.llama_vocab_get_text(self._pointer, token)
+        return text.decode(errors="replace")
