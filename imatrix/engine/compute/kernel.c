@@ -53,7 +53,7 @@ typedef void (*widen_row)(const void *row, float *into, int64_t count);
 #ifdef PAIRS
 typedef uint32_t word;
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-#ifdef __AVX512BF16__
+#if defined(__AVX512BF16__) && LANES == 16
 #include <immintrin.h>
 #define ADD_PRODUCT(sum, w, x) _mm512_dpbf16_ps(sum, (__m512bh)(w), (__m512bh)((words){0} + (x)))
 #else /* What that instruction does, so that the rest can be tested on any CPU. */
