@@ -4,7 +4,7 @@ from imatrix.formats import splits
 
 
 def test_any_part_leads_to_the_names_that_llama_gguf_split_gives(dense_model, peer, tmp_path):
-    peer.run("gguf-split", "--split-max-tensors", 8, dense_model, tmp_path / "a.b-1")
+    peer.run("split", "--split-max-tensors", 8, dense_model, tmp_path / "a.b-1")
     names = sorted(map(str, tmp_path.iterdir()))
     assert len(names) == 3
     assert all(splits.all_parts(name) == names for name in names)
