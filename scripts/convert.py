@@ -28,6 +28,8 @@ FILE_TYPES = {
     "BF16": gguf.LlamaFileType.MOSTLY_BF16,
 }
 ALWAYS_F32 = re.compile(r"ffn_gate_inp|position_embd|token_types")
+# llama.cpp's name for a pre-tokenizer, by a step that tells those of these families apart.
+SPLITTERS = {"Digits": "smollm", "Split": "dbrx"}
 UNUSED = re.compile(r"\.attn\.bias$|position_ids|^pooler\.|EncDecAttention\.relative")
 
 
@@ -48,9 +50,11 @@ def llama_layout(name: str, tensor: np.ndarray, config: Config) -> Tensors:
             name,
             tensor.reshape(-1, 2, half, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape),
         )
-    elif fused := re.fullmatch(r"model\.layers\.(\d+)\..*\.input_linear\.weight", name):
-        for part, half in zip(("gate", "up"), np.split(tensor, 2, axis=1), strict=True):
-            yield f"blk.{fused[1]}.ffn_{part}_exps.weight", half
+    elif fused := re.fullmatch(r"model\.layers\.(\d+)\..*\.(input|output)_linear\.weight", name):
+        parts = ("gate", "up") if fused[2] == "input" else ("down",)
+        experts = "_exps" if tensor.ndim == 3 else ""
+        for part, piece in zip(parts, np.split(tensor, len(parts), axis=-2), strict=True):
+            yield f"blk.{fused[1]}.ffn_{part}{experts}.weight", piece
     else:
         yield name, tensor
 
@@ -78,13 +82,12 @@ LLAMA = SIZES | {
     "rope_freq_base": "rope_theta",
 }
 GRANITE = LLAMA | {
-    "expert_count": "num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
     "attention_scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
 }
+EXPERTS = {"expert_count": "num_local_experts", "expert_used_count": "num_experts_per_tok"}
 GPT2 = {
     "block_count": "n_layer",
     "context_length": "n_ctx",
@@ -111,7 +114,9 @@ T5_FIXED = {"add_space_prefix": True, "remove_extra_whitespaces": True}
 
 FAMILIES = {
     "llama": Family(MODEL_ARCH.LLAMA, LLAMA, layout=llama_layout),
-    "granitemoe": Family(MODEL_ARCH.GRANITE_MOE, GRANITE, layout=llama_layout),
+    "granitemoe": Family(MODEL_ARCH.GRANITE_MOE, GRANITE | EXPERTS, layout=llama_layout),
+    # Only those without Mamba layers or experts, which llama.cpp takes for plain Granites.
+    "granitemoehybrid": Family(MODEL_ARCH.GRANITE, GRANITE, layout=llama_layout),
     "gpt2": Family(MODEL_ARCH.GPT2, GPT2, layout=transposed),
     "bert": Family(MODEL_ARCH.BERT, BERT, BERT_FIXED),
     "t5": Family(MODEL_ARCH.T5, T5, T5_FIXED),
@@ -168,9 +173,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     else:
         ids = vocabulary
         steps = tokenizer["pre_tokenizer"].get("pretokenizers", ())
-        splits_digits = any(step["type"] == "Digits" for step in steps)
-        settings = {"tokenizer_model": "gpt2"}
-        settings["tokenizer_pre"] = "smollm" if splits_digits else "gpt-2"
+        known = (SPLITTERS[step["type"]] for step in steps if step["type"] in SPLITTERS)
+        settings = {"tokenizer_model": "gpt2", "tokenizer_pre": next(known, "gpt-2")}
 
     tokens = [(f"[PAD{index}]", TokenType.UNUSED) for index in range(size)]
     for text, index in ids.items():

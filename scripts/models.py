@@ -14,6 +14,7 @@ from scripts.cache import cached
 REPOSITORIES = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "granite4": "ibm-granite/granite-4.0-350m",
     "gpt2": "openai-community/gpt2",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "t5": "google-t5/t5-small",
@@ -23,6 +24,7 @@ NAMES = (
     "smollm2-f16",
     "granite-bf16",
     "granite-q8_0",
+    "granite4-bf16",
     "gpt2-f16",
     "minilm-f16",
     "t5-f16",
