@@ -9,10 +9,23 @@ from imatrix.engine.process import returnable
 
 _MOST_HELD = 1024
 _STRIP = 512
+_LONGEST = 5  # Times the median length.
 
 
 def _zeros(*shape: int) -> NDArray[np.float32]:
     return np.ndarray(shape, np.float32, returnable(4 * math.prod(shape) or 1))
+
+
+def shortening(x: NDArray[np.float32]) -> NDArray[np.float32]:
+    """A factor for each of a chunk's rows, which leaves none far longer than the usual one.
+
+    A few tokens have inputs thousands of times the usual size. Their error matters little, since a
+    norm follows, yet they would rule the correlations at the expense of all other tokens.
+    """
+    with np.errstate(all="ignore"):  # A chunk that is not finite is left out.
+        lengths = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=float))
+        longest = _LONGEST * np.median(lengths[lengths > 0]) if (lengths > 0).any() else 1
+        return np.asarray(longest / np.maximum(lengths, longest), np.float32)
 
 
 class Products:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.collection.products import Products
+from imatrix.collection.products import Products, shortening
 from imatrix.engine.compute import kernel
 from imatrix.engine.graph.record import WeightUse
 from imatrix.engine.graph.routing import Indices, Routing
@@ -53,12 +53,14 @@ class Sums:
     def add(self, use: WeightUse, x: NDArray[np.float32], routing: Routing) -> None:
         entry = self.entries[use.weight]
         assert entry.sums is not None
+        # Over all experts together, since one of them may get nothing but the long rows.
+        factors = shortening(x) if self.products else None
         for matrix, rows, _ in routing.groups():
             row = use.matrices[matrix]
             accumulate(x, rows, entry.squares[row], entry.sums[row])
             entry.counts[row] += len(rows)
-            if self.products:
-                self.products[use.weight].add(row, x[rows])
+            if factors is not None:
+                self.products[use.weight].add(row, x[rows] * factors[rows, None])
 
     def first_non_finite(self) -> str | None:
         bad = (name for name, entry in self.entries.items() if not entry.squares.max() < _LARGEST)

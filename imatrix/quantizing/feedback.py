@@ -15,6 +15,10 @@ S_b is U_bb⁻¹ U_bb⁻ᵀ, and all that the paper has subtracted from block b 
 
 The output's error is then the sum of (w_b − q_b) S_b (w_b − q_b)ᵀ, so the diagonal of S_b says
 how much each column of the block matters.
+
+With R for the rounding errors w − q, it follows that W − Q = R (I + F)⁻¹. So on any input x, seen
+or not, the weight errs as plain rounding would on (I + F)⁻¹ x. That is shorter than x for inputs
+like those in H, and the damping is raised until it is at most STRETCH times as long for any x.
 """
 
 from collections.abc import Callable, Iterable
@@ -30,6 +34,8 @@ Spread = Callable[[Callable[[Any], None], Iterable[Any]], Iterable[None]]  # Lik
 
 # The paper's 0.01 fits the calibration text's domain at the expense of all others.
 DAMPING = 0.3
+STRETCH = 4  # Trained models reach 2 to 10 without it, and quiet inputs thousands.
+_ITERATIONS = 8
 _STRIP = 1024  # Rows of a job. It does not depend on the threads, so neither do the results.
 
 
@@ -45,10 +51,10 @@ class Feedback(NamedTuple):
     importance: Floats  # The diagonal of S, shaped (blocks, block size).
 
 
-def damped(diagonal: Floats, rows: int) -> Floats:
-    """H's new diagonal. The fewer rows were seen, the less their correlations are believed."""
+def damping(diagonal: Floats, rows: int) -> Floats:
+    """What H's diagonal gains. The fewer rows were seen, the less their correlations count."""
     typical = np.median(diagonal[diagonal > 0])
-    return np.asarray(diagonal * (1 + DAMPING + len(diagonal) / rows) + DAMPING * typical, "f4")
+    return np.asarray(diagonal * (DAMPING + len(diagonal) / rows) + DAMPING * typical, "f4")
 
 
 def prepare(products: Floats, rows: int, size: int, spread: Spread = map) -> Feedback:
@@ -60,11 +66,23 @@ def prepare(products: Floats, rows: int, size: int, spread: Spread = map) -> Fee
     columns = (order[:, None] * size + np.arange(size)).ravel()
     # Only ratios count, and ggml's encoders take very small importances for none.
     scale = np.float32(diagonal.mean(dtype=float))
-    h = products[np.ix_(columns, columns)]
-    h /= scale
-    np.fill_diagonal(h, damped(h.diagonal(), rows))
+    usual, extra = damping(diagonal[columns] / scale, rows), 0
+    while True:
+        h = products[np.ix_(columns, columns)]
+        h /= scale
+        np.fill_diagonal(h, h.diagonal() + usual + extra)
+        _factor(h, size, spread)
+        if _is_bounded(h, size):
+            # The extra is to tame F alone, and must not level the importances.
+            importance = np.maximum(h.diagonal() - extra, usual)
+            return Feedback(order, h, importance.reshape(-1, size))
+        extra = max(1, 4 * extra)
+        del h  # Before the next is made.
 
-    # In place, from the last block to the first: F goes above the diagonal, S on it, S Fᵀ below.
+
+def _factor(h: Floats, size: int, spread: Spread) -> None:
+    """In place, from the last block back: F goes above the diagonal, S on it, and S Fᵀ below."""
+
     def eliminate(block: slice, first: int) -> None:
         strip, later = slice(first, min(first + _STRIP, block.stop)), slice(block.stop, None)
         h[strip, block] -= h[strip, later] @ h[later, block]
@@ -77,7 +95,24 @@ def prepare(products: Floats, rows: int, size: int, spread: Spread = map) -> Fee
             h[:start, block] = h[:start, block] @ np.linalg.inv(h[block, block])
     if not (h.diagonal() > 0).all():
         raise FloatingPointError("the correlations are not positive definite")
-    return Feedback(order, h, h.diagonal().reshape(-1, size).copy())
+
+
+@np.errstate(all="ignore")  # What overflows is NaN, and so beyond any bound.
+def _is_bounded(gains: Floats, size: int) -> bool:
+    """Whether power iteration finds no input that (I + F)⁻¹ makes over STRETCH times as long."""
+    x = np.random.default_rng(0).standard_normal((len(gains), 4), np.float32)
+    starts = range(0, len(gains), size)
+    for _ in range(_ITERATIONS):
+        x /= np.linalg.norm(x, axis=0)
+        for start in reversed(starts):  # Solves by I + F, and then by its transpose.
+            block, later = slice(start, start + size), slice(start + size, None)
+            x[block] -= gains[block, later] @ x[later]
+        for start in starts:
+            block, later = slice(start, start + size), slice(start + size, None)
+            x[later] -= gains[block, later].T @ x[block]
+        if not np.linalg.norm(x, axis=0).max() <= STRETCH**2:
+            return False
+    return True
 
 
 def quantize(weights: Floats, feedback: Feedback, codec: Codec) -> Bytes:

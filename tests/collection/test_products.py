@@ -1,8 +1,12 @@
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from imatrix.collection.products import Products
+from imatrix.collection.products import Products, shortening
+from imatrix.collection.sums import Sums
+from imatrix.engine.graph.record import WeightUse
+from imatrix.engine.graph.routing import by_expert
 
 
 @settings(max_examples=25)
@@ -19,3 +23,26 @@ def test_each_matrix_gets_the_outer_products_of_its_rows_however_they_arrive(col
         products.add(matrix, rows)
         rows[:] = np.nan  # The engine reuses its memory.
     assert (products.total() == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "factors"),
+    [
+        ([1, 2, 2, 10, 4000], [1, 1, 1, 1, 10 / 4000]),
+        ([0, 0, 0, 0, 2, 2, 20], [1, 1, 1, 1, 1, 1, 0.5]),
+        ([1e30, 1e30, 1e31], [1, 1, 0.5]),
+        ([0, 0], [1, 1]),
+    ],
+)
+def test_a_row_is_shortened_to_five_times_the_median_of_those_that_are_not_zero(lengths, factors):
+    rows = np.outer(lengths, [0.6, 0, -0.8]).astype(np.float32)
+    np.testing.assert_allclose(shortening(rows), factors, 1e-6)
+
+
+def test_an_experts_only_row_is_shortened_in_its_correlations_and_not_in_the_imatrix():
+    use = WeightUse("w", "BF16", experts=True, replaceable=True, matrices=(0, 1), input=())
+    sums = Sums([use], {"w": (2, 1, 2, 1)}, correlate=True)
+    x = np.array([[600, 800], [1, 0], [0, 1]], np.float32)
+    sums.add(use, x, by_expert(np.array([[0], [1], [1]], np.int32), 2, 1))
+    np.testing.assert_allclose(sums.products["w"].total(), [[[9, 12], [12, 16]], np.eye(2)], 1e-6)
+    assert sums.entries["w"].squares.tolist() == [[360_000, 640_000], [1, 1]]

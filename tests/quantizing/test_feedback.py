@@ -101,6 +101,57 @@ def test_the_scale_of_the_inputs_does_not_matter(layer, scale):
     assert (first == second).all()
 
 
+def partly_quiet(seed, share, loudness, directions):
+    """Inputs on which a share of the columns is quiet, and inputs like them on which none is."""
+    random = np.random.default_rng(seed)
+    x = random.standard_normal((2048, directions)) @ random.standard_normal((directions, 512))
+    x = (x / directions**0.5 + random.standard_normal(x.shape) / 3).astype("f4")
+    return x[256:] * np.where(random.random(512) < share, np.float32(loudness), 1), x[:256]
+
+
+QUIET = st.builds(
+    partly_quiet,
+    seed=st.integers(0, 99),
+    share=st.sampled_from([0.6, 0.1, 0.4, 0.9, 0.98]),
+    loudness=st.sampled_from([1e-3, 0.3, 0.1, 0.03, 1e-6, 1e-15, 0]),
+    directions=st.sampled_from([1, 4, 32, 512]),
+)
+
+
+class Erring:
+    """Row i errs by 1 in the i-th column encoded, so the rows show where every error goes."""
+
+    def __init__(self, columns, size):
+        self._errors = iter(np.hsplit(np.eye(columns, dtype="f4"), columns // size))
+
+    def encode(self, values, importance):
+        return (values - next(self._errors)).view("u1")
+
+    def decode(self, data):
+        return data.view("f4")
+
+
+@settings(max_examples=30)
+@given(QUIET, st.sampled_from([32, 256]))
+def test_feedback_amplifies_the_rounding_errors_at_most_four_times_on_any_input(inputs, size):
+    seen, codec = inputs[0], Erring(512, size)
+    prepared = feedback.prepare(seen.T @ seen, len(seen), size)
+    errors = codec.decode(feedback.quantize(np.zeros((512, 512), "f4"), prepared, codec))
+    assert np.linalg.norm(errors, 2) < 4.2  # The bound is kept by an estimate.
+
+
+@settings(max_examples=40)
+@given(QUIET, st.sampled_from(["Q4_K", "Q2_K", "Q3_K", "Q6_K", "Q4_0", "Q5_1", "IQ4_NL"]))
+def test_no_input_makes_a_refined_matrix_much_worse_than_the_standard_one(inputs, name):
+    (seen, woken), codec = inputs, Blocks(TENSOR_TYPES[name])
+    weights = np.random.default_rng(0).standard_normal((64, 512), np.float32)
+    prepared = feedback.prepare(seen.T @ seen, len(seen), codec.size)
+    refined = weights - codec.decode(feedback.quantize(weights, prepared, codec))
+    standard = weights - codec.decode(codec.encode(weights, np.square(seen).mean(axis=0)))
+    assert np.linalg.norm(refined, 2) < 2 * np.linalg.norm(standard, 2)  # Each on its worst input.
+    assert np.linalg.norm(refined @ woken.T) < 2 * np.linalg.norm(standard @ woken.T)
+
+
 def test_inputs_that_are_mostly_dead_can_be_used():
     x = np.zeros((100, 64), np.float32)
     x[:, :3] = 1

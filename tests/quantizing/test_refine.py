@@ -1,4 +1,3 @@
-import contextlib
 import json
 import re
 
@@ -7,8 +6,7 @@ import numpy as np
 import pytest
 
 import imatrix
-from imatrix.collection.options import Options
-from imatrix.collection.setup import Subject
+from imatrix.collection.streaming import Streamer
 from imatrix.errors import ModelError, OptionError, OutputError
 from imatrix.quantizing import refine, refine_crew
 from imatrix.quantizing.evaluation import evaluate
@@ -29,6 +27,12 @@ def contents(path):
         tensor.name: np.array(tensor.data).reshape(int(np.prod(tensor.shape[2:])), -1)
         for tensor in gguf.GGUFReader(path).tensors
     }
+
+
+def weights(path, names):
+    """As the gguf package decodes them."""
+    tensors = (tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name in names)
+    return {t.name: gguf.dequantize(t.data, t.tensor_type).astype(float).ravel() for t in tensors}
 
 
 def header(path):
@@ -69,6 +73,26 @@ def test_a_refined_model_has_the_standard_layout_and_is_closer_to_its_source(
     judged = evaluate(model, theirs, ours, files=text_file, from_chunk=100, chunks=16, ctx_size=64)
     assert judged.differences[0].kld < 0 and not judged.differences[0].within_noise
     assert f"{ours} records text.txt as its calibration text" in caplog.text
+
+
+def test_neurons_that_only_another_language_wakes_are_not_ruined(tmp_path):
+    def sleepy(tensors):
+        """Three in five neurons fire only on bytes above 127."""
+        tensors["token_embd.weight"][:, 0] = np.where(np.arange(512) // 128 == 1, 4, -4)
+        quiet = np.arange(models.FEED_FORWARD) >= 0.4 * models.FEED_FORWARD
+        tensors["blk.0.ffn_norm.weight"][0] = 1
+        tensors["blk.0.ffn_gate.weight"][quiet, 0] = 3
+        tensors["blk.0.ffn_up.weight"][quiet] *= 0.1
+
+    model = models.dense(tmp_path / "model", layers=1, weight_type="BF16", alter=sleepy)
+    text, ours, theirs = tmp_path / "text", tmp_path / "ours", tmp_path / "theirs"
+    text.write_text("The quick brown fox jumps over the lazy dog, and naps in the sun. " * 20)
+    result = quantize(model, ours, "Q4_K_M", files=text, **QUICK)
+    assert "blk.0.ffn_down.weight" in result.refinement.refined
+    standard(model, theirs, "Q4_K_M", text)
+    russian = "Съешь же ещё этих мягких французских булок, да выпей чаю. " * 5
+    before, after = evaluate(model, theirs, ours, texts=[russian], ctx_size=64, threads=1).models
+    assert after.kld < 1.5 * before.kld
 
 
 def test_each_head_and_expert_is_refined_by_its_own_inputs(text_file, tmp_path, monkeypatch):
@@ -162,9 +186,12 @@ def test_a_model_of_each_kind_refines_and_then_runs(request, zoo, tmp_path, name
     )
     converted = {choice.name for choice in result.tensors if choice.block_size > 1}
     assert set(result.refinement.refined) >= (converted & before.keys()) - before.neutral != set()
-    for name, entry in before.items():
-        total = entry.squares.sum()
-        assert after[name].squares.sum() == pytest.approx(total, rel=0.3), name
+    assert after.keys() == before.keys()
+    original, refined = (weights(model, result.refinement.refined) for model in (source, output))
+    for name in result.refinement.refined:
+        # Sixteen levels over ±2.4σ leave a normal weight an error of 0.09σ.
+        error = np.linalg.norm(refined[name] - original[name]) / np.linalg.norm(original[name])
+        assert error < 0.15, name
 
 
 @pytest.mark.parametrize("nextn", [False, True])
@@ -246,12 +273,24 @@ def test_the_command_refines_on_the_built_in_corpus_and_sums_up(cli, dense_model
     assert refused.returncode == 1 and "leave out --n-gpu-layers" in refused.stderr
 
 
-def test_workers_are_let_go_if_what_the_chunks_carry_would_not_fit(moe_model, caplog):
-    options = Options.of({"ctx_size": 64, "threads": 2, "max_memory": "2G"})
-    crew = refine_crew.RefiningCrew(Subject(moe_model, options), options)
-    with contextlib.closing(crew):
-        crew.load()
-        # Five copies of eight chunks' carry: 0.04, 1.2 and 4 GB for each worker.
-        for carried, workers, warned in ((1e6, 2, False), (30e6, 1, False), (100e6, 1, True)):
-            crew.allow_for(int(carried))
-            assert (len(crew.pool.workers), "may take up to" in caplog.text) == (workers, warned)
+@pytest.mark.parametrize(
+    ("carried", "workers", "warned"), [(1e6, 2, False), (30e6, 1, False), (100e6, 1, True)]
+)
+def test_workers_are_let_go_if_what_the_chunks_carry_would_not_fit(
+    moe_model, text_file, tmp_path, monkeypatch, caplog, carried, workers, warned
+):
+    """Five copies of eight chunks' carry take 0.04, 1.2 and 4 GB for each worker."""
+    windows, through, seen = Streamer.windows, Streamer.through, set()
+
+    def heavy(self, start):
+        return [(window, int(carried)) for window, _ in windows(self, start)]
+
+    def counting(self, *arguments):
+        seen.add(len(self._crew.pool.workers))
+        return through(self, *arguments)
+
+    monkeypatch.setattr(Streamer, "windows", heavy)
+    monkeypatch.setattr(Streamer, "through", counting)
+    options = QUICK | {"chunks": 9, "ctx_size": 16, "threads": 2, "max_memory": "2G"}
+    quantize(moe_model, tmp_path / "out", "Q8_0", files=text_file, **options)
+    assert (seen, "may take up to" in caplog.text) == ({workers}, warned)
