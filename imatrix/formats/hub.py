@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from imatrix.errors import ImatrixError, ModelError
+from imatrix.formats import splits
 
 # pathlib turns hf:// into hf:/, and on Windows into hf:\.
 _SCHEME = re.compile(r"hf:[/\\]+", re.IGNORECASE)
@@ -15,7 +16,6 @@ _ADDRESS = re.compile(
     r"/(?P<file>.+\.gguf|[^@]*[^@/])(@(?P<trailing>.+))?",
     re.IGNORECASE,
 )
-_PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _MEANINGS = {
     401: "set HF_TOKEN to a valid one",
     403: "set HF_TOKEN to a token that may read this repository",
@@ -35,12 +35,7 @@ def resolve(
     address = _ADDRESS.fullmatch(name[scheme.end() :].replace("\\", "/"))
     if not address or ".." in address["file"].split("/"):
         raise error(f"{name} names no file; write hf://OWNER/REPO/FILE.gguf.")
-    files = [address["file"]]
-    if part := _PART.fullmatch(address["file"]):
-        files = [
-            f"{part['stem']}-{number:05}-of-{part['count']}{part['suffix']}"
-            for number in range(1, int(part["count"]) + 1)
-        ] or files
+    files = splits.all_parts(address["file"])
     repo, revision = address["repo"], address["revision"] or address["trailing"]
     first = _download(repo, files[0], revision, progress, error)
     # The cache names a folder after its commit. Asking for that keeps the parts together, even if
