@@ -16,49 +16,72 @@ from imatrix.errors import (
 )
 
 if TYPE_CHECKING:
-    from imatrix.analysis.comparison import compare
+    from imatrix.analysis.comparison import Comparison, compare
     from imatrix.analysis.inspection import inspect
+    from imatrix.analysis.suspects import Problem
+    from imatrix.checking.mending import Change, Mended, fix
+    from imatrix.checking.verdict import Verdict, check
     from imatrix.collection.collector import Collector
     from imatrix.collection.run import collect
+    from imatrix.engine.choice import Choice
+    from imatrix.evaluation.run import evaluate
+    from imatrix.evaluation.scores import Difference, Evaluation, Score
     from imatrix.formats.converting import convert
     from imatrix.formats.imatrices import load, save
     from imatrix.formats.merging import merge
     from imatrix.matrix import Entry, Imatrix
-    from imatrix.quantizing.checking import check
-    from imatrix.quantizing.evaluation import evaluate
-    from imatrix.quantizing.mending import fix
-    from imatrix.quantizing.run import quantize
+    from imatrix.progress import ProgressReport
+    from imatrix.quantizing.refine import Refinement
+    from imatrix.quantizing.run import Quantized, quantize
+
+    __version__: str
 
 # Imported on first use, so that `imatrix --help` and file commands pay only for what they need.
 _HOMES = {
-    "Collector": "imatrix.collection.collector",
-    "collect": "imatrix.collection.run",
-    "Entry": "imatrix.matrix",
-    "Imatrix": "imatrix.matrix",
-    "load": "imatrix.formats.imatrices",
-    "save": "imatrix.formats.imatrices",
-    "merge": "imatrix.formats.merging",
-    "convert": "imatrix.formats.converting",
-    "inspect": "imatrix.analysis.inspection",
-    "compare": "imatrix.analysis.comparison",
-    "check": "imatrix.quantizing.checking",
-    "fix": "imatrix.quantizing.mending",
-    "quantize": "imatrix.quantizing.run",
-    "evaluate": "imatrix.quantizing.evaluation",
+    "analysis.comparison": "Comparison compare",
+    "analysis.inspection": "inspect",
+    "analysis.suspects": "Problem",
+    "checking.mending": "Change Mended fix",
+    "checking.verdict": "Verdict check",
+    "collection.collector": "Collector",
+    "collection.run": "collect",
+    "engine.choice": "Choice",
+    "evaluation.run": "evaluate",
+    "evaluation.scores": "Difference Evaluation Score",
+    "formats.converting": "convert",
+    "formats.imatrices": "load save",
+    "formats.merging": "merge",
+    "matrix": "Entry Imatrix",
+    "progress": "ProgressReport",
+    "quantizing.refine": "Refinement",
+    "quantizing.run": "Quantized quantize",
 }
 
 __all__ = [
+    "Change",
+    "Choice",
     "Collector",
+    "Comparison",
+    "Difference",
     "EngineError",
     "Entry",
+    "Evaluation",
     "FormatError",
     "Imatrix",
     "ImatrixError",
+    "Mended",
     "MismatchError",
     "ModelError",
     "OptionError",
     "OutputError",
+    "Problem",
+    "ProgressReport",
+    "Quantized",
+    "Refinement",
+    "Score",
     "TextError",
+    "Verdict",
+    "__version__",
     "check",
     "collect",
     "compare",
@@ -76,9 +99,12 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

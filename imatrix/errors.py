@@ -1,5 +1,8 @@
 """Every refusal. A message is short, and names the file, the cause and the remedy."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class ImatrixError(Exception):
     """The base of every error that this package raises on purpose."""
@@ -37,3 +40,20 @@ class OutputError(ImatrixError):
 
 class EngineError(ImatrixError):
     """llama.cpp failed, or the process that ran it died."""
+
+
+class CrashError(EngineError):
+    """A worker's process died. `doing` adds at what."""
+
+
+class WeightError(ModelError, EngineError):
+    """A weight is not finite, or too large for its new type."""
+
+
+@contextlib.contextmanager
+def doing(what: str) -> Iterator[None]:
+    """Says of a crash in the block what the engine was doing, and on which file."""
+    try:
+        yield
+    except CrashError as crash:
+        raise EngineError(f"While {what}, {crash}") from None

@@ -63,8 +63,8 @@ def deferred(deferring: bool = True) -> Iterator[None]:
     check()
 
 
-def uninterrupted(action: Callable[[], T], turn: threading.Lock) -> T:
-    """Runs `action` to its end, holding `turn`, and only then raises a Ctrl-C that came meanwhile.
+def uninterrupted(action: Callable[[], T], turn: "threading.Lock | None" = None) -> T:
+    """Runs `action` to its end, holding any `turn`, and only then raises a Ctrl-C of that time.
 
     It runs on another thread, which KeyboardInterrupt cannot strike. `threading.Thread` and futures
     will not do, since an interruption can leave their locks held.
@@ -74,7 +74,7 @@ def uninterrupted(action: Callable[[], T], turn: threading.Lock) -> T:
 
     def run() -> None:
         try:
-            with turn:
+            with turn or contextlib.nullcontext():
                 outcome.append((action(), None))
         except BaseException as error:
             outcome.append((None, error))

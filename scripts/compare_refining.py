@@ -21,7 +21,7 @@ from typing import NamedTuple
 import gguf
 
 import imatrix
-from imatrix.collection.resources import Machine
+from imatrix.workers.machine import Machine
 from scripts import peer
 from scripts.cache import cached
 from scripts.models import prepare

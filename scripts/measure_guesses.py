@@ -14,11 +14,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from imatrix.checking.mending import guess_from
 from imatrix.engine.abi.library import function
 from imatrix.formats.imatrices import load
 from imatrix.formats.model import read_model
 from imatrix.matrix import Place
-from imatrix.quantizing.mending import guess_from
 from scripts.models import prepare
 
 TYPES = ("IQ2_XS", "Q2_K", "Q3_K", "Q4_K")

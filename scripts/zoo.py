@@ -15,8 +15,8 @@ import numpy as np
 
 import imatrix
 from imatrix.analysis.comparison import distance
+from imatrix.checking.verdict import check
 from imatrix.formats.model import read_model
-from imatrix.quantizing.checking import check
 from scripts import peer
 from scripts.models import prepare
 from scripts.text import write_text
@@ -87,8 +87,8 @@ class Trial:
         vocabulary = read_model(self.model).array_lengths.get("tokenizer.ggml.tokens", 128)
         tokens = np.random.default_rng(0).integers(0, vocabulary, (CHUNKS, SIZE))
         with imatrix.Collector(self.model, ctx_size=SIZE, threads=1, matmul="ggml") as collector:
-            tokenizer = collector._crew.tokenizer
-            if collector._crew.survey.encoder:
+            tokenizer = collector._runner.tokenizer
+            if collector._runner.survey.encoder:
                 tokens[:, 0], tokens[:, -1] = (
                     (tokenizer.opening or tokens[:, :1].T)[0],
                     tokenizer.closing[0],

@@ -28,6 +28,7 @@ def nothing_inherited(tmp_path_factory):
             if signal.getsignal(number) == signal.SIG_IGN:
                 signal.signal(number, lambda *_: None)  # Which a child gets as the default.
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COLUMNS", "")  # Readline exports it behind os.environ's back.
         for name in list(os.environ):
             if name.startswith("LLAMA_ARG_") or name in ("COLUMNS", "FORCE_COLOR", "RAY_ADDRESS"):
                 patch.delenv(name)
@@ -104,3 +105,36 @@ def cli():
         return subprocess.run(command, **{"capture_output": True, "encoding": "utf-8"} | options)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def peer_imatrix(peer, text_file, tmp_path_factory):
+    """Gives llama-imatrix's file for a model, made once."""
+    made = {}
+
+    def make(model, *arguments):
+        if (model, arguments) not in made:
+            output = tmp_path_factory.mktemp("imatrix") / "peer.gguf"
+            small = "-t", 1, "-c", 128, "--chunks", 8
+            made[model, arguments] = peer.collect(model, text_file, output, *small, *arguments)
+        return made[model, arguments]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def peer_accepts(peer, tmp_path_factory):
+    """Whether llama-quantize really succeeds."""
+    output = tmp_path_factory.mktemp("accepted") / "model.gguf"
+
+    def run(imatrix, model, kind, *options):
+        arguments = "--allow-requantize", *options, "--imatrix", imatrix, model, output, kind
+        return peer.run("quantize", *arguments, check=False).returncode == 0
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def thin_model(tmp_path_factory):
+    """One layer, for types that are slow to encode."""
+    return models.dense(tmp_path_factory.mktemp("model") / "thin.gguf", layers=1)

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from imatrix.engine.options import EngineOptions
-from imatrix.engine.process import Remote
+from imatrix.options.engine import EngineOptions
+from imatrix.workers.process import Remote
 from scripts import rpc
 
 

@@ -85,3 +85,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_command_reference_is_current():
     assert commands.PAGE.read_text("utf-8") == commands.page(), "python -m scripts.commands"
+
+
+def test_the_keywords_types_are_current():
+    assert commands.KEYWORDS.read_text("utf-8") == commands.keywords(), "python -m scripts.commands"

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
+import imatrix
 from imatrix import interrupts
 from imatrix.cli.common import printable
 from imatrix.cli.streams import Forgiving, Notes
@@ -64,9 +65,7 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"imatrix {version('imatrix')}")
+        print(f"imatrix {imatrix.__version__}")
         raise typer.Exit
 
 

@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from imatrix.cli.common import ImatrixFile, Json, OutputFormatOption, counted, print_json, say
-from imatrix.cli.groups import with_options
-from imatrix.cli.run_options import Verbose
-from imatrix.cli.tensor_options import TENSORS
+from imatrix.cli.flags import with_options
 
 if TYPE_CHECKING:
     from imatrix.analysis.suspects import Problem
@@ -16,14 +14,14 @@ if TYPE_CHECKING:
 _OF_A_KIND = 5
 
 
-@with_options(tensors=TENSORS)
+@with_options("check")
 def check(
     file: ImatrixFile,
     model: Annotated[
         str,
         typer.Option("-m", "--model", metavar="MODEL", help="The model that is to be quantized."),
     ],
-    tensors: dict[str, Any],
+    options: dict[str, Any],
     type: Annotated[
         str | None,
         typer.Option("--type", metavar="TYPE", help="Default: the most demanding types."),
@@ -35,25 +33,25 @@ def check(
         Path | None, typer.Option("-o", "--output", metavar="OUT", help="The mended copy.")
     ] = None,
     output_format: OutputFormatOption = None,
-    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Tell whether an imatrix will quantize a model, and whether it will do well."""
     from dataclasses import asdict
 
-    from imatrix.engine.recipe import Recipe
-    from imatrix.quantizing import checking, mending
+    from imatrix.checking import mending
+    from imatrix.checking import verdict as checking
+    from imatrix.options.recipe import Recipe
 
     if fix != (output is not None):
         raise typer.BadParameter("--fix and -o OUT go together")
     changes = []
     if output is not None:
-        Recipe.of(type or "Q8_0", **tensors)  # A misspelt type is refused before any writing.
+        Recipe.take({**options}, type=type or "Q8_0")  # A misspelt type stops it before writing.
         changes = mending.fix(
             file, model, output, output_format=output_format, progress=True
         ).changes
     judged = output or file
-    verdict = checking.check(judged, model, type, progress=True, verbose=verbose, **tensors)
+    verdict = checking.check(judged, model, type, progress=True, **options)
 
     if as_json:
         result = {"ok": verdict.ok, **asdict(verdict)}

@@ -5,41 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from imatrix.cli.common import Json, OutputFormatOption, print_json, say
-from imatrix.cli.engine_options import ENGINE
-from imatrix.cli.groups import panel, with_options
-from imatrix.cli.run_options import MACHINE, RESUME, TEXT, Files, Verbose
+from imatrix.cli.common import Json, print_json, say
+from imatrix.cli.flags import Files, ListDevices, with_options
 
 if TYPE_CHECKING:
     from imatrix.matrix import Imatrix
 
-_ENOUGH = panel(
-    "Text",
-    (
-        "--until-converged [TOL]",
-        str,
-        "Stop once the experts are covered and the error left is under TOL. Default: 0.03.",
-    ),
-)
-_CONTENT = panel(
-    "What is collected",
-    ("--process-output", bool, "Collect for the output head too."),
-    ("--nextn", bool, "Run the model's NextN (MTP) layer too."),
-    ("--model-draft -md FILE", str, "The NextN layer, where it is a file of its own."),
-    ("--in-file FILE", list[str], "An imatrix to add the result to; repeatable."),
-    ("--ppl", bool, "Also report perplexity, which costs the output head."),
-)
-_LONG = panel(
-    "Long runs",
-    RESUME,
-    ("--output-frequency N", int, "Save every N chunks, if that is cheap enough. Default: 10."),
-    ("--save-frequency N", int, "Keep a copy, OUTPUT.at_K, every N chunks."),
-    ("--shard I/N", str, "Only the I-th of N shares of the chunks; merged, they equal one run."),
-    ("--ray ADDRESS", str, "Run on this Ray cluster; local starts one."),
-)
 
-
-@with_options(options={**TEXT, **_ENOUGH, **_CONTENT, **_LONG, **MACHINE, **ENGINE})
+@with_options("collect")
 def collect(
     model: Annotated[
         str,
@@ -52,23 +25,19 @@ def collect(
     ],
     *,
     files: Files = None,
-    output: Annotated[
-        str, typer.Option("-o", "--output", metavar="FILE", help="Where the imatrix goes.")
-    ] = "imatrix.gguf",
-    output_format: OutputFormatOption = None,
     json: Json = False,
-    verbose: Verbose = False,
+    list_devices: ListDevices = False,
     options: dict[str, Any],
 ) -> None:
     """Run a model over text, and save its importance matrix."""
     started = time.monotonic()
-    from imatrix.collection.options import Options
-    from imatrix.collection.run import Run
+    from imatrix.collection.run import Collecting
+    from imatrix.options.run import RunOptions
 
-    options |= {"output": output, "output_format": output_format, "verbose": verbose}
-    run = Run(model, [*(files or ())], None, Options.of({**options, "progress": True}))
+    output = options.setdefault("output", "imatrix.gguf")
+    run = Collecting(RunOptions.of({**options, "progress": True}))
     try:
-        run.execute()
+        run.execute(model, files or ())
     except KeyboardInterrupt:
         if json:
             print_json(_summary(run.result, output, "signal", time.monotonic() - started))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from imatrix.options.catalog import OPTIONS
+
 
 class Fate(Enum):
     KEPT = auto()  # `collect` has it under the first spelling.
@@ -39,57 +41,16 @@ def _flags(fate: Fate, rows: str, advice: str = "") -> list[Flag]:
     return flags
 
 
-_KEPT = """
-    --model -m _ $MODEL
-    --file -f _ ...
-    --output -o --output-file _
-    --output-format _
-    --output-frequency -ofreq _
-    --save-frequency _
-    --ctx-size -c _ $CTX_SIZE
-    --chunks _
-    --from-chunk --chunk _
-    --parse-special
-    --process-output
-    --nextn
-    --model-draft -md --spec-draft-model _ $SPEC_DRAFT_MODEL
-    --ppl / --no-ppl
-    --threads -t _ $THREADS
-    --verbose -v --log-verbose
+def _kept() -> str:
+    """The rows of the options that are declared as llama-imatrix's too."""
+    rows = ["--model -m _ $MODEL", "--file -f _ ..."]
+    for option in OPTIONS.values():
+        if option.llama is not None:
+            value = {bool: "", list[str]: "_ ..."}.get(option.value.cli, "_")
+            flags = sorted(option.flags, key=lambda flag: not flag.startswith("--"))
+            rows.append(" ".join([*flags, option.llama, value]))
+    return "\n".join(rows)
 
-    --n-gpu-layers -ngl --gpu-layers _ $N_GPU_LAYERS
-    --cpu-moe -cmoe $CPU_MOE
-    --n-cpu-moe -ncmoe _ $N_CPU_MOE
-    --n-cpu-ffn -ncffn _ $N_CPU_FFN
-    --override-tensor -ot _ ... $OVERRIDE_TENSOR
-    --device -dev _ $DEVICE
-    --split-mode -sm _ $SPLIT_MODE
-    --tensor-split -ts _ $TENSOR_SPLIT
-    --main-gpu -mg _ $MAIN_GPU
-    --fit-target -fitt _ $FIT_TARGET
-    --rpc _ ... $RPC
-    --no-host $NO_HOST
-
-    --flash-attn -fa _ $FLASH_ATTN
-    --batch-size -b _ $BATCH
-    --ubatch-size -ub _ $UBATCH
-    --cache-type-k -ctk _ $CACHE_TYPE_K
-    --cache-type-v -ctv _ $CACHE_TYPE_V
-    --override-kv _ ...
-    --load-mode -lm _ $LOAD_MODE
-    --lazy-mode -lzm _ $LAZY_MODE
-    --numa _ $NUMA
-    --check-tensors
-
-    --rope-scaling _ $ROPE_SCALING_TYPE
-    --rope-freq-base _ $ROPE_FREQ_BASE
-    --rope-freq-scale _ $ROPE_FREQ_SCALE
-    --yarn-orig-ctx _ $YARN_ORIG_CTX
-    --yarn-ext-factor _ $YARN_EXT_FACTOR
-    --yarn-attn-factor _ $YARN_ATTN_FACTOR
-    --yarn-beta-fast _ $YARN_BETA_FAST
-    --yarn-beta-slow _ $YARN_BETA_SLOW
-"""
 
 # --mmap, --mlock and --direct-io are those of releases before --load-mode.
 _READ = """
@@ -177,7 +138,7 @@ _DOWNLOADS = """
 """
 
 FLAGS = (
-    *_flags(Fate.KEPT, _KEPT),
+    *_flags(Fate.KEPT, _kept()),
     *_flags(Fate.READ, _READ),
     *_flags(Fate.HARMLESS, _HARMLESS),
     *_flags(Fate.HARMLESS, "\n".join(f"--{name} _" for name in _SAMPLING.split())),

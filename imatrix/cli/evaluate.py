@@ -1,19 +1,18 @@
 import itertools
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from imatrix.cli.common import Json, byte_size, counted, figure, print_json, print_table, say
-from imatrix.cli.engine_options import ENGINE
-from imatrix.cli.groups import with_options
-from imatrix.cli.run_options import TEXT, Threads, Verbose
+from imatrix.cli.flags import ListDevices, with_options
 
 if TYPE_CHECKING:
-    from imatrix.quantizing.scores import Evaluation, Score
+    from imatrix.evaluation.scores import Evaluation, Score
 
 
-@with_options(text=TEXT, engine=ENGINE)
+@with_options("evaluate", threads={"min": 1})
 def evaluate(
     base: Annotated[str, typer.Argument(metavar="BASE", help="The model before quantizing.")],
     models: Annotated[list[str], typer.Argument(metavar="QUANT...", help="Models made from it.")],
@@ -26,8 +25,7 @@ def evaluate(
             help="Text that took no part in calibrating: a file, a folder or -; repeatable.",
         ),
     ],
-    text: dict[str, Any],
-    engine: dict[str, Any],
+    options: dict[str, Any],
     html: Annotated[
         Path | None,
         typer.Option("--html", metavar="PAGE", help="Also chart size against divergence."),
@@ -40,27 +38,22 @@ def evaluate(
             help="Where the base's predictions wait. Default: a temporary folder.",
         ),
     ] = None,
-    threads: Threads = None,
-    verbose: Verbose = False,
+    list_devices: ListDevices = False,
     as_json: Json = False,
 ) -> None:
     """Measure how far quantized models' predictions are from their base's."""
-    from dataclasses import asdict
+    from imatrix.evaluation import run
 
-    from imatrix.quantizing import evaluation
+    options |= {"files": files, "html": html, "scratch_dir": scratch_dir}
+    try:
+        result = run.evaluate(base, *models, progress=True, **options)
+    except run.PageError as error:
+        _print(error.evaluation, None, as_json)
+        raise
+    _print(result, html, as_json)
 
-    result = evaluation.evaluate(
-        base,
-        *models,
-        files=files,
-        html=html,
-        scratch_dir=scratch_dir,
-        threads=threads,
-        progress=True,
-        verbose=verbose,
-        **text,
-        **engine,
-    )
+
+def _print(result: "Evaluation", html: Path | None, as_json: bool) -> None:
     if as_json:
         print_json(asdict(result) | {"html": html})
         return

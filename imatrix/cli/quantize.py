@@ -5,30 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from imatrix.cli.common import Json, byte_size, counted, print_json, print_table, say
-from imatrix.cli.groups import panel, with_options
-from imatrix.cli.run_options import RESUME, TEXT, WORKERS, Files, Threads, Verbose
-from imatrix.cli.tensor_options import TENSORS
+from imatrix.cli.flags import Files, with_options
 
 if TYPE_CHECKING:
-    from imatrix.quantizing.refine_jobs import Refinement
+    from imatrix.quantizing.refine import Refinement
     from imatrix.quantizing.run import Quantized
 
-_REFINING = panel(
-    "Refining",
-    RESUME,
-    ("--max-memory SIZE", str, "Stay within SIZE, such as 24G, by using fewer workers."),
-    WORKERS,
-    ("--matmul WAY", str, "Who multiplies, as in collect. Default: blas, for repeatable bytes."),
-    ("--nextn", bool, "Run and refine the model's NextN (MTP) layer too."),
-)
-# Only so that a habit from `collect` gets its reason, rather than "no such option".
-_OFFLOADING = {
-    "n_gpu_layers": Annotated[str | None, typer.Option("--n-gpu-layers", "-ngl", hidden=True)],
-    "device": Annotated[str | None, typer.Option("--device", hidden=True)],
-}
 
-
-@with_options(tensors=TENSORS, refining={**TEXT, **_REFINING, **_OFFLOADING})
+@with_options("quantize", "refine", threads={"min": 1})
 def quantize(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A GGUF model, best in BF16 or F16.")
@@ -37,13 +21,12 @@ def quantize(
         str,
         typer.Option("--type", metavar="TYPE", help="As in llama-quantize: Q4_K_M, IQ2_XS, ..."),
     ],
-    tensors: dict[str, Any],
-    refining: dict[str, Any],
+    options: dict[str, Any],
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="OUT", help="The model to write.")
     ] = None,
     imatrix: Annotated[
-        Path | None, typer.Option("--imatrix", metavar="FILE", help="A GGUF or .dat imatrix.")
+        str | None, typer.Option("--imatrix", metavar="FILE", help="A GGUF or .dat imatrix.")
     ] = None,
     refine: Annotated[
         bool,
@@ -54,40 +37,18 @@ def quantize(
         ),
     ] = False,
     files: Files = None,
-    allow_requantize: Annotated[
-        bool, typer.Option("--allow-requantize", help="Accept a model that is quantized already.")
-    ] = False,
-    keep_split: Annotated[
-        bool, typer.Option("--keep-split", help="Write as many parts as the model has.")
-    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only show the types and sizes; needs no -o.")
     ] = False,
-    threads: Threads = None,
-    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
-    """Quantize a model with llama.cpp's quantizer, after checking the imatrix, or refine it."""
+    """Quantize a model as llama-quantize does, after checking the imatrix, or refine it."""
     from imatrix.quantizing import run
 
     if output is None and not dry_run:
         raise typer.BadParameter("give -o OUT, or --dry-run")
-    result = run.quantize(
-        model,
-        output,
-        type,
-        imatrix=imatrix,
-        refine=refine,
-        files=files,
-        allow_requantize=allow_requantize,
-        keep_split=keep_split,
-        dry_run=dry_run,
-        threads=threads,
-        progress=True,
-        verbose=verbose,
-        **tensors,
-        **refining,
-    )
+    options |= {"imatrix": imatrix, "refine": refine, "files": files, "dry_run": dry_run}
+    result = run.quantize(model, output, type, progress=True, **options)
     if as_json:
         print_json(_described(result))
     else:
@@ -100,6 +61,7 @@ def _described(result: "Quantized") -> dict[str, Any]:
         "outputs": result.outputs,
         "type": result.type,
         "bytes": result.nbytes,
+        "file_bytes": result.file_bytes,
         "source_bytes": result.source_bytes,
         "bits_per_weight": result.bits_per_weight,
         "seconds": result.seconds,
@@ -160,16 +122,15 @@ def _print_summary(result: "Quantized") -> None:
             indent=2,
         )
 
-    if result.refinement:
+    kept = result.refinement and not (result.refinement.refined or result.refinement.standard)
+    if result.refinement and not kept:
         _print_refinement(result.refinement)
 
-    figures = (
-        f"{result.type}, {byte_size(result.nbytes)} from {byte_size(result.source_bytes)}, "
-        f"{result.bits_per_weight:.2f} bits per weight"
-    )
-    if not result.outputs:
-        say(f"Dry run: {figures}.")
-    elif others := len(result.outputs) - 1:
-        say(f"Wrote {result.outputs[0]} and {counted(others, 'more part')}: {figures}.")
-    else:
-        say(f"Wrote {result.outputs[0]}: {figures}.")
+    tensors = f"{byte_size(result.nbytes)} of tensors from {byte_size(result.source_bytes)}"
+    figures = f"{result.type}, {tensors}, {result.bits_per_weight:.2f} bits per weight"
+    if not result.file_bytes:
+        say(f"Dry run: {figures}.", indent=2)
+        return
+    others = len(result.outputs) - 1
+    files = f"{result.outputs[0]}" + (f" and {counted(others, 'more part')}" if others else "")
+    say(f"{'Kept' if kept else 'Wrote'} {files} ({byte_size(result.file_bytes)}): {figures}.")

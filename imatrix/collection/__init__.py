@@ -1,1 +1,1 @@
-"""Token chunks to sums: the run, its workers and its checkpoints."""
+"""`collect` and `Collector`: the consumers that make an imatrix of the loop's sums."""

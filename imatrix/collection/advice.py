@@ -3,34 +3,47 @@
 import logging
 
 from imatrix.analysis.coverage import coverage
+from imatrix.calibration.stats import ChunkStats
 from imatrix.collection import convergence
-from imatrix.collection.tally import Tally
+from imatrix.formats.model import EMBEDDINGS, OUTPUT
+from imatrix.matrix import Imatrix
+from imatrix.options.run import RunOptions
 
 log = logging.getLogger(__name__)
 
 
-def status(tally: Tally) -> str:
-    error, experts = convergence.error(tally), coverage(tally.matrix)
+def status(total: ChunkStats) -> str:
+    error, experts = convergence.error(total), coverage(total.matrix)
     parts = [error is not None and f"error {error:.1%}", experts and experts.summary()]
     return ", ".join(part for part in parts if isinstance(part, str))
 
 
-def warn(tally: Tally, tolerance: float | None, size: int) -> None:
-    blind = [name for name, e in tally.matrix.items() if e.counts.any() and not e.squares.any()]
+def warn(result: Imatrix, total: ChunkStats, options: RunOptions) -> None:
+    run = result.metadata["run"]
+    blind = [name for name, e in total.matrix.items() if e.counts.any() and not e.squares.any()]
     if blind:
         log.warning(
             "Every activation was zero at the input of %s%s; the model or the engine's backend "
             "is faulty.",
             *(blind[0], f" and {len(blind) - 1} more" if blind[1:] else ""),
         )
-    experts = coverage(tally.matrix)
+    experts = coverage(result)
     if experts and not experts.covered:
         log.warning("Coverage is thin (%s); add more text, or more varied.", experts.summary())
-    error, done = convergence.error(tally), tally.matrix.chunk_count
+    error, tolerance = run["error"], options.until_converged
     if tolerance and error and error > tolerance:
-        more = convergence.chunks_needed(done, error, tolerance) - done
+        more = convergence.chunks_needed(total.good, error, tolerance) - total.good
         log.warning(
-            "The text ended at an error of %.1f%%; reaching %.2g%% takes about %d more chunks "
-            "(%s tokens).",
-            *(100 * error, 100 * tolerance, more, f"{more * size:,}"),
+            "%s at an error of %.1f%%; reaching %.2g%% takes about %d more chunks (%s tokens).",
+            "--chunks stopped the run" if run["stopped"] == "limit" else "The text ended",
+            *(
+                100 * error,
+                100 * tolerance,
+                more,
+                f"{more * result.metadata['settings']['ctx_size']:,}",
+            ),
         )
+    if options.ppl and run["perplexity"] is None:
+        log.warning("--ppl has no result, since the output head gives NaN or infinity.")
+    if options.process_output and result.keys().isdisjoint((OUTPUT, *EMBEDDINGS)):
+        log.warning("--process-output has no effect, since the model runs no output head.")

@@ -5,54 +5,32 @@ result, and its error is distributed like (a - b) / 2. A sample of the columns i
 """
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
 from imatrix.analysis.coverage import coverage
-from imatrix.collection.tally import Tally
-from imatrix.matrix import Entry, Imatrix
-
-_MATRICES, _COLUMNS = 8, 64  # Sampled from each entry.
+from imatrix.calibration.stats import ChunkStats
 
 
-class Sampler:
-    """Gives what each chunk has added to the sampled part of some growing entries."""
-
-    def __init__(self, entries: Mapping[str, Entry]) -> None:
-        self._views = {}
-        for name, entry in entries.items():
-            rows, columns = math.ceil(entry.matrices / _MATRICES), entry.columns // _COLUMNS or 1
-            self._views[name] = entry.squares[::rows, ::columns], entry.counts[::rows]
-        self._before = dict.fromkeys(entries, (np.zeros(1), np.zeros(1, np.int64)))
-
-    def latest(self) -> Imatrix:
-        added = {}
-        for name, (squares, counts) in self._views.items():
-            added[name] = Entry(
-                squares - self._before[name][0], None, counts - self._before[name][1]
-            )
-            self._before[name] = squares.copy(), counts.copy()
-        return Imatrix(added)
-
-
-def error(tally: Tally) -> float | None:
+def error(total: ChunkStats) -> float | None:
     """The typical relative error of an importance; None until both halves have a chunk."""
     errors = []
-    for name in sorted(tally.even.keys() & tally.odd.keys()):
-        even, odd = tally.even[name], tally.odd[name]
+    for name in sorted(total.even.keys() & total.odd.keys()):
+        even, odd = total.even[name], total.odd[name]
         seen = (even.counts > 0) & (odd.counts > 0)
         a, b = even.importance[seen], odd.importance[seen]
         if (used := a + b > 0).any():
             errors.append(np.mean(np.abs(a - b)[used] / (a + b)[used]))
-    return float(np.mean(errors)) if errors else None
+    # A run that went on from its finished output has samples of the later chunks only.
+    sampled = total.matrix.chunk_count / total.good if total.good else 1
+    return float(np.mean(errors)) * math.sqrt(sampled) if errors else None
 
 
-def reached(tally: Tally, tolerance: float, streaming: bool) -> bool:
+def reached(total: ChunkStats, tolerance: float, streaming: bool) -> bool:
     """Whether this is a point to judge at, the error is small and the experts are covered."""
-    if tally.taken != next_check(max(tally.taken - 1, 0), streaming):
+    if total.taken != next_check(max(total.taken - 1, 0), streaming):
         return False
-    left, experts = error(tally), coverage(tally.matrix)
+    left, experts = error(total), coverage(total.matrix)
     return left is not None and left <= tolerance and (not experts or experts.covered)
 
 

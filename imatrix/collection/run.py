@@ -4,184 +4,200 @@ import contextlib
 import itertools
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from imatrix.collection import advice, checkpoint, convergence, identity, resuming, streaming
-from imatrix.collection.crew import Crew
-from imatrix.collection.ledger import Ledger, detached
-from imatrix.collection.options import FilePath, Options, as_paths
+from imatrix import interrupts
+from imatrix.calibration.checkpoint import Checkpoint
+from imatrix.calibration.identity import Identity
+from imatrix.calibration.loop import Consumer, Loop, non_finite
+from imatrix.calibration.model import ModelSpec
+from imatrix.calibration.runner import ModelRunner
+from imatrix.calibration.selection import how_many, select
+from imatrix.calibration.stats import Chunk
+from imatrix.collection import advice, convergence, earlier
+from imatrix.collection.result import added_to, assemble, detached
 from imatrix.collection.saving import Saver
-from imatrix.collection.selection import how_many, select
-from imatrix.collection.setup import Subject
-from imatrix.collection.streaming import Pending
-from imatrix.collection.tally import Chunk, Tally
 from imatrix.corpus.chunks import Corpus
-from imatrix.errors import MismatchError
-from imatrix.formats.merging import merge, model_difference
-from imatrix.formats.writing import check_writable
+from imatrix.formats.imatrices import load
+from imatrix.formats.shards import COMPLETE
+from imatrix.formats.writing import claiming, scratch_folder, spare_inputs
 from imatrix.matrix import Imatrix
+from imatrix.options.catalog import accepted, documented
+from imatrix.options.keywords import CollectKeywords
+from imatrix.options.run import RunOptions
+from imatrix.options.values import FilePath, as_paths
 from imatrix.progress import Progress
 
 log = logging.getLogger(__name__)
 
 
+@documented("collect")
 def collect(
     model: FilePath,
-    *files: FilePath | list[FilePath],
+    *paths: FilePath | Sequence[FilePath],
+    files: FilePath | Sequence[FilePath] | None = None,
     texts: Iterable[Any] | None = None,
-    **options: Any,
+    **options: Unpack[CollectKeywords],
 ) -> Imatrix:
-    """Runs `model` over `files` and `texts`, or with neither over the built-in corpus.
+    """Runs `model` over text, and returns its importance matrix.
 
-    Options are those of `imatrix collect`, as keywords. With `output`, the result is saved there
-    as it grows, and a run that was cut short can go on with `resume=True`.
+    The text is that of the files in `paths` and `files`, and of `texts`, which holds strings,
+    conversations or records. With none of them it is the built-in corpus. With `output`, the result
+    is saved there as it grows, and a run that was cut short can go on with `resume=True`.
     """
-    return Run(model, as_paths(files), texts, Options.of(options)).execute()
+    run = Collecting(RunOptions.of(accepted(options, "collect")))
+    return run.execute(model, as_paths(*paths, files or ()), texts)
 
 
-class Run:
-    def __init__(
-        self, model: FilePath, files: list[FilePath], texts: Iterable[Any] | None, options: Options
-    ) -> None:
-        self._options, self._folder = options, None
-        if options.output is not None:
-            check_writable(options.output)  # Before a download.
-            self._folder = checkpoint.folder_for(options.output)
-        self._corpus = Corpus(files, texts, options.text)
-        self._subject = Subject(model, options)
-        if options.output is not None:
-            check_writable(options.output, [*self._subject.paths, *self._corpus.paths])
-        run = identity.identify(self._subject, self._corpus, options)
-        self._state = resuming.starting_point(self._folder, run, options.resume)
-        if options.in_file and self._state.earlier is None:
-            self._state.earlier = _in_files(options, self._subject)
-        self._ledger = Ledger(self._subject, self._state.tally)
+class Collecting(Consumer):
+    def __init__(self, options: RunOptions) -> None:
+        self._options = options
+        self._earlier: Imatrix | None = None
+        self._saver: Saver | None = None
         self.stopped: str | None = None
         self.result: Imatrix | None = None  # Of the finished chunks, even after an interruption.
 
-    def execute(self) -> Imatrix:
-        options, state = self._options, self._state
+    def execute(
+        self, model: FilePath, files: Sequence[FilePath], texts: Iterable[Any] | None = None
+    ) -> Imatrix:
+        options = self._options
         with contextlib.ExitStack() as stack:
-            stack.callback(self._ledger.close)
-            self._crew = Crew(self._subject, options, state.settings)
-            stack.callback(self._crew.close)
-            chunks = select(self._corpus, self._crew)
-            if self._folder and state.settings:
-                resuming.skip_finished(chunks, state.tally, self._folder)
-            elif options.resume and options.output is not None:
-                chunks, ahead = itertools.tee(chunks)
-                self.result = resuming.finished_output(options.output, state.identity, ahead)
-                del ahead  # Else it would keep every later chunk.
-                if self.result:
-                    log.info("%s is finished already.", options.output)
-                    self.stopped = self.result.metadata["run"]["stopped"]
-                    return self.result
-            self._crew.load()
-            state.settings = self._crew.settings
-            folder = self._folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            names = [*self._crew.graph.owners, *self._crew.neutral]
-            saver = Saver(options, state, self._snapshot, names) if self._folder else None
+            self._open(stack, model, files, texts)
+            stack.enter_context(interrupts.deferred())
+            self._runner = ModelRunner(self._model, options, self._state.settings)
+            stack.callback(self._runner.close)
+            chunks = self._remaining(select(self._corpus, self._runner))
+            if self.result:
+                log.info("%s is finished already.", options.output)
+                return self.result
+            self._runner.load()
+            self._state.settings = self._runner.settings
+            if options.output is not None:
+                names = [*self._runner.graph.owners, *self._runner.neutral]
+                self._saver = Saver(
+                    options, self._checkpoint, self._state, self._earlier, self._snapshot, names
+                )
             try:
-                self.stopped = self._consume(chunks, folder, saver)
+                self.stopped = self._consume(chunks)
             except KeyboardInterrupt:
                 self.stopped = "signal"
                 raise
             finally:
-                self._crew.close()
-                self._ledger.whole(self._wind_up, saver)
-        advice.warn(state.tally, options.until_converged, self._subject.size)
+                interrupts.uninterrupted(self._wind_up)  # Before anything else can go wrong.
         assert self.result is not None
+        advice.warn(self.result, self._state.total, options)
         return self.result
 
-    def _consume(self, chunks: Iterator[Chunk], folder: Path, saver: Saver | None) -> str:
-        options, state, size = self._options, self._state, self._subject.size
-        tally, done_before = state.tally, state.tally.taken
-        with Progress(options.progress, "Collecting") as progress:
+    def _open(
+        self,
+        stack: contextlib.ExitStack,
+        model: FilePath,
+        files: Sequence[FilePath],
+        texts: Iterable[Any] | None,
+    ) -> None:
+        """All that can be done, or refused, without the engine."""
+        options, output = self._options, self._options.output
+        if output is None:
+            scratch = tempfile.TemporaryDirectory(prefix="imatrix-", dir=scratch_folder())
+            self._checkpoint = Checkpoint(Path(stack.enter_context(scratch)))
+        else:
+            stack.enter_context(claiming(output))  # Before a download.
+            self._checkpoint = Checkpoint.of(output)
+            stack.callback(self._checkpoint.tidy)
+        self._corpus = Corpus(files, texts, options.text)
+        self._model = ModelSpec(model, options)
+        if output is not None:
+            spare_inputs(output, [*self._model.paths, *self._corpus.paths])
+        self._identity = Identity(self._model, self._corpus, options)
+        earlier.refuse_counting_twice(self._checkpoint, options)
+        self._state = self._identity.starting_point(self._checkpoint, options.resume)
+        if name := self._state.files.get("earlier"):
+            self._earlier = load(self._checkpoint.folder / name)
+        elif options.in_file:
+            self._earlier = earlier.in_files(options, self._model)
 
-            def advance(done: float) -> None:
-                total = how_many(options, self._corpus.estimate_chunks())
-                progress.total = total and max(total - done_before, 0) * size
-                progress.advance(round(done * size))
+    def _remaining(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        """Those after the ones that a checkpoint or the output holds. Sets `result` if none."""
+        options, state = self._options, self._state
+        if state.settings:
+            if not earlier.skip(chunks, state.total):
+                raise self._identity.refusal(self._checkpoint)
+            log.info("Resuming after %d chunks.", state.total.taken)
+            return chunks
+        found = (
+            options.resume and options.output and earlier.own_output(options.output, self._identity)
+        )
+        if not found:
+            return chunks
+        done, run = earlier.progress_of(found, self._model.size), found.metadata["run"]
+        chunks, ahead = itertools.tee(chunks)
+        if not earlier.skip(ahead, done):
+            return chunks
+        converged = run["stopped"] == "converged" and run["error"] <= (
+            options.until_converged or -1
+        )
+        following = [] if converged else list(itertools.islice(ahead, 1))
+        if not following and run["stopped"] in COMPLETE:
+            self.result, self.stopped = found, run["stopped"]
+        else:
+            log.info("Resuming after the %d chunks of %s.", done.taken, options.output)
+            self._earlier, state.total = found, done
+        return itertools.chain(following, ahead)
 
-            advance(0)
-            flow = streaming.flow(self._crew, chunks, folder, advance, self._limit, state.pending)
-            while not self._converged():
-                if (step := next(flow, None)) is None:
-                    if not tally.matrix.chunk_count:
-                        raise self._ledger.non_finite("every chunk")
-                    return "limit" if tally.taken == how_many(options) else "end"
-                self._ledger.whole(self._note, step)
-                if isinstance(step, Tally):
-                    self._ledger.report(step, options.shard[1] if options.shard else 1)
-                    if options.progress:
-                        progress.show(advice.status(tally))
-                if saver:
-                    self._ledger.whole(saver.if_due)
-                needed = state.pending, saver.pending if saver else None
-                streaming.discard_carries(folder, {each.carry for each in needed if each})
-        return "converged"
+    def _consume(self, chunks: Iterator[Chunk]) -> str:
+        options, total = self._options, self._state.total
+        self._taken_before = total.taken
+        with Progress(options.progress, "Collecting") as self._progress:
+            self.advance(0)
+            Loop(self._runner, self._state, self._checkpoint, self).run(chunks)
+        if not total.good:
+            raise non_finite(self._model, total.left_out)
+        if self.has_enough():
+            return "converged"
+        return "limit" if total.taken == how_many(options) else "end"
 
-    def _note(self, step: Pending | Tally) -> None:
-        self._state.pending = step if isinstance(step, Pending) else None
-        if isinstance(step, Tally):
-            self._state.tally.add(step)
-            step.matrix = Imatrix()  # Now, since generators hold on to a step until the next.
+    def advance(self, chunks: float) -> None:
+        expected, size = how_many(self._options, self._corpus.estimate_chunks()), self._model.size
+        self._progress.total = expected and max(expected - self._taken_before, 0) * size
+        self._progress.advance(round(chunks * size))
 
-    def _limit(self, position: int) -> int | None:
-        """The next position at which the total must be looked at."""
-        ends = []
+    def next_stop(self, position: int) -> int | None:
+        stops = []
         if self._options.until_converged:
-            ends.append(convergence.next_check(position, self._crew.setup.streaming))
+            stops.append(convergence.next_check(position, self._runner.setup.streaming))
         if every := self._options.save_frequency:
-            ends.append((position // every + 1) * every)
-        return min(ends, default=None)
+            stops.append((position // every + 1) * every)
+        return min(stops, default=None)
 
-    def _converged(self) -> bool:
-        tolerance, streams = self._options.until_converged, self._crew.setup.streaming
-        return bool(tolerance and convergence.reached(self._state.tally, tolerance, streams))
+    def state_changed(self) -> None:
+        if self._options.progress and not self._state.pending:
+            self._progress.show(advice.status(self._state.total))
+        if self._saver:
+            self._saver.if_due()
+
+    def has_enough(self) -> bool:
+        tolerance, streams = self._options.until_converged, self._runner.setup.streaming
+        return bool(tolerance and convergence.reached(self._state.total, tolerance, streams))
 
     def _snapshot(self) -> Imatrix:
-        state, shard = self._state, self._options.shard
+        state, total = self._state, self._state.total
+        run = {"identity": self._identity.digest(), "taken": total.taken, "digest": total.digest}
         notes: dict[str, Any] = {
             "settings": {**state.identity["options"], "chosen": state.settings},
-            "run": {
-                "stopped": self.stopped,
-                "identity": identity.digest(state.identity),
-                "taken": state.tally.taken,
-                "digest": state.tally.digest,
-            },
+            "run": {"stopped": self.stopped, **run},
         }
-        if shard:
-            run = identity.digest(state.identity, "shard", "matmul", "ppl")
-            notes["shard"] = {"index": shard[0], "count": shard[1], "run": run}
-        result = self._ledger.result(self._crew.graph.owners, self._corpus.names, notes)
-        if state.earlier is None:
-            return result
-        merged = merge([state.earlier, result], union=True)
-        merged.metadata["run"] = result.metadata["run"]
-        return merged
+        if shard := self._options.shard:
+            shared = self._identity.shared_by_shards()
+            notes["shard"] = {"index": shard[0], "count": shard[1], "run": shared}
+        result = assemble(self._model, total, self._runner.graph.owners, self._corpus.names, notes)
+        return result if self._earlier is None else added_to(self._earlier, result)
 
-    def _wind_up(self, saver: Saver | None) -> None:
-        if self._state.tally.matrix.chunk_count:
+    def _wind_up(self) -> None:
+        if self._state.total.good:
             self.result = detached(self._snapshot())
-        if saver and self.stopped in resuming.COMPLETE:
-            saver.finished()
-        elif saver:
-            saver.cut_short()
-
-
-def _in_files(options: Options, subject: Subject) -> Imatrix:
-    """Their sum. Whatever merging it with the result would refuse at the end is refused now."""
-    earlier = merge(options.in_file, union=True)
-    for name, entry in earlier.items():
-        columns, _, ne2, ne3 = subject.setup.shapes.get(name, (0, 0, 0, 0))
-        if columns and entry.squares.size != columns * ne2 * ne3:
-            raise MismatchError(
-                f"--in-file does not match {subject.paths[0]}: {name} has another size."
-            )
-    ours, theirs = subject.header.identity(), earlier.metadata.get("model", {})
-    if difference := model_difference(theirs, ours, ["architecture"]):
-        raise MismatchError(f"--in-file does not match {subject.paths[0]}: {difference}.")
-    return earlier
+        if self._saver and self.stopped in COMPLETE:
+            self._saver.finished()
+        elif self._saver:
+            self._saver.cut_short()

@@ -7,13 +7,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from imatrix.collection import checkpoint
-from imatrix.collection.checkpoint import Checkpoint
-from imatrix.collection.options import Options
+from imatrix.calibration.checkpoint import Checkpoint
+from imatrix.calibration.state import RunState
+from imatrix.collection.earlier import adds_to_own_output
 from imatrix.errors import ImatrixError, OutputError
 from imatrix.formats.gguf_file import MAX_NAME_BYTES
 from imatrix.formats.imatrices import format_of
+from imatrix.formats.writing import beside, scratch_folder
 from imatrix.matrix import Imatrix
+from imatrix.options.run import RunOptions
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +25,10 @@ SHARE_OF_TIME = 0.02
 class Saver:
     def __init__(
         self,
-        options: Options,
-        state: Checkpoint,
+        options: RunOptions,
+        checkpoint: Checkpoint,
+        state: RunState,
+        earlier: Imatrix | None,
         result: Callable[[], Imatrix],
         names: Iterable[str],
     ) -> None:
@@ -33,20 +37,21 @@ class Saver:
         self._options, self._state, self._result = options, state, result
         self._output = Path(options.output)
         self._format = format_of(options.output, options.output_format)
-        self._folder = checkpoint.folder_for(options.output)
+        self._checkpoint, self._earlier = checkpoint, earlier
+        # Run again without --resume, it would add its chunks to themselves.
+        self._only_when_finished = adds_to_own_output(options)
         if self._format == "gguf" and len((name := max(names, key=len)).encode()) > MAX_NAME_BYTES:
             raise OutputError(f"{name} is too long a name for a GGUF imatrix; write a .dat file.")
-        self._saved_at = self._copied_at = state.tally.taken
+        self._saved_at = self._copied_at = state.total.taken
         self._not_before = 0.0
-        self.pending = state.pending  # As the checkpoint on disk has it.
 
     def if_due(self) -> None:
         """A failure is only a warning: the sums are still here, and the next save may work."""
-        options, taken = self._options, self._state.tally.taken
+        options, taken = self._options, self._state.total.taken
         try:
             if _passed(self._copied_at, taken, options.save_frequency):
                 self._copied_at = taken
-                self._write(self._output.with_name(f"{self._output.name}.at_{taken}"))
+                self._write(beside(self._output, f".at_{taken}"))
             due = self._state.pending or _passed(self._saved_at, taken, options.output_frequency)
             if due and (started := time.monotonic()) >= self._not_before:
                 try:
@@ -58,10 +63,8 @@ class Saver:
 
     def cut_short(self) -> None:
         """Saves an unfinished run. What stopped it is the news, so a failure here only warns."""
-        chunks = self._state.tally.matrix.chunk_count
+        chunks = self._state.total.good
         if not (chunks or self._state.pending):
-            if not checkpoint.exists(self._folder):
-                checkpoint.remove(self._folder)
             return
         try:
             with self._rescuing():
@@ -70,6 +73,7 @@ class Saver:
             log.warning("%s", error)
         else:
             where = f"{self._output} holds the {chunks} finished chunks; " if chunks else ""
+            where = f"{self._output} is as it was; " if self._only_when_finished else where
             log.warning("%s--resume goes on from here.", where)
 
     def finished(self) -> None:
@@ -78,20 +82,27 @@ class Saver:
                 self._write(self._output)
             except OutputError:
                 with contextlib.suppress(OutputError):
-                    checkpoint.save(self._folder, self._state)
+                    self._save_state()
                 raise
-        checkpoint.remove(self._folder)
+        self._checkpoint.remove()
 
     def _save(self) -> None:
-        self._saved_at = self._state.tally.taken
+        self._saved_at = self._state.total.taken
         try:
-            checkpoint.save(self._folder, self._state)
-            self.pending = self._state.pending
+            self._save_state()
         finally:
-            self._write(self._output)
+            if not self._only_when_finished:
+                self._write(self._output)
+
+    def _save_state(self) -> None:
+        if self._earlier is not None and "earlier" not in self._state.files:
+            name = self._checkpoint.new_file("earlier")
+            self._earlier.save(self._checkpoint.folder / name)
+            self._state.files["earlier"] = name
+        self._checkpoint.save(self._state)
 
     def _write(self, path: Path) -> None:
-        if self._state.tally.matrix.chunk_count:
+        if self._state.total.good:
             self._result().save(path, self._format)
 
     @contextlib.contextmanager
@@ -100,7 +111,7 @@ class Saver:
         try:
             yield
         except OutputError as error:
-            for parent in (None, Path.home()) if self._state.tally.matrix.chunk_count else ():
+            for parent in (scratch_folder(), Path.home()) if self._state.total.good else ():
                 with contextlib.suppress(OSError):
                     folder = Path(tempfile.mkdtemp(prefix="imatrix-rescued-", dir=parent))
                     try:

@@ -14,17 +14,16 @@ import numpy as np
 
 from imatrix.corpus import sources
 from imatrix.corpus.conversations import Conversation
-from imatrix.corpus.files import TextOptions
 from imatrix.corpus.notes import Notes
 from imatrix.corpus.records import Document, Fields
+from imatrix.corpus.streams import find_encoding
 from imatrix.corpus.tokenizer import Tokenizer
 from imatrix.corpus.windows import Tokens
-from imatrix.errors import OptionError, TextError
+from imatrix.errors import OptionError, SpellingError, TextError, doing
+from imatrix.options.text import TextOptions
 
 if TYPE_CHECKING:
     from imatrix.corpus.chat import Chat
-
-__all__ = ["Corpus", "Cutter", "TextOptions"]
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +108,7 @@ class Corpus:
         options: TextOptions | None = None,
     ) -> None:
         self.options = options or TextOptions()
+        find_encoding(self.options.encoding)
         self._sources = sources.from_names(files, self.options)
         if texts is not None:
             self._sources.append(sources.from_texts(texts, self.options))
@@ -178,9 +178,13 @@ class Corpus:
         # A folder is one source, and so drops one remainder, however many lanes it has.
         rests = (chunk for other in cutters[1:] for chunk in cutters[0].add_tokens(other.waiting))
         chunk = None
-        for chunk in itertools.chain(lanes, rests):
-            source.tell_fields()
-            yield chunk
+        try:
+            with doing(f"tokenizing {source.name}"):
+                for chunk in itertools.chain(lanes, rests):
+                    source.tell_fields()
+                    yield chunk
+        except SpellingError as error:
+            raise TextError(f"{source.name}: {error}") from None
         source.tell_fields()
         if chunk is None:
             short.append((len(cutters[0].waiting), source.name))

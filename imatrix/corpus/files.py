@@ -2,8 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 
 from imatrix.corpus import json_values
@@ -11,9 +10,9 @@ from imatrix.corpus.conversations import Conversation
 from imatrix.corpus.notes import Notes
 from imatrix.corpus.parquet import Table
 from imatrix.corpus.records import Document, Fields
-from imatrix.corpus.streams import Cursor, Disk, NoTextError, Pipe, decode, find_encoding, reading
+from imatrix.corpus.streams import Cursor, Disk, NoTextError, Pipe, decode, reading
 from imatrix.corpus.tokenizer import pieces
-from imatrix.errors import OptionError
+from imatrix.options.text import TextOptions
 
 _PACKED = (".gz", ".gzip", ".xz", ".bz2")
 _JSON = (".json", ".jsonl", ".ndjson", ".jsonlines", ".jl")
@@ -21,33 +20,6 @@ _JSON = (".json", ".jsonl", ".ndjson", ".jsonlines", ".jl")
 _CHECKED_RECORDS = 5000
 _CHECKED_BYTES = 4 << 20
 _LOOKS_LIKE_RECORDS = re.compile(r'\s*([\[{]\s*)+"')
-
-
-@dataclass(frozen=True)
-class TextOptions:
-    """How to read text."""
-
-    #: Whether a special token's spelling in the text becomes that token.
-    parse_special: bool = False
-    #: The field of a record that holds its text or its conversation, or several such fields.
-    field: str | Sequence[str] | None = None
-    #: The encoding of files that have no byte order mark; UTF-8 if not given.
-    encoding: str | None = None
-
-    def __post_init__(self) -> None:
-        find_encoding(self.encoding)
-        if not isinstance(self.field, Sequence | None) or not all(
-            isinstance(name, str) for name in self.field or ()
-        ):
-            raise OptionError(f"--field takes a name or a list of names, not {self.field!r:.60}.")
-        # Checkpoints hold these options, so each choice has one spelling.
-        names = self.fields
-        object.__setattr__(self, "field", names[0] if len(names) == 1 else names or None)
-
-    @property
-    def fields(self) -> tuple[str, ...]:
-        names = [self.field] if isinstance(self.field, str) else self.field
-        return tuple(dict.fromkeys(names or ()))
 
 
 class TextFile:

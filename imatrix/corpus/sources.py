@@ -16,11 +16,12 @@ from typing import Any
 
 from imatrix.corpus.ahead import Ahead
 from imatrix.corpus.conversations import is_conversation
-from imatrix.corpus.files import TextFile, TextOptions, said
+from imatrix.corpus.files import TextFile, said
 from imatrix.corpus.notes import Notes
 from imatrix.corpus.records import Document, Fields
 from imatrix.corpus.streams import BLOCK, Disk, NoTextError, Pipe, reading
 from imatrix.errors import TextError
+from imatrix.options.text import TextOptions
 
 log = logging.getLogger(__name__)
 

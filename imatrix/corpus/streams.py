@@ -18,8 +18,10 @@ from typing import IO, Any
 
 import webencodings
 
+from imatrix import interrupts
 from imatrix.corpus.notes import Notes
 from imatrix.errors import OptionError, TextError
+from imatrix.formats.writing import scratch_folder
 
 BLOCK = 16384
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
@@ -58,7 +60,7 @@ class Pipe:
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
-        self._kept = tempfile.SpooledTemporaryFile(8 << 20)  # noqa: SIM115
+        self._kept = tempfile.SpooledTemporaryFile(8 << 20, dir=str(scratch_folder()))  # noqa: SIM115
         weakref.finalize(self, self._kept.close)
         self.size: int | None = None
 
@@ -75,7 +77,9 @@ class Pipe:
 
     def _fetch(self) -> None:
         self._kept.seek(0, io.SEEK_END)
-        if not self._kept.write(self._stream.read(BLOCK)):
+        with interrupts.deferred(False):  # The writer may stay silent for good.
+            data = self._stream.read(BLOCK)
+        if not self._kept.write(data):
             self.size = self._kept.tell()
 
 

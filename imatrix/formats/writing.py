@@ -16,8 +16,8 @@ import platformdirs
 import psutil
 
 from imatrix.errors import OutputError
+from imatrix.options.values import FilePath
 
-FilePath = str | os.PathLike[str]
 _NAME_BYTES = 255
 
 
@@ -54,10 +54,7 @@ def on_disk(folder: Path) -> Iterator[None]:
 @contextmanager
 def claiming(path: FilePath, inputs: Iterable[FilePath] = ()) -> Iterator[None]:
     """Reserves an output for the block, unless it is unwritable, an input or another run's."""
-    for source in inputs:
-        with suppress(OSError, ValueError):
-            if Path(path).samefile(source):
-                raise OutputError(f"{path} is also an input; choose another output.")
+    spare_inputs(path, inputs)
     with _temporary(path) as (_, target):
         lock = beside(target.with_name(f".{target.name}"), ".lock")
         if (descriptor := _locked(lock)) is None:
@@ -70,6 +67,17 @@ def claiming(path: FilePath, inputs: Iterable[FilePath] = ()) -> Iterator[None]:
         with suppress(OSError):
             lock.unlink()
         os.close(descriptor)
+
+
+def spare_inputs(output: FilePath, inputs: Iterable[FilePath]) -> None:
+    if any(is_same_file(output, source) for source in inputs):
+        raise OutputError(f"{output} is also an input; choose another output.")
+
+
+def is_same_file(first: FilePath, second: FilePath) -> bool:
+    with suppress(OSError, ValueError):
+        return Path(first).samefile(second)
+    return False
 
 
 def _locked(path: Path) -> int | None:
@@ -158,8 +166,3 @@ def _discard_leftovers(target: Path) -> None:
             owner = path.name.removeprefix(prefix).partition(".")[0]
             if owner.isdecimal() and not psutil.pid_exists(int(owner)):
                 path.unlink()
-
-
-def check_writable(path: FilePath, inputs: Iterable[FilePath] = ()) -> None:
-    with claiming(path, inputs):
-        pass

@@ -1,4 +1,4 @@
-"""A model and a text -> a quantized model: a window of layers is run, encoded, and let go."""
+"""Refining: the loop's consumer that encodes each window's weights from their inputs."""
 
 import contextlib
 import dataclasses
@@ -6,237 +6,292 @@ import itertools
 import logging
 import shutil
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from imatrix.collection import checkpoint, identity, resuming
-from imatrix.collection.ledger import Ledger
-from imatrix.collection.options import Options
-from imatrix.collection.selection import select
-from imatrix.collection.setup import Subject
-from imatrix.collection.streaming import Streamer
-from imatrix.collection.tally import Chunk, Tally
+import numpy as np
+
+from imatrix import interrupts
+from imatrix.calibration import memory
+from imatrix.calibration.accumulators import Correlations
+from imatrix.calibration.checkpoint import Checkpoint
+from imatrix.calibration.identity import Identity
+from imatrix.calibration.loop import Consumer, Loop
+from imatrix.calibration.model import ModelSpec
+from imatrix.calibration.runner import ModelRunner
+from imatrix.calibration.selection import select
+from imatrix.calibration.stats import Chunk, ChunkStats
+from imatrix.checking.choosing import at_the_ends
 from imatrix.corpus.chunks import Corpus
-from imatrix.engine.process import Remote
-from imatrix.engine.recipe import Choice, Recipe
-from imatrix.errors import OptionError, OutputError
-from imatrix.formats.header import ALIGNMENT
-from imatrix.formats.model import ModelHeader
+from imatrix.errors import ModelError, OptionError, OutputError
+from imatrix.formats import provenance
+from imatrix.formats.model import ModelHeader, read_model
 from imatrix.formats.writing import on_disk
-from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
-from imatrix.matrix import Imatrix
+from imatrix.matrix import Entry, Imatrix
+from imatrix.options.recipe import Recipe
+from imatrix.options.run import RunOptions
 from imatrix.progress import Progress
-from imatrix.quantizing import encoding, provenance, refine_state
-from imatrix.quantizing.refine_crew import RefiningCrew
-from imatrix.quantizing.refine_jobs import Conversion, Inputs, Job, Refinement
-from imatrix.quantizing.refine_state import State, new_name
+from imatrix.quantizing.gptq import Gptq
+from imatrix.quantizing.jobs import Job, Outcomes, Rounding, slab_rows
+from imatrix.quantizing.targets import Target, staging
+from imatrix.quantizing.writer import Writer, importances_of
 
 log = logging.getLogger(__name__)
 
-_ENCODER = "imatrix.quantizing.refine_encoder:Encoder"
+
+@dataclasses.dataclass(frozen=True)
+class Refinement:
+    """What refining did. Of an output that was finished already, it lists no tensors."""
+
+    chunks: int
+    datasets: list[str]
+    refined: list[str]
+    """The tensors in which at least one matrix was refined."""
+    standard: Mapping[str, Mapping[str, int]]
+    """By tensor, how many of its matrices kept their standard encoding, and why."""
+    left_out: Mapping[int, str]
+    """The chunks that were not finite, and the first weight that showed it."""
+    encoding_seconds: float
+    """The time beyond collecting, in this run."""
 
 
-class Refining:
+def refining_options(keywords: Mapping[str, Any]) -> RunOptions:
+    # Not "auto", which would let the clock decide the output's bytes.
+    options = RunOptions.of({"matmul": "blas", **keywords})
+    engine = options.engine
+    if engine.n_gpu_layers or set(engine.device) - {"none"}:
+        flag = "--n-gpu-layers" if engine.n_gpu_layers else "--device"
+        raise OptionError(f"--refine runs layer by layer on the CPU alone; leave out {flag}.")
+    engine = dataclasses.replace(engine, n_gpu_layers=0, device=("none",))
+    return dataclasses.replace(options, engine=engine)
+
+
+class Refining(Consumer):
+    """The output grows in the checkpoint's folder, as its files "part N"."""
+
     def __init__(
         self,
-        model: ModelHeader,
+        header: ModelHeader,
         recipe: Recipe,
-        choices: Sequence[Choice],
-        outputs: Sequence[Path],
+        target: Target,
         corpus: Corpus,
-        options: Options,
+        options: RunOptions,
     ) -> None:
-        if not any(choice.converted and choice.block_size > 1 for choice in choices):
+        if not any(choice.converted and choice.block_size > 1 for choice in target.tensors):
             raise OptionError(
-                f"{recipe.type} quantizes no tensor of {model.paths[0]}, so there is nothing to "
+                f"{recipe.type} quantizes no tensor of {header.paths[0]}, so there is nothing to "
                 "refine; leave out --refine."
             )
-        self._choices = {choice.name: choice for choice in choices}
+        self._converted = {choice.name for choice in target.tensors if choice.converted}
         # The head is refined too. It is never multiplied by, since only its input is needed.
-        head = any(self._choices[name].converted for name in model.head_names)
+        head = any(name in self._converted for name in header.head_names)
         options = dataclasses.replace(options, process_output=head)
-        self._recipe, self._outputs, self._corpus, self._options = recipe, outputs, corpus, options
-        self._subject = subject = Subject(model.paths[0], options)
-        self._folder = checkpoint.folder_for(outputs[0])
-        self._identity = identity.identify(subject, corpus, options)
-        self._identity["text's name"] = list(corpus.names)  # It is in the output's header.
-        self._identity["options"] |= _flags(recipe)
-        del self._identity["options"]["process_output"]  # It follows from those.
+        self._target, self._corpus, self._options = target, corpus, options
+        self._model = ModelSpec(header.paths[0], options)
+        self._checkpoint = Checkpoint.of(target.paths[0])
+        self._identity = Identity(self._model, corpus, options, recipe)
+        self._state = self._identity.starting_point(self._checkpoint, options.resume)
+        self._resumable = options.resume and bool(self._checkpoint.header)
         self._bar = Progress(options.progress, f"Refining to {recipe.type}", unit="B")
-        self._encoding_seconds, self._saved = 0.0, False
+        self._encoding_seconds = 0.0
 
     def execute(self) -> Refinement:
-        resumed = self._find_checkpoint()
+        options, state = self._options, self._state
         with contextlib.ExitStack() as stack:
-            stack.callback(refine_state.tidy, self._folder)
-            self._crew = crew = RefiningCrew(self._subject, self._options)
-            stack.callback(crew.close)
-            threads, verbose = crew.settings["threads"], self._options.verbose
-            self._encoder = stack.enter_context(
-                Remote(_ENCODER, threads, verbose=verbose, on_report=self._bar.advance)
+            stack.callback(self._checkpoint.tidy)
+            stack.enter_context(interrupts.deferred())
+            self._runner = runner = ModelRunner(
+                self._model, options, state.settings, Correlations, self._encoder_bytes
             )
-            text = select(self._corpus, crew)
-            crew.load()
-            self._streamer = Streamer(crew, self._folder, lambda chunks: None)
-            self._windows, sizes = zip(*self._streamer.windows(0), strict=True)
-            carried = sum(sorted(sizes)[-2:])
-            crew.allow_for(carried // 2)
-            self._chunks = self._as_disk_allows(text, carried, resumed is not None)
-            self._identity |= {
-                "tokenized text": self._chunks[-1].digest,
-                "engine": crew.graph.digest,
-            }
-            if resumed:
-                identity.require_same(resumed.identity, self._identity, self._folder)
+            stack.callback(runner.close)
+            self._writer = stack.enter_context(
+                Writer(self._model.header, runner.cores, options.verbose, self._bar.advance)
+            )
+            text, ahead = itertools.tee(select(self._corpus, runner))
+            if options.resume and not self._resumable and (done := self._finished(ahead)):
+                log.info("%s is finished already.", self._target.paths[0])
+                return done
+            runner.load()
+            state.settings = runner.settings
+            del state.settings["threads"]  # The bytes do not depend on them.
+            self._chunks = self._as_disk_allows(text)
+            if self._resumable:
+                self._require_same_pass()
             try:
-                state = self._work(resumed or self._begin({}))
+                self._work()
+                self._publish()
             except BaseException:
-                if resumed or self._saved:
-                    log.warning("--resume goes on from the layers saved in %s.", self._folder)
+                if self._resumable:
+                    folder = self._checkpoint.folder
+                    log.warning("--resume goes on from the layers saved in %s.", folder)
                 raise
-            with encoding.staging(self._outputs, 0) as files:
-                for part, file in zip(state.parts, files, strict=True):
-                    shutil.move(self._folder / part, file)
-                refine_state.remove(self._folder)
-        return self._summary(state)
+        return self._summary()
 
-    def _find_checkpoint(self) -> State | None:
-        if not refine_state.exists(self._folder):
-            return None
-        if not self._options.resume:
-            resuming.warn_of_replacing(self._folder)
-            return None
-        found = refine_state.load(self._folder)
-        identity.require_same(found.identity, self._identity, self._folder)
-        log.info("Resuming after %d tensors.", len(found.outcomes))
-        return found
+    def _encoder_bytes(self, cores: int) -> int:
+        widths = {self._model.tensors[name].shape[0] for name in self._model.matrices}
+        return memory.PROCESS + 16 * cores * max(width * slab_rows(width) for width in widths)
 
-    def _as_disk_allows(self, text: Iterator[Chunk], carried: int, resumed: bool) -> list[Chunk]:
+    def _mark(self, chunks: Sequence[Chunk]) -> str:
+        return f"{len(chunks)} {chunks[-1].digest} {self._identity.digest()}"
+
+    def _finished(self, text: Iterator[Chunk]) -> Refinement | None:
+        """If the output is what this very run would write."""
+        try:
+            found = read_model(self._target.paths[0])
+        except ModelError:
+            return None
+        mark = str(found.metadata.get(provenance.REFINED))
+        count = mark.partition(" ")[0]
+        types = {name: tensor.type for name, tensor in found.tensors.items()}
+        if not count.isdecimal() or types != {c.name: c.number for c in self._target.tensors}:
+            return None
+        if mark != self._mark(list(itertools.islice(text, int(count) + 1))):
+            return None
+        return Refinement(
+            found.metadata[provenance.CHUNKS], list(self._corpus.names), [], {}, {}, 0
+        )
+
+    def _as_disk_allows(self, text: Iterator[Chunk]) -> list[Chunk]:
         """All chunks go through a window before any goes on, so all wait on disk together."""
-        output = sum(choice.nbytes for choice in self._choices.values())
-        with on_disk(self._folder):
-            free = shutil.disk_usage(self._folder).free
+        windows, sizes = zip(*self._runner.windows(), strict=True)
+        self._cuts, carried = [window.stop for window in windows], sum(sorted(sizes)[-2:])
+        self._runner.allow_for(carried // 2)
+        output, free = sum(c.nbytes for c in self._target.tensors), self._checkpoint.free_bytes()
         most = max(0, free - output) // (carried + 1)
-        chunks = list(text if resumed else itertools.islice(text, most + 1))
-        if len(chunks) > most and not resumed:
+        chunks = list(text if self._resumable else itertools.islice(text, most + 1))
+        if len(chunks) > most and not self._resumable:
             remedy = f"add --chunks {most}" if most else "choose another output"
             raise OutputError(
-                f"{self._outputs[0]} needs {output / 1e6:,.0f} MB and, while it is refined, "
+                f"{self._target.paths[0]} needs {output / 1e6:,.0f} MB and, while it is refined, "
                 f"{carried / 1e6:,.0f} MB for each chunk; its disk has "
                 f"{free / 1e6:,.0f} MB free, so make room or {remedy}."
             )
         return chunks
 
-    def _work(self, state: State) -> State:
-        tensors, windows = self._subject.tensors, self._windows
-        self._bar.total = sum(t.nbytes for n, t in tensors.items() if n not in state.outcomes)
+    def _require_same_pass(self) -> None:
+        """Layers that are encoded cannot take more text, so all chunks must be the same."""
+        pending, total = self._state.pending, self._state.total
+        if (pending or total.taken) and (pending or total).digest != self._chunks[-1].digest:
+            raise self._identity.refusal(self._checkpoint)
+        if pending and pending.graph != self._runner.graph.digest:
+            raise self._identity.refusal(self._checkpoint, "another engine")
+
+    def _work(self) -> None:
+        state = self._state
+        if state.pending or state.total.taken:
+            log.info("Resuming after %d tensors.", len(self._outcomes))
+            self._lay_out((state.pending.stats if state.pending else state.total).left_out)
+        else:
+            self._begin({})
+        self._bar.total = self._model.nbytes - self._encoded_bytes()
         with self._bar:
-            self._lay_out(state)
-            while window := next((w for w in windows if w.stop > state.cut), None):
-                title = f"part {windows.index(window) + 1} of {len(windows)}"
-                state = self._pass(state, range(state.cut, window.stop), title)
-                refine_state.save(self._folder, state)
-                self._saved = True
+            if not state.total.taken:
+                Loop(self._runner, state, self._checkpoint, self).run(iter(self._chunks))
             self._bar.show("")
-            rest = [name for name in self._choices if name not in state.outcomes]
-            self._encode(state, [Job([self._conversions[name]]) for name in rest])
-        return state
+            rest = (c.name for c in self._target.tensors if c.name not in self._outcomes)
+            self._write([self._job([name]) for name in rest])
 
-    def _begin(self, left_out: dict[int, str]) -> State:
-        return State(self._identity, [new_name("part") for _ in self._outputs], left_out)
+    def _begin(self, left_out: Mapping[int, str]) -> None:
+        parts = range(len(self._target.paths))
+        self._state.files = {f"part {index}": self._checkpoint.new_file("part") for index in parts}
+        self._state.notes["outcomes"] = {}
+        self._lay_out(left_out)
 
-    def _lay_out(self, state: State) -> None:
-        """Finds each tensor's place in the output, and makes the files if they are new."""
-        tensors, paths = self._subject.tensors, self._subject.header.paths
-        parts: list[list[Choice]] = [[] for _ in self._outputs]
-        for name, choice in self._choices.items():
-            parts[paths.index(tensors[name].path) if self._recipe.keep_split else 0].append(choice)
-        kinds = {
-            name: TENSOR_TYPES[choice.type] if choice.converted else tensors[name].type
-            for name, choice in self._choices.items()
-        }
-        listings = [[(c.name, kinds[c.name], tensors[c.name].shape) for c in p] for p in parts]
-        count = len(self._chunks) - len(state.left_out)
+    def _lay_out(self, left_out: Mapping[int, str]) -> None:
+        count, folder = len(self._chunks) - len(left_out), self._checkpoint.folder
         keys = provenance.keys(Imatrix(chunk_count=count, datasets=self._corpus.names), None)
-        keys["quantize.imatrix.entries_count"] = len(self._crew.graph.owners)
-        file_type = FILE_TYPES[self._recipe.type]
-        headers = self._encoder.call("headers", paths[0], file_type, listings, keys)
+        keys[provenance.ENTRIES] = len(self._runner.graph.owners)
+        keys[provenance.REFINED] = self._mark(self._chunks).encode()
+        with self._checkpoint.reading():
+            names = [self._state.files[f"part {n}"] for n in range(len(self._target.paths))]
+        self._parts = [folder / name for name in names]
+        with on_disk(folder):
+            self._writer.lay_out([dataclasses.replace(self._target, paths=self._parts, keys=keys)])
 
-        self._conversions: dict[str, Conversion] = {}
-        for name, part, header in zip(state.parts, parts, headers, strict=True):
-            path, offset = self._folder / name, len(header)
-            for choice in part:
-                source, kind = tensors[choice.name], kinds[choice.name]
-                target = dataclasses.replace(
-                    source, type=kind, path=path, offset=offset, nbytes=choice.nbytes
-                )
-                self._conversions[choice.name] = Conversion(source, target)
-                offset += choice.nbytes + -choice.nbytes % ALIGNMENT
-            with on_disk(self._folder), path.open("ab") as file:
-                if not file.tell():
-                    file.write(header)
-                    file.truncate(offset)
+    def advance(self, chunks: float) -> None:
+        cut = self._state.pending.cut if self._state.pending else 0
+        self._bar.show(f"part {1 + sum(stop <= cut for stop in self._cuts)} of {len(self._cuts)}")
+        self._bar.advance(0)
 
-    def _pass(self, state: State, window: range, title: str) -> State:
-        """Takes all chunks through a window, and encodes the weights whose inputs are complete."""
-        good = [chunk for chunk in self._chunks if chunk.number not in state.left_out]
-        carry, total = new_name("carry"), Tally()
-        for tally in self._streamer.through(window, good, state.carry, carry):
-            total.add(tally)
-            tally.products = {}  # Now, since the generators hold on to it until the next comes.
-            self._bar.show(title)
-            self._bar.advance(0)
-        if total.left_out:
-            self._bar.advance(-sum(self._subject.tensors[name].nbytes for name in state.outcomes))
-            return self._without(state.left_out, total.left_out)
-
-        graph, jobs, waiting = self._crew.graph, [], dict(state.waiting)
-        for owner, products in total.products.items():
-            names = [name for name, its in graph.owners.items() if its == owner]
-            names = [name for name in names if self._choices[name].converted]
+    def take_window(self, window: range, stats: ChunkStats) -> None:
+        graph, files, jobs = self._runner.graph, self._state.files, []
+        for owner, products in stats.products.items():
+            names = [n for n, its in graph.owners.items() if its == owner and n in self._converted]
             if not names:
                 continue
-            inputs = Inputs(products, total.matrix[owner].squares, total.matrix[owner].counts)
-            if owner in waiting:
-                refine_state.add_inputs(self._folder, waiting.pop(owner), inputs)
+            entry, role = stats.matrix[owner], f"inputs of {owner}"
+            arrays = {"products": products, "squares": entry.squares, "counts": entry.counts}
+            if role in files:
+                self._add_saved(files.pop(role), arrays)
             if graph.last_use[owner] in window:
-                jobs.append(Job([self._conversions[name] for name in names], inputs))
-            else:
-                waiting[owner] = refine_state.save_inputs(self._folder, inputs)
-        self._encode(state, jobs)
-        return dataclasses.replace(state, cut=window.stop, carry=carry, waiting=waiting)
+                jobs.append(self._job(names, entry, Gptq(products, entry.counts)))
+            else:  # A later window multiplies by this weight again.
+                files[role] = self._save(arrays)
+        self._write(jobs)
+        stats.drop_sums()
 
-    def _without(self, earlier: dict[int, str], found: dict[int, str]) -> State:
-        """Earlier windows have summed the chunks that are not finite, so all begins again."""
-        left_out = earlier | found
-        with contextlib.closing(Ledger(self._subject, Tally(left_out=left_out))) as ledger:
-            ledger.report(Tally(left_out=found))
-            if len(left_out) == len(self._chunks):
-                raise ledger.non_finite("every chunk")
-        state = self._begin(left_out)
-        self._lay_out(state)
-        return state
+    def forget_pass(self, left_out: Mapping[int, str]) -> None:
+        self._bar.advance(-self._encoded_bytes())
+        self._begin(left_out)
 
-    def _encode(self, state: State, jobs: Sequence[Job]) -> None:
+    def state_changed(self) -> None:
+        self._checkpoint.save(self._state)
+        self._resumable = True
+
+    def _save(self, arrays: Mapping[str, Any]) -> str:
+        name, folder = self._checkpoint.new_file("inputs"), self._checkpoint.folder
+        with on_disk(folder), (folder / name).open("wb") as file:
+            np.savez(file, **arrays)
+        return name
+
+    def _add_saved(self, name: str, arrays: Mapping[str, Any]) -> None:
+        with self._checkpoint.reading(), (self._checkpoint.folder / name).open("rb") as file:
+            saved = np.load(file, allow_pickle=False)
+            for field, array in arrays.items():
+                array += saved[field]
+
+    def _job(
+        self, names: Sequence[str], entry: Entry | None = None, rounding: Rounding | None = None
+    ) -> Job:
+        """Where refining cannot be done, llama-quantize's way with the imatrix of the same run."""
+        first = self._model.tensors[names[0]]
+        shape = first.matrices, first.shape[0]
+        values = importances_of(entry, shape[1]) if entry else np.ones(shape, np.float32)
+        return self._writer.job(names, {n: values for n in names if not at_the_ends(n)}, rounding)
+
+    def _write(self, jobs: Sequence[Job]) -> None:
         started = time.monotonic()
-        state.outcomes |= self._encoder.call("encode", jobs)
+        self._outcomes.update(self._writer.write(jobs))
         self._encoding_seconds += time.monotonic() - started
 
-    def _summary(self, state: State) -> Refinement:
-        tensors = self._subject.tensors
-        outcomes = {name: state.outcomes[name] for name in self._choices if name in state.outcomes}
+    @property
+    def _outcomes(self) -> Outcomes:
+        outcomes: Outcomes = self._state.notes["outcomes"]
+        return outcomes
+
+    def _encoded_bytes(self) -> int:
+        return sum(self._model.tensors[name].nbytes for name in self._outcomes)
+
+    def _publish(self) -> None:
+        """The checkpoint stays whole until the output is safe."""
+        with staging(self._target.paths) as files:
+            for part, file in zip(self._parts, files, strict=True):
+                file.unlink()
+                try:
+                    file.hardlink_to(part)
+                except OSError:  # Not every file system has links.
+                    shutil.copyfile(part, file)
+        self._checkpoint.remove()
+
+    def _summary(self) -> Refinement:
+        tensors, total = self._model.tensors, self._state.total
+        names = [choice.name for choice in self._target.tensors if choice.name in self._outcomes]
+        kept = self._outcomes
         return Refinement(
-            chunks=len(self._chunks) - len(state.left_out),
+            chunks=total.good,
             datasets=list(self._corpus.names),
-            refined=[n for n, kept in outcomes.items() if sum(kept.values()) < tensors[n].matrices],
-            standard={name: kept for name, kept in outcomes.items() if kept},
-            left_out=state.left_out,
+            refined=[name for name in names if sum(kept[name].values()) < tensors[name].matrices],
+            standard={name: kept[name] for name in names if kept[name]},
+            left_out=total.left_out,
             encoding_seconds=self._encoding_seconds,
         )
-
-
-def _flags(recipe: Recipe) -> dict[str, Any]:
-    flags = dataclasses.asdict(recipe)
-    flags["tensor_type"] = " ".join(map("=".join, flags.pop("tensor_types"))) or None
-    return flags

@@ -1,37 +1,43 @@
 """A model and an imatrix -> a quantized model."""
 
-import logging
+import contextlib
 import math
-import os
-import re
 import time
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from imatrix.analysis.suspects import Problem
-from imatrix.collection.options import Options
-from imatrix.collection.resources import Machine
-from imatrix.engine.recipe import Choice, Recipe
-from imatrix.errors import MismatchError, OptionError
+from imatrix.checking import fitting
+from imatrix.checking.choosing import choose_types
+from imatrix.corpus.chunks import Corpus
+from imatrix.engine.choice import Choice
+from imatrix.errors import OptionError
+from imatrix.formats import provenance
 from imatrix.formats.imatrices import ImatrixSource, given
 from imatrix.formats.model import ModelHeader, read_model
-from imatrix.formats.writing import check_writable
+from imatrix.formats.writing import claiming
 from imatrix.matrix import Imatrix
-from imatrix.progress import Reporting
-from imatrix.quantizing import encoding, fitting, refine_options
-from imatrix.quantizing.checking import judge
-from imatrix.quantizing.choosing import at_the_ends, choose_types
-from imatrix.quantizing.refine import Refining
-from imatrix.quantizing.refine_jobs import Refinement
-
-log = logging.getLogger(__name__)
+from imatrix.options.catalog import OPTIONS, accepted, documented
+from imatrix.options.declaring import flag
+from imatrix.options.keywords import QuantizeKeywords
+from imatrix.options.recipe import Recipe
+from imatrix.options.run import RunOptions
+from imatrix.options.values import FilePath, as_paths
+from imatrix.progress import Progress
+from imatrix.quantizing import targets
+from imatrix.quantizing.refine import Refinement, Refining, refining_options
+from imatrix.quantizing.targets import Target
+from imatrix.quantizing.vetting import vet
+from imatrix.quantizing.writer import Writer, importances_of
+from imatrix.workers.machine import Machine
 
 
 @dataclass(frozen=True)
 class Quantized:
+    """What `quantize` wrote, or would write."""
+
     outputs: list[Path]
     """The files written: none after a dry run, several for a split model that stays split."""
     type: str
@@ -42,6 +48,8 @@ class Quantized:
     """What `check` warns of."""
     seconds: float
     refinement: Refinement | None = None
+    file_bytes: int | None = None
+    """The size of the files, headers included. None after a dry run."""
 
     @property
     def nbytes(self) -> int:
@@ -57,125 +65,94 @@ class Quantized:
         return [tensor for tensor in self.tensors if tensor.fallback_from]
 
 
+@documented("quantize", "refine")
 def quantize(
-    model: str | os.PathLike[str],
-    output: str | os.PathLike[str] | None,
+    model: FilePath,
+    output: FilePath | None,
     type: str,
     *,
     imatrix: ImatrixSource | None = None,
     refine: bool = False,
     dry_run: bool = False,
-    threads: int | None = None,
-    progress: Reporting = False,
-    verbose: bool = False,
-    **options: Any,
+    files: FilePath | Sequence[FilePath] | None = None,
+    texts: Iterable[Any] | None = None,
+    **options: Unpack[QuantizeKeywords],
 ) -> Quantized:
-    """Quantize `model` to llama-quantize's `type`, once `check` has found no error.
+    """Quantizes `model` to llama-quantize's `type`, once `check` has found no error.
 
-    `options`: `pure`, `tensor_type` ("PATTERN=TYPE" texts, or a mapping), `output_tensor_type`,
-    `token_embedding_type`, `leave_output_tensor`, `allow_requantize` and `keep_split`.
-    A dry run needs no output.
-
-    `refine` runs the model over `files` and `texts`, or the built-in corpus, and lets later columns
-    make up for the error of earlier ones. It takes `collect`'s options for the text, and `nextn`,
-    `workers`, `max_memory`, `matmul` and `resume`.
+    A dry run needs no output. `refine` runs the model over `files` and `texts`, or the built-in
+    corpus, and lets later columns make up for the error of earlier ones. The options for text and
+    for running a model belong to `refine`.
     """
     started = time.monotonic()
-    calibration = refine_options.take(options, refine, imatrix is not None)
-    recipe = Recipe.of(type, **options)
-    corpus, run = None, Options(threads=threads)
-    if refine:
-        corpus, run = refine_options.request(
-            **calibration, output=output, threads=threads, progress=progress, verbose=verbose
-        )
+    keywords = accepted(options, "quantize", "refine")
+    _refuse_mixing(keywords | {"files": files, "texts": texts}, refine, imatrix is not None)
+    recipe = Recipe.take(keywords, type=type)
     if output is None and not dry_run:
         raise OptionError("There is no output; name one with -o, or ask for a --dry-run.")
+    run = refining_options(keywords | {"output": output}) if refine else RunOptions.of(keywords)
+    corpus = Corpus(as_paths(files or ()), texts, run.text) if refine else None
     matrix, label = (None, "") if imatrix is None else given(imatrix)
     imatrix_file = None if matrix is imatrix else label
-    header = read_model(model, progress)
-    outputs = [] if dry_run or output is None else encoding.output_paths(output, header, recipe)
-    texts = corpus.paths if corpus else []
-    for path in outputs:
-        check_writable(path, [*header.paths, *texts, *filter(None, [imatrix_file])])
-
-    guided = refine or matrix is not None
-    [choices] = choose_types(header, [recipe], with_imatrix=guided, verbose=verbose)
-    problems = vet(header, recipe, choices, matrix, label, refine=refine, dry_run=dry_run)
+    header = read_model(model, run.progress)
+    outputs = [] if dry_run or output is None else targets.output_paths(output, header, recipe)
+    inputs = [*header.paths, *(corpus.paths if corpus else ()), *filter(None, [imatrix_file])]
     refinement = None
-    if outputs and corpus:
-        refinement = Refining(header, recipe, choices, outputs, corpus, run).execute()
-    elif outputs:
-        with encoding.staging(outputs, sum(choice.nbytes for choice in choices)) as files:
-            encoding.encode(
-                header,
-                recipe,
-                choices,
-                files,
-                matrix,
-                imatrix_name=imatrix_file,
-                threads=run.threads or Machine.here().cores,
-                progress=progress,
-                verbose=verbose,
-            )
-    weights = sum(math.prod(tensor.shape) for tensor in header.tensors.values())
-    seconds = time.monotonic() - started
-    return Quantized(
-        outputs, recipe.type, choices, header.nbytes, weights, problems, seconds, refinement
-    )
+    with contextlib.ExitStack() as stack:
+        for path in outputs:
+            stack.enter_context(claiming(path, inputs))
+        guided = refine or matrix is not None
+        [choices] = choose_types(header, [recipe], with_imatrix=guided, verbose=run.verbose)
+        problems = vet(header, recipe, choices, matrix, label, refine=refine, dry_run=dry_run)
+        keys = {} if matrix is None else provenance.keys(matrix, imatrix_file)
+        target = Target(outputs, choices, targets.file_type(header, recipe), keys)
+        if outputs and corpus:
+            refinement = Refining(header, recipe, target, corpus, run).execute()
+        elif outputs:
+            _write(header, target, matrix or Imatrix(), run, f"Quantizing to {recipe.type}")
+        return Quantized(
+            outputs=outputs,
+            type=recipe.type,
+            tensors=choices,
+            source_bytes=header.nbytes,
+            weights=sum(math.prod(tensor.shape) for tensor in header.tensors.values()),
+            problems=problems,
+            seconds=time.monotonic() - started,
+            refinement=refinement,
+            file_bytes=sum(path.stat().st_size for path in outputs) or None,
+        )
 
 
-def vet(
-    model: ModelHeader,
-    recipe: Recipe,
-    choices: Sequence[Choice],
-    matrix: Imatrix | None,
-    label: str,
-    *,
-    refine: bool = False,
-    dry_run: bool = False,
-) -> list[Problem]:
-    """Refuses what would stop the quantizer, and warns of the rest. A dry run only warns."""
-    # The quantizer gets the values and not the file, so the file's own keys do not matter.
-    problems = [p for p in judge(matrix, model, [(recipe, choices)]) if p.kind != "metadata"]
-    if refine:  # It gives every weight in the layers its importances.
-        problems = [p for p in problems if p.kind != "missing" or at_the_ends(p.tensor or "")]
-    again = next((choice for choice in choices if choice.requantized), None)
-    if again and not recipe.allow_requantize:
-        message = f"is {again.source} already; use a BF16 or F16 model, or --allow-requantize"
-        problems.insert(0, Problem(again.name, "requantize", "error", message))
-
-    errors = [problem for problem in problems if problem.severity == "error"]
-    if not dry_run:
-        if matrix is not None and (why := fitting.foreign_by_shapes(matrix, model)):
-            raise MismatchError(
-                f"{label} is not for {model.paths[0]}: {why}; collect an imatrix from this model."
-            )
-        if errors and matrix is not None and errors[0].kind not in ("requantize", "type"):
-            raise MismatchError(f"{label} cannot quantize {model.paths[0]}: {_summed(errors)}")
-        if errors:
-            raise OptionError(f"{model.paths[0]} cannot be quantized: {_summed(errors)}")
-
-    kinds = defaultdict(list)
-    for problem in problems:
-        if problem.severity != "note":
-            kinds[problem.severity, problem.kind].append(problem)
-    for (severity, _), alike in kinds.items():
-        log.warning("%s%s", "a real run would fail: " * (severity == "error"), _summed(alike))
-    _warn_of_idle_rules(recipe, choices)
-    return problems
+def _refuse_mixing(keywords: dict[str, Any], refine: bool, has_imatrix: bool) -> None:
+    if refine and has_imatrix:
+        raise OptionError(
+            "--refine collects its own importances from text, so it takes no --imatrix; "
+            "leave one of them out."
+        )
+    for name, value in {} if refine else keywords.items():
+        if (
+            value is None
+            or value is False
+            or (name in OPTIONS and OPTIONS[name].serves("quantize"))
+        ):
+            continue
+        shown = {"files": "-f", "texts": "texts"}.get(name, flag(name))
+        raise OptionError(f"{shown} is only for refining; add --refine, or leave it out.")
 
 
-def _summed(problems: Sequence[Problem]) -> str:
-    first = problems[0]
-    others = len({problem.tensor for problem in problems if problem.kind == first.kind}) - 1
-    more = f" (and {others} more like it)" if others else ""
-    return ": ".join(filter(None, (first.tensor, first.message))) + f"{more}."
-
-
-def _warn_of_idle_rules(recipe: Recipe, choices: Sequence[Choice]) -> None:
-    for pattern, _ in recipe.tensor_types:
-        try:
-            if not any(re.search(pattern, choice.name) for choice in choices):
-                log.warning("--tensor-type %s matches no tensor's name.", pattern)
-        except re.error:
-            pass  # C++ knows a few forms that Python does not.
+def _write(
+    model: ModelHeader, target: Target, matrix: Imatrix, options: RunOptions, title: str
+) -> None:
+    importances = {
+        name: importances_of(matrix[name], tensor.shape[0])
+        for name, tensor in model.tensors.items()
+        if name in matrix and fitting.fits(matrix[name], tensor)
+    }
+    threads = options.threads or Machine.here().cores
+    with (
+        targets.staging(target.paths, sum(choice.nbytes for choice in target.tensors)) as files,
+        Progress(options.progress, title, model.nbytes, unit="B") as bar,
+        Writer(model, threads, options.verbose, bar.advance) as writer,
+    ):
+        writer.lay_out([replace(target, paths=files)])
+        writer.write([writer.job([choice.name], importances) for choice in target.tensors])

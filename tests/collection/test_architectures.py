@@ -10,7 +10,7 @@ import pytest
 import imatrix
 from scripts import zoo as trials
 from tests import models
-from tests.collection.runs import QUICK, assert_same, smallest_budget
+from tests.runs import QUICK, assert_same, smallest_budget
 
 KINDS = {
     "deepseek4-moe": "a weight that is 2-D in the file and 3-D in the graph, and output_hc_*",

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import imatrix
-from tests.collection.runs import QUICK, assert_same, smallest_budget
+from tests.runs import QUICK, assert_same, smallest_budget
 
 
 def test_texts_added_one_by_one_equal_one_collect(moe_model):
@@ -39,7 +39,7 @@ def test_an_interrupted_call_keeps_its_finished_chunks(dense_model):
     before = set(psutil.Process().children())
 
     def interrupt():
-        while collector._ledger.tally.taken < 3:
+        while collector._state.total.taken < 3:
             time.sleep(0.005)
         _thread.interrupt_main()
 
@@ -67,5 +67,5 @@ def test_a_collector_streams_too(dense_model, text_file):
 
 
 def test_options_of_a_whole_run_are_refused_not_ignored(dense_model):
-    with pytest.raises(imatrix.OptionError, match="takes no chunks"):
+    with pytest.raises(imatrix.OptionError, match="Collector has no option 'chunks'"):
         imatrix.Collector(dense_model, chunks=3)

@@ -5,25 +5,26 @@ import numpy as np
 import pytest
 
 import imatrix
+from imatrix.calibration.accumulators import Squares
 from imatrix.collection import convergence
-from imatrix.collection.tally import Tally
-from imatrix.matrix import Entry
+from imatrix.engine.graph.record import WeightUse
 from tests import models
-from tests.collection.runs import QUICK, QUICK_FLAGS, assert_same, chunked_text
+from tests.runs import QUICK, QUICK_FLAGS, assert_same, chunked_text
 
 
 @pytest.mark.parametrize("chunks", [10, 160])
 def test_the_estimate_is_the_true_error(chunks):
-    random, tally = np.random.default_rng(0), Tally()
-    entries = {str(n): Entry(np.zeros((1, 256)), None, np.zeros(1)) for n in range(20)}
-    sampler = convergence.Sampler(entries)
+    random, names = np.random.default_rng(0), list(map(str, range(20)))
+    uses = [WeightUse(name, "F32", False, False, (0,), ()) for name in names]
+    sums = Squares(uses, dict.fromkeys(names, (256, 1, 1, 1)))
+    entries = sums.entries
     for chunk in range(chunks):
         for entry in entries.values():
             entry.squares += (random.normal(size=(32, 256)) ** 2).sum(0)
             entry.counts += 32
-        (tally.odd if chunk % 2 else tally.even).add(sampler.latest())
+        sums.end_chunk(chunk)
     true = np.mean([np.abs(entry.importance - 1) for entry in entries.values()])
-    assert convergence.error(tally) == pytest.approx(true, 0.1)
+    assert convergence.error(sums.stats()) == pytest.approx(true, 0.1)
 
 
 def test_a_run_stops_at_the_same_point_however_it_is_divided(dense_model, tmp_path):
@@ -60,3 +61,8 @@ def test_text_that_ends_first_is_told_how_much_more_it_takes(cli, dense_model, t
     assert f"error {summary['error']:.1%}" in done.stderr
     given = cli("collect", *flags, "--json", "--until-converged", "0.5")
     assert json.loads(given.stdout)["settings"]["until_converged"] == 0.5
+
+
+def test_a_run_that_the_limit_stops_does_not_blame_the_text(dense_model, text_file, caplog):
+    imatrix.collect(dense_model, text_file, chunks=4, until_converged=0.001, **QUICK)
+    assert "--chunks stopped the run" in caplog.text and "text ended" not in caplog.text

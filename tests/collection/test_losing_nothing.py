@@ -16,10 +16,14 @@ import psutil
 import pytest
 
 import imatrix
-from imatrix.collection import checkpoint, crew, saving
+from imatrix.calibration import checkpoint, loop
+from imatrix.calibration.checkpoint import Checkpoint
+from imatrix.calibration.runner import ModelRunner
+from imatrix.collection import saving
 from imatrix.errors import OutputError
+from imatrix.formats.model import read_model
 from tests import models
-from tests.collection.runs import (
+from tests.runs import (
     QUICK,
     QUICK_FLAGS,
     assert_same,
@@ -27,7 +31,7 @@ from tests.collection.runs import (
     poison,
     smallest_budget,
 )
-from tests.engine.test_process import still_running
+from tests.workers.test_process import still_running
 
 CHUNKS = 240
 
@@ -45,7 +49,7 @@ def unbroken(moe_model, text):
 @contextlib.contextmanager
 def running(model, text, output, *flags):
     """The command, once it has saved something new. Gives it, and its workers."""
-    state = checkpoint.folder_for(output) / checkpoint.STATE
+    state = Path(f"{output}.checkpoint", checkpoint.STATE)
 
     def version():
         return state.exists() and state.stat().st_mtime_ns
@@ -74,7 +78,9 @@ def assert_whole_chunks(output):
     return found.chunk_count
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 143)]
+)
 def test_a_signal_saves_the_finished_chunks(number, status, moe_model, text, unbroken, tmp_path):
     output = tmp_path / "out.gguf"
     with running(moe_model, text, output) as (run, workers):
@@ -90,6 +96,48 @@ def test_a_signal_saves_the_finished_chunks(number, status, moe_model, text, unb
         imatrix.collect(moe_model, text, output=output, resume=True, **QUICK), unbroken, 1e-12
     )
     assert [path.name for path in tmp_path.iterdir()] == ["out.gguf"]
+
+
+@pytest.mark.parametrize("gap", [0, 0.0004, 0.002, 0.01])
+def test_more_signals_neither_skip_the_last_save_nor_hang(gap, moe_model, text, tmp_path):
+    output = tmp_path / "out.gguf"
+    with running(moe_model, text, output) as (run, _):
+        for number in (signal.SIGTERM, signal.SIGTERM, signal.SIGHUP):
+            run.send_signal(number)
+            time.sleep(gap)
+        stdout, stderr = run.communicate(timeout=120)
+    assert (run.returncode, "Traceback" in stderr) == (143, False)
+    saved = Checkpoint.of(output).load().total.taken
+    assert json.loads(stdout)["chunks"] == assert_whole_chunks(output) == saved
+    assert imatrix.load(output).metadata["run"]["stopped"] == "signal"
+
+
+def test_a_second_run_on_one_output_is_refused_and_harms_nothing(
+    moe_model, text, unbroken, tmp_path
+):
+    output = tmp_path / "out.gguf"
+    with running(moe_model, text, output) as (run, _):
+        run.send_signal(signal.SIGSTOP)
+        for second in (
+            lambda: imatrix.collect(moe_model, text, output=output, **QUICK),
+            lambda: imatrix.quantize(moe_model, output, "Q4_0", refine=True),
+            lambda: imatrix.quantize(moe_model, output, "Q4_0"),
+        ):
+            with pytest.raises(OutputError, match="being written by another run"):
+                second()
+        run.send_signal(signal.SIGCONT)
+        run.communicate()
+    assert_same(imatrix.load(output), unbroken)
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "state.npz", "part-1"])
+def test_a_strangers_files_in_the_checkpoints_place_stay(name, dense_model, tmp_path):
+    (theirs := tmp_path / "out.checkpoint" / name).parent.mkdir()
+    theirs.write_text("mine")
+    refusal = pytest.raises(imatrix.FormatError, match=r"another program's.*move")
+    with refusal if name == "state.npz" else contextlib.nullcontext():
+        imatrix.collect(dense_model, chunks=2, output=tmp_path / "out", output_frequency=1, **QUICK)
+    assert [(path, path.read_text()) for path in theirs.parent.iterdir()] == [(theirs, "mine")]
 
 
 def test_a_signal_does_not_wait_for_a_chunk_that_never_ends(moe_model, text, tmp_path):
@@ -113,11 +161,11 @@ def test_kills_at_random_moments_lose_nothing(seed, streamed, moe_model, text, u
             time.sleep(moments.uniform(0, 0.15))
             run.kill()
         assert not still_running(workers)
-        state = checkpoint.load(checkpoint.folder_for(output))
+        state = Checkpoint.of(output).load()
         if streamed:
             assert state.pending.cut > 0
         else:
-            assert assert_whole_chunks(output) <= state.tally.taken
+            assert assert_whole_chunks(output) <= state.total.taken
     options = QUICK | {"output": output, "resume": True, "max_memory": budget, "workers": 2}
     assert_same(imatrix.collect(moe_model, text, **options), unbroken, 1e-12)
     assert [path.name for path in tmp_path.iterdir()] == ["out.gguf"]
@@ -128,7 +176,7 @@ def test_a_worker_that_dies_is_an_error_with_the_chunks_saved(moe_model, text, t
         workers[1].kill()
         _, stderr = run.communicate(timeout=120)
     assert run.returncode == 1
-    assert stderr.splitlines()[-1].startswith("error: the engine's process was killed")
+    assert stderr.splitlines()[-1].startswith(f"error: While running {moe_model}, the engine's")
     assert_whole_chunks(tmp_path / "out.gguf")
     assert not still_running(workers, patience=0)
 
@@ -151,7 +199,7 @@ def unfinished(interrupted, tmp_path):
     ("change", "words"),
     [
         ({"ctx_size": 32}, "--ctx-size 64, and this one has --ctx-size 32"),
-        ({"chunks": 100}, "no --chunks, and this one has --chunks 100"),
+        ({"chunks": 1}, "no --chunks, and this one has --chunks 1"),
         ({"matmul": "blas"}, "--matmul ggml"),
         ({"process_output": True}, "--process-output"),
         ({"flash_attn": "off"}, "--flash-attn off"),
@@ -167,7 +215,49 @@ def test_another_model_or_text_is_refused(moe_model, text, unfinished, tmp_path)
     with pytest.raises(imatrix.MismatchError, match="another model"):
         imatrix.collect(models.moe(tmp_path / "m.gguf", seed=1), text, **options)
     with pytest.raises(imatrix.MismatchError, match="another text"):
-        imatrix.collect(moe_model, chunked_text(tmp_path / "text.txt", [200], CHUNKS), **options)
+        imatrix.collect(moe_model, chunked_text(tmp_path / "text.txt", [0], CHUNKS), **options)
+
+
+def test_a_model_that_differs_in_any_one_tensor_is_another(text, tmp_path):
+    """Version 1 sampled only every so many tensors."""
+    first = models.dense(tmp_path / "first.gguf", layers=8, weight_type="F16")
+    change = {"alter": lambda tensors: tensors["blk.3.attn_k.weight"].fill(0)}
+    second = models.dense(tmp_path / "second.gguf", layers=8, weight_type="F16", **change)
+    assert read_model(first).fingerprint_1 == read_model(second).fingerprint_1
+    options = QUICK | {"output": tmp_path / "out.gguf", "resume": True}
+    with pytest.raises(ConnectionError):
+        imatrix.collect(first, texts=failing_texts(1), **options)
+    with pytest.raises(imatrix.MismatchError, match="another model"):
+        imatrix.collect(second, texts=failing_texts(1), **options)
+
+
+def test_a_run_resumes_once_its_bad_record_is_mended(dense_model, tmp_path):
+    # Padded, since a fault near a file's start is refused before the run.
+    lines = [json.dumps({"text": f"Document {n}, in short."}) + " " * 50_000 for n in range(400)]
+    text, output = tmp_path / "text.jsonl", tmp_path / "out.gguf"
+    text.write_text("\n".join([*lines[:380], '{"text": "cut', *lines[380:]]))
+
+    with pytest.raises(imatrix.TextError, match="line 381"):
+        imatrix.collect(dense_model, text, output=output, **QUICK)
+    assert Checkpoint.of(output).load().total.taken > 0
+    text.write_text("\n".join(lines))
+    resumed = imatrix.collect(dense_model, text, output=output, resume=True, **QUICK)
+    assert_same(resumed, imatrix.collect(dense_model, text, **QUICK), 1e-12)
+
+
+def test_an_unfinished_file_says_so_wherever_it_goes(cli, moe_model, text, tmp_path, caplog):
+    output = tmp_path / "out.gguf"
+    with running(moe_model, text, output, "--shard", "1/1") as (run, _):
+        run.kill()
+    merged = cli("merge", output, "-o", tmp_path / "merged.gguf", "--json")
+    assert "shard 1/1 is unfinished" in json.loads(merged.stdout)["missing_shards"][0]
+    for file in (output, tmp_path / "merged.gguf"):
+        for done in (
+            cli("inspect", file),
+            cli("check", file, "-m", moe_model, "--type", "Q4_0"),
+            cli("quantize", moe_model, "--type", "Q4_0", "--imatrix", file, "--dry-run"),
+        ):
+            assert "is unfinished after" in done.stdout + done.stderr, done.args
 
 
 def failing_texts(count):
@@ -197,6 +287,36 @@ def test_a_run_that_adds_to_its_own_output_resumes(dense_model, tmp_path):
         assert imatrix.collect(dense_model, texts=failing_texts(99), **options).chunk_count == 32
 
 
+def test_a_run_that_adds_to_its_own_output_may_be_run_again(dense_model, tmp_path):
+    output = tmp_path / "out.gguf"
+    imatrix.collect(dense_model, chunks=20, output=output, **QUICK)
+    original = output.read_bytes()
+    options = QUICK | {"output": output, "in_file": output, "chunks": 30, "output_frequency": 1}
+    with pytest.raises(ConnectionError):
+        imatrix.collect(dense_model, texts=failing_texts(2), **options)
+    assert output.read_bytes() == original
+    assert imatrix.collect(dense_model, texts=failing_texts(99), **options).chunk_count == 50
+
+
+def test_a_larger_limit_goes_on_from_a_finished_run(dense_model, text, tmp_path, caplog):
+    caplog.set_level("INFO")
+    options = QUICK | {"output": tmp_path / "out.gguf", "resume": True, "ppl": True}
+    imatrix.collect(dense_model, text, chunks=3, **options)
+    found = imatrix.collect(dense_model, text, chunks=7, **options)
+    assert "Resuming after the 3 chunks" in caplog.text
+    whole = imatrix.collect(dense_model, text, chunks=7, ppl=True, **QUICK)
+    assert_same(found, whole)
+    for key in ("tokens", "perplexity", "digest"):
+        assert found.metadata["run"][key] == pytest.approx(whole.metadata["run"][key])
+
+
+def test_another_limit_goes_on_from_a_checkpoint(moe_model, text, unbroken, unfinished, caplog):
+    caplog.set_level("INFO")
+    found = imatrix.collect(moe_model, text, output=unfinished, resume=True, chunks=999, **QUICK)
+    assert "Resuming after" in caplog.text
+    assert_same(found, unbroken, 1e-12)
+
+
 def test_resuming_a_finished_run_does_nothing(dense_model, text, tmp_path):
     options = QUICK | {"output": tmp_path / "out.gguf", "resume": True}
     imatrix.collect(dense_model, text, chunks=3, **options)
@@ -212,24 +332,24 @@ def test_starting_afresh_over_an_unfinished_run_warns(moe_model, text, unfinishe
 
 
 def test_the_checkpoint_holds_float64_and_no_pickle(unfinished):
-    with np.load(checkpoint.folder_for(unfinished) / checkpoint.STATE, allow_pickle=False) as state:
+    with np.load(Checkpoint.of(unfinished).folder / checkpoint.STATE, allow_pickle=False) as state:
         assert {str(state[key].dtype) for key in state} == {"uint8", "float64", "int64"}
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_damaged_checkpoint_is_refused_or_unharmed(seed, unfinished):
-    folder, chance = checkpoint.folder_for(unfinished), random.Random(seed)
-    good, data = checkpoint.load(folder), bytearray((folder / checkpoint.STATE).read_bytes())
+    folder, chance = Checkpoint.of(unfinished).folder, random.Random(seed)
+    good, data = Checkpoint(folder).load(), bytearray((folder / checkpoint.STATE).read_bytes())
     if seed % 4:
         data[chance.choice([chance.randrange(len(data)), -chance.randrange(3000)])] ^= 0x55
     (folder / checkpoint.STATE).write_bytes(data if seed % 4 else data[: seed * 999])
     try:
-        found = checkpoint.load(folder)
+        found = Checkpoint(folder).load()
     except imatrix.FormatError as refusal:
         assert "damaged checkpoint" in str(refusal)
     else:
-        assert all(entry.sums is not None for entry in found.tally.matrix.values())
-        assert_same(found.tally.matrix, good.tally.matrix, 1e-300)
+        assert all(entry.sums is not None for entry in found.total.matrix.values())
+        assert_same(found.total.matrix, good.total.matrix, 1e-300)
 
 
 @pytest.fixture(scope="module")
@@ -250,14 +370,14 @@ def test_a_non_finite_chunk_is_left_out_whole_and_named(streamed, poisoned, tmp_
 
 def test_tasks_of_several_chunks_give_the_same_sums(poisoned, tmp_path, monkeypatch):
     text, sizes = chunked_text(tmp_path / "text.txt", [21, 22, 30], 40), []
-    single, run = imatrix.collect(poisoned, text, **QUICK), crew.Crew.run
+    single, run = imatrix.collect(poisoned, text, **QUICK), ModelRunner.run
 
     def watch(self, tasks):
         return run(self, (sizes.append(len(task.chunks)) or task for task in tasks))
 
-    monkeypatch.setattr(crew.Crew, "run", watch)
-    monkeypatch.setattr(crew, "_SMALL_SUMS", 0)
-    monkeypatch.setattr(crew, "_TRANSFER_RATE", 1)
+    monkeypatch.setattr(ModelRunner, "run", watch)
+    monkeypatch.setattr(loop, "_SMALL_SUMS", 0)
+    monkeypatch.setattr(loop, "_TRANSFER_RATE", 1)
     batched = imatrix.collect(poisoned, text, **QUICK)
     assert (sum(sizes), max(sizes) > 4, batched.chunk_count) == (40, True, 37)
     assert_same(batched, single, 1e-12)
@@ -312,7 +432,7 @@ def test_a_last_save_that_fails_goes_elsewhere(full_disk, dense_model, text, tmp
         imatrix.collect(dense_model, text, chunks=3, output=output, **QUICK)
     assert imatrix.load(output).chunk_count == 1
     assert imatrix.load(next(tmp_path.glob("imatrix-rescued-*/out.gguf"))).chunk_count == 3
-    assert checkpoint.load(checkpoint.folder_for(output)).tally.taken == 3
+    assert Checkpoint.of(output).load().total.taken == 3
 
 
 def test_a_write_that_the_system_cuts_off_keeps_the_last_good_file(
@@ -335,8 +455,8 @@ def test_saving_keeps_to_its_share_of_the_time(dense_model, text, tmp_path, monk
     """On a clock by which a chunk takes 10 s and a save 1 s, only every fifth chunk is saved."""
     saved, now, if_due = [], [0.0], saving.Saver.if_due
 
-    def slow_save(folder, state):
-        saved.append(state.tally.taken)
+    def slow_save(self, state):
+        saved.append(state.total.taken)
         now[0] += 1
 
     def after_a_chunk(self):
@@ -344,7 +464,7 @@ def test_saving_keeps_to_its_share_of_the_time(dense_model, text, tmp_path, monk
         if_due(self)
 
     monkeypatch.setattr(saving, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    monkeypatch.setattr(checkpoint, "save", slow_save)
+    monkeypatch.setattr(Checkpoint, "save", slow_save)
     monkeypatch.setattr(saving.Saver, "if_due", after_a_chunk)
     imatrix.collect(
         dense_model, text, chunks=12, output=tmp_path / "o", output_frequency=1, **QUICK
@@ -359,3 +479,21 @@ def test_save_frequency_keeps_copies(dense_model, text, tmp_path):
     found = {path.name: imatrix.load(path) for path in tmp_path.iterdir()}
     counts = {name: (each.format, each.chunk_count) for name, each in found.items()}
     assert counts == {"o.dat": ("dat", 5), "o.dat.at_2": ("dat", 2), "o.dat.at_4": ("dat", 4)}
+
+
+def test_an_output_that_version_1_left_with_unfinished_chunks_needs_resume(dense_model, tmp_path):
+    """It wrote them over the --in-file, whose own sums were then in the checkpoint alone."""
+    output = tmp_path / "out.gguf"
+    imatrix.collect(dense_model, chunks=20, output=output, **QUICK)
+    options = QUICK | {"output": output, "in_file": output, "chunks": 30}
+    with pytest.raises(ConnectionError):
+        imatrix.collect(dense_model, texts=failing_texts(2), **options)
+    state = (kept := Checkpoint.of(output)).load()
+    shutil.copy(kept.folder / state.files["earlier"], kept.folder / "earlier.gguf")
+    state.files["earlier"] = "earlier.gguf"
+    kept.save(state)
+    imatrix.collect(dense_model, chunks=25, **QUICK).save(output)
+    with pytest.raises(imatrix.OptionError, match="count twice; add --resume"):
+        imatrix.collect(dense_model, texts=failing_texts(99), **options)
+    resumed = imatrix.collect(dense_model, texts=failing_texts(99), resume=True, **options)
+    assert resumed.chunk_count == 50

@@ -3,12 +3,13 @@
 import pytest
 
 import imatrix
-from imatrix.collection.checkpoint import Checkpoint
-from imatrix.collection.options import Options, parse_size
+from imatrix.calibration.checkpoint import Checkpoint
+from imatrix.calibration.state import RunState
 from imatrix.collection.saving import Saver
-from imatrix.collection.tally import Tally
+from imatrix.options.run import RunOptions
+from imatrix.options.values import parse_size
 from tests import models
-from tests.collection.runs import QUICK
+from tests.runs import QUICK
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_the_command_refuses_in_one_line(change, words, cli, dense_model, text_f
 )
 def test_bad_options_are_option_errors(options):
     with pytest.raises(imatrix.OptionError):
-        Options.of(options)
+        imatrix.collect("absent.gguf", **options)
 
 
 @pytest.mark.parametrize(
@@ -78,10 +79,10 @@ def test_a_chunk_longer_than_the_table_of_positions_is_refused(gpt2, text_file):
 
 
 def test_a_name_that_the_file_cannot_hold_is_refused_before_the_run(tmp_path):
-    options, state = Options(output=tmp_path / "out.gguf"), Checkpoint({}, {}, Tally())
-    Saver(options, state, imatrix.Imatrix, ["n" * 55])
+    given = RunOptions(output=tmp_path / "out.gguf"), Checkpoint(tmp_path), RunState(), None
+    Saver(*given, imatrix.Imatrix, ["n" * 55])
     with pytest.raises(imatrix.OutputError, match="too long a name"):
-        Saver(options, state, imatrix.Imatrix, ["n" * 56])
+        Saver(*given, imatrix.Imatrix, ["n" * 56])
 
 
 def test_an_encoder_has_no_perplexity(minilm, text_file):

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 import imatrix
-from imatrix.collection.options import Options
-from imatrix.collection.setup import Subject
-from imatrix.collection.worker import Worker
+from imatrix.calibration.model import ModelSpec
+from imatrix.calibration.worker import Worker
 from imatrix.formats.model import read_model
+from imatrix.options.run import RunOptions
 from tests import models
-from tests.collection.runs import QUICK, QUICK_FLAGS, assert_same, distances
+from tests.runs import QUICK, QUICK_FLAGS, assert_same, distances
 
 PEER_FLAGS = ("-c", 64, "-b", 64, "-t", 1)
 
@@ -171,7 +171,9 @@ def test_the_first_layers_input_is_the_normed_embedding(dense_model):
 def test_a_huge_vocabulary_costs_no_logits(tmp_path):
     model = models.dense(tmp_path / "m.gguf", vocabulary_size=50_000, tied=True, weight_type="F16")
     logits = 512 * 50_000 * 4
-    surveys = [Worker().survey(Subject(model, Options(ppl=ppl)).setup) for ppl in (False, True)]
+    surveys = [
+        Worker().survey(ModelSpec(model, RunOptions(ppl=ppl)).setup) for ppl in (False, True)
+    ]
     assert surveys[0].buffers < logits / 10
     assert surveys[1].buffers > logits
 
@@ -219,3 +221,64 @@ assert state() == before and "llama_cpp" not in sys.modules
     command = [sys.executable, "-X", "dev", "unguarded.py", dense_model]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_a_dat_in_file_counts_in_chunks_of_this_runs_size(plain, moe_model, text_file, tmp_path):
+    imatrix.collect(moe_model, text_file, chunks=2, output=tmp_path / "old.dat", **QUICK)
+    options = QUICK | {"from_chunk": 2, "chunks": 4, "in_file": tmp_path / "old.dat"}
+    found, name = imatrix.collect(moe_model, text_file, **options), "blk.1.attn_q.weight"
+    assert found[name].counts.tolist() == [6 * 64]
+    np.testing.assert_allclose(found[name].importance, plain[name].importance, 1e-5)
+
+
+def test_the_summary_counts_the_tokens_of_an_in_file_too(cli, dense_model, tmp_path):
+    imatrix.collect(dense_model, chunks=15, output=tmp_path / "old.gguf", **QUICK)
+    flags = "--in-file", tmp_path / "old.gguf", "-o", tmp_path / "new.gguf", "--chunks", 2
+    done = cli("collect", "-m", dense_model, *flags, *QUICK_FLAGS)
+    assert "17 chunks (1,088 tokens)" in done.stdout
+
+
+def test_shards_of_other_texts_belong_to_other_runs(cli, dense_model, tmp_path):
+    def from_a_program(text):
+        return imatrix.collect(dense_model, texts=[text * 99], shard="1/2", **QUICK)
+
+    def from_a_pipe(text):
+        flags = "-f", "-", "-o", tmp_path / "out.gguf", "--shard", "1/2", *QUICK_FLAGS
+        cli("collect", "-m", dense_model, *flags, input=text * 99, check=True)
+        return imatrix.load(tmp_path / "out.gguf")
+
+    for make in (from_a_program, from_a_pipe):
+        first, again, other = (make(text).metadata["shard"]["run"] for text in ("a ", "a ", "b "))
+        assert first == again != other
+
+
+def test_a_perplexity_that_is_no_number_is_not_passed_over(text_file, tmp_path, caplog):
+    model = models.dense(tmp_path / "m.gguf", alter=lambda t: t["output.weight"][3].fill(np.nan))
+    found = imatrix.collect(model, text_file, chunks=1, ppl=True, **QUICK)
+    assert found.metadata["run"]["perplexity"] is None
+    assert "--ppl has no result" in caplog.text
+
+
+def test_gpu_options_without_a_gpu_are_not_passed_over(dense_model, caplog):
+    caplog.set_level(logging.INFO)
+    imatrix.collect(dense_model, chunks=1, cpu_moe=True, **QUICK)
+    assert "Running on the CPU" in caplog.text
+
+
+def test_files_is_a_keyword_and_progress_may_be_a_function(plain, moe_model, text_file):
+    reports = []
+    found = imatrix.collect(moe_model, files=text_file, chunks=6, progress=reports.append, **QUICK)
+    assert_same(found, plain, 1e-12)
+    assert reports[-1] == imatrix.ProgressReport("Collecting", 6 * 64, 6 * 64, "tok")
+
+
+def test_an_output_may_have_the_longest_name(dense_model, tmp_path):
+    output = tmp_path / ("n" * 250 + ".gguf")
+    imatrix.collect(dense_model, chunks=2, output=output, output_frequency=1, **QUICK)
+    assert list(tmp_path.iterdir()) == [output]
+
+
+def test_texts_are_read_only_as_far_as_needed(dense_model):
+    texts = (f"Document {n} has enough words in it to fill most of a chunk." for n in range(1000))
+    imatrix.collect(dense_model, texts=texts, chunks=2, **QUICK)
+    assert len(list(texts)) > 990

@@ -79,7 +79,7 @@ def test_naming_plain_text_txt(read, write, content, options):
 
 def test_using_a_suggested_encoding(read, write):
     with advising("use a name such as", OptionError) as refusal:
-        TextOptions(encoding="klingon")
+        Corpus(options=TextOptions(encoding="klingon"))
     first, second, _, third = str(refusal.value).partition("such as ")[2].split()
     for name in (first.strip(","), second, third.strip(".")):
         assert read(write("a.txt", "§1".encode(name)), encoding=name) == "^§1"

@@ -71,7 +71,7 @@ def test_a_file_that_ends_in_half_a_character_is_read(read, write, caplog, lengt
 @pytest.mark.parametrize("encoding", ["klingon", "base64"])
 def test_an_unknown_encoding_is_refused(encoding):
     with pytest.raises(OptionError, match=encoding):
-        TextOptions(encoding=encoding)
+        Corpus(options=TextOptions(encoding=encoding))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from imatrix.cli import COMMANDS
 from imatrix.errors import FormatError, ModelError
 from imatrix.formats.hub import resolve
 
@@ -83,7 +84,7 @@ def hub():
 
 @pytest.fixture
 def fetch(hub, tmp_path):
-    def fetch(*names, **settings):
+    def fetch(*names, script=SCRIPT, **settings):
         environment = {
             name: value
             for name, value in os.environ.items()
@@ -96,7 +97,7 @@ def fetch(hub, tmp_path):
             "HF_HUB_VERBOSITY": "error",
         }
         done = subprocess.run(
-            [sys.executable, "-c", SCRIPT, *names],
+            [sys.executable, "-c", script, *names],
             env=environment | settings,
             capture_output=True,
             text=True,
@@ -193,3 +194,33 @@ def test_an_address_without_a_file_shows_the_form(name):
 
 def test_a_local_path_stays_as_it_is():
     assert resolve("models/hf.gguf") == Path("models/hf.gguf")
+
+
+def test_every_command_takes_models_and_imatrices_from_the_hub(
+    fetch, thin_model, peer_imatrix, text_file, tmp_path, monkeypatch
+):
+    files = {"m.gguf": thin_model.read_bytes(), "i.gguf": peer_imatrix(thin_model).read_bytes()}
+    monkeypatch.setitem(FILES, "a" * 40, files)
+    script = """if True:
+        import os, sys, imatrix
+        from typer.testing import CliRunner
+        from imatrix.cli import app
+        os.chdir(sys.argv[1])
+        M, I, text = "hf://owner/repo/m.gguf", "hf://owner/repo/i.gguf", sys.argv[2]
+        imatrix.convert(I, "library.dat", model=M)
+        small = f"-f {text} -c 64 --chunks 1 -t 1"
+        for line in (
+            f"convert {I} -o a.dat -m {M}",
+            f"merge {I} a.dat -o b.gguf",
+            f"inspect {I}",
+            f"compare {I} {I}",
+            f"check {I} -m {M} --fix -o c.gguf",
+            f"collect -m {M} --in-file {I} {small}",
+            f"quantize {M} --type Q8_0 --imatrix {I} -o q.gguf",
+            f"evaluate {M} {M} {small}",
+        ):
+            done = CliRunner().invoke(app, line.split())
+            print(done.exit_code or "done", done.exception or line.split()[0])
+    """
+    lines = fetch(str(tmp_path), str(text_file), script=script)
+    assert sorted(lines) == sorted(f"done {command}" for command in COMMANDS)

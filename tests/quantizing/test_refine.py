@@ -1,21 +1,24 @@
 import json
 import re
+import shutil
 
 import gguf
 import numpy as np
 import pytest
 
 import imatrix
-from imatrix.collection.streaming import Streamer
+from imatrix.calibration import memory
+from imatrix.calibration.loop import Loop
+from imatrix.calibration.runner import ModelRunner
 from imatrix.errors import ModelError, OptionError, OutputError
-from imatrix.quantizing import refine, refine_crew
-from imatrix.quantizing.evaluation import evaluate
-from imatrix.quantizing.refine_jobs import FAILED, FEW_ROWS, NO_BLOCKS, NO_INPUT
+from imatrix.evaluation.run import evaluate
+from imatrix.quantizing.jobs import FAILED, FEW_ROWS, NO_BLOCKS, NO_INPUT
 from imatrix.quantizing.run import quantize
+from imatrix.quantizing.writer import Writer
 from scripts.text import write_text
 from tests import models
-from tests.collection.runs import chunked_text, poison
 from tests.collection.test_architectures import add_nextn
+from tests.runs import chunked_text, poison
 
 QUICK = {"refine": True, "ctx_size": 64, "chunks": 10, "threads": 1}
 EMBEDDINGS = "token_embd.weight"
@@ -39,6 +42,20 @@ def header(path):
     return path.read_bytes()[: gguf.GGUFReader(path).data_offset]
 
 
+def watch_jobs(monkeypatch):
+    """A list that gets every job that a Writer is given."""
+    seen, write = [], Writer.write
+    monkeypatch.setattr(Writer, "write", lambda self, jobs: seen.extend(jobs) or write(self, jobs))
+    return seen
+
+
+def listing(path):
+    """The header's keys, and its tensors in their order."""
+    reader = gguf.GGUFReader(path)
+    keys = {name: f.contents() for name, f in reader.fields.items() if name != "GGUF.kv_count"}
+    return keys | {"": [(t.name, t.tensor_type, t.shape.tolist()) for t in reader.tensors]}
+
+
 def standard(model, output, kind, text, chunks=10, **options):
     """With the imatrix of the same chunks, whose path through llama.cpp is tested elsewhere."""
     same = {"ctx_size": 64, "chunks": chunks, "threads": 1, "matmul": "blas"}
@@ -60,9 +77,9 @@ def test_a_refined_model_has_the_standard_layout_and_is_closer_to_its_source(
     assert [path.name for path in tmp_path.iterdir()] == ["ours"]
     entries = standard(model, theirs, kind, text_file, chunks=32)
     # The head has an entry only in ours.
-    counts = (b"entries_count\4\0\0\0" + bytes([count]) for count in (entries, entries - 1))
-    assert header(ours).replace(*counts) == header(theirs)
-    assert ours.stat().st_size == theirs.stat().st_size
+    found, expected = listing(ours), listing(theirs)
+    assert found.pop("quantize.refined.run")
+    assert found == expected | {"quantize.imatrix.entries_count": entries}
 
     a, b = contents(ours), contents(theirs)
     converted = {choice.name for choice in result.tensors if choice.converted}
@@ -96,21 +113,16 @@ def test_neurons_that_only_another_language_wakes_are_not_ruined(tmp_path):
 
 
 def test_each_head_and_expert_is_refined_by_its_own_inputs(text_file, tmp_path, monkeypatch):
-    jobs, encode = [], refine.Refining._encode
-
-    def watching(self, state, given):
-        jobs.extend(job for job in given if job.inputs)
-        encode(self, state, given)
-
-    monkeypatch.setattr(refine.Refining, "_encode", watching)
+    jobs = watch_jobs(monkeypatch)
     model = models.mla(tmp_path / "model")
     quantize(model, tmp_path / "out", "Q4_0", files=text_file, **QUICK)
     matrix = imatrix.collect(model, text_file, ctx_size=64, chunks=10, process_output=True)
+    jobs = [job for job in jobs if job.rounding]
     names = [[conversion.source.name for conversion in job.conversions] for job in jobs]
     assert ["blk.1.ffn_gate_exps.weight", "blk.1.ffn_up_exps.weight"] in names
     assert {"blk.0.attn_k_b.weight", "blk.1.attn_v_b.weight"} < {first for first, *_ in names}
     for job, group in zip(jobs, names, strict=True):
-        diagonals = job.inputs.products.diagonal(axis1=1, axis2=2)
+        diagonals = job.rounding.products.diagonal(axis1=1, axis2=2)
         for name in group:
             assert np.abs(diagonals - matrix[name].squares).sum() < 0.02 * diagonals.sum()
 
@@ -128,7 +140,7 @@ def test_the_bytes_depend_on_neither_workers_nor_threads_nor_memory_nor_windows(
     first = made()
     assert made(workers=3, threads=3) == first
     assert made(threads=3, max_memory=re.search(r"works is (\w+)", str(refusal.value))[1]) == first
-    monkeypatch.setattr(refine_crew, "FEWEST_WINDOWS", 1)
+    monkeypatch.setattr(memory, "FEWEST_WINDOWS", 1)
     assert made() == first
 
 
@@ -230,7 +242,7 @@ def test_a_weight_that_is_no_number_is_named_and_the_old_output_stays(text_file,
         ({"imatrix": "imatrix.gguf"}, "takes no --imatrix"),
         ({"n_gpu_layers": "all"}, "leave out --n-gpu-layers"),
         ({"device": "CUDA0"}, "leave out --device"),
-        ({"refine": False}, "--chunks is only for refining"),
+        ({"refine": False}, "--ctx-size is only for refining"),
         ({"type": "F16"}, "nothing to refine"),
         ({"shard": "1/2"}, "no option 'shard'"),
         ({"token_embedding_type": "iq2_xs"}, "another type with --token-embedding-type"),
@@ -250,8 +262,8 @@ def test_the_text_is_not_overwritten(dense_model, text_file):
 def test_more_text_than_the_disk_has_room_for_is_refused_with_what_fits(
     dense_model, text_file, tmp_path, monkeypatch
 ):
-    usage = refine.shutil.disk_usage(tmp_path)._replace(free=3 << 20)
-    monkeypatch.setattr(refine.shutil, "disk_usage", lambda path: usage)
+    usage = shutil.disk_usage(tmp_path)._replace(free=3 << 20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     options = {"files": text_file, **QUICK}
     with pytest.raises(OutputError, match="add --chunks") as refusal:
         quantize(dense_model, tmp_path / "out", "Q4_0", **options | {"chunks": None})
@@ -280,17 +292,17 @@ def test_workers_are_let_go_if_what_the_chunks_carry_would_not_fit(
     moe_model, text_file, tmp_path, monkeypatch, caplog, carried, workers, warned
 ):
     """Five copies of eight chunks' carry take 0.04, 1.2 and 4 GB for each worker."""
-    windows, through, seen = Streamer.windows, Streamer.through, set()
+    windows, through, seen = ModelRunner.windows, Loop._through, set()
 
-    def heavy(self, start):
+    def heavy(self, start=0):
         return [(window, int(carried)) for window, _ in windows(self, start)]
 
     def counting(self, *arguments):
-        seen.add(len(self._crew.pool.workers))
+        seen.add(len(self._runner.group.workers))
         return through(self, *arguments)
 
-    monkeypatch.setattr(Streamer, "windows", heavy)
-    monkeypatch.setattr(Streamer, "through", counting)
+    monkeypatch.setattr(ModelRunner, "windows", heavy)
+    monkeypatch.setattr(Loop, "_through", counting)
     options = QUICK | {"chunks": 9, "ctx_size": 16, "threads": 2, "max_memory": "2G"}
     quantize(moe_model, tmp_path / "out", "Q8_0", files=text_file, **options)
     assert (seen, "may take up to" in caplog.text) == ({workers}, warned)

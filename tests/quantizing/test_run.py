@@ -5,15 +5,17 @@ import subprocess
 import sys
 import time
 
+import gguf
 import numpy as np
 import pytest
 
-from imatrix.engine.recipe import Recipe
-from imatrix.errors import EngineError, MismatchError, OptionError, OutputError
+from imatrix.errors import EngineError, MismatchError, ModelError, OptionError, OutputError
 from imatrix.formats.imatrices import load
 from imatrix.formats.model import read_model
 from imatrix.ggml_types import FILE_TYPES
+from imatrix.options.recipe import Recipe
 from imatrix.quantizing.run import quantize
+from scripts import convert
 from tests import models
 
 Q = "blk.0.attn_q.weight"
@@ -50,6 +52,31 @@ def test_the_file_is_llama_quantizes_byte_for_byte(
     assert ours.read_bytes() == theirs.read_bytes()
     written = read_model(theirs).tensors
     assert {t.name: t.nbytes for t in result.tensors} == {n: t.nbytes for n, t in written.items()}
+
+
+ALIASES = {"Q3_K", "Q4_K", "Q5_K"}
+SLOW_TO_START = {"IQ1_S", "IQ1_M", "IQ2_XS", "IQ2_S", "IQ2_M"}  # IQ2_XXS stands for them.
+
+
+@pytest.mark.parametrize("kind", sorted(set(FILE_TYPES) - ALIASES - SLOW_TO_START))
+def test_each_type_gives_llama_quantizes_bytes(peer, peer_imatrix, tmp_path, small_model, kind):
+    matrix, ours, theirs = peer_imatrix(small_model), tmp_path / "ours", tmp_path / "theirs"
+    quantize(small_model, ours, kind, imatrix=matrix, threads=1)
+    peer.run("quantize", "--imatrix", matrix, small_model, theirs, kind, 1)
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    path, sizes = tmp_path_factory.mktemp("model") / "small.gguf", {"head_count_kv": 2}
+    return models.build(
+        path,
+        "llama",
+        sizes | {"feed_forward_length": 256},
+        lambda layer: models.ATTENTION | {f"ffn_{n}": (256, 256) for n in ("up", "gate", "down")},
+        layers=1,
+        weight_type="BF16",
+    )
 
 
 def test_no_imatrix_and_a_dat_file_give_llama_quantizes_bytes_too(
@@ -156,7 +183,7 @@ def test_a_faulty_option_is_named(dense_model, options, message):
 
 
 def test_an_alias_stands_for_its_mixture():
-    assert Recipe.of("q4_k").type == "Q4_K_M"
+    assert Recipe("q4_k").type == "Q4_K_M"
 
 
 @pytest.mark.parametrize("keep_split", [False, True])
@@ -219,4 +246,62 @@ def test_the_command_shows_progress_and_what_it_wrote(cli, peer_imatrix, dense_m
     done = cli("quantize", dense_model, "-o", output, *options)
     assert re.search(r"Quantizing to Q4_0: (\S+)/\1 ", done.stderr)
     assert re.search(r"F16 +2 +262.1 kB", done.stdout)
-    assert f"Wrote {output}" in done.stdout
+    assert f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB)" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "idle"),
+    [
+        ("BF16", {"tensor_type": "ffn_=q8_0"}, "--tensor-type ffn_=Q8_0"),
+        ("Q4_0", {"tensor_type": "attn_norm=q8_0"}, "--tensor-type attn_norm=Q8_0"),
+        ("Q4_0", {"tensor_type": ["attn=q8_0", "attn_q=q5_0"]}, "--tensor-type attn_q=Q5_0"),
+        ("Q4_0", {"output_tensor_type": "q5_0"}, "--output-tensor-type"),
+        ("Q4_0", {"leave_output_tensor": True}, "--leave-output-tensor"),
+        ("COPY", {"token_embedding_type": "q8_0"}, "--token-embedding-type"),
+        ("F16", {"imatrix": True}, "--imatrix"),
+        ("Q4_0", {"tensor_type": "ffn_=q8_0", "token_embedding_type": "q8_0"}, None),
+    ],
+)
+def test_an_option_without_effect_is_named(tied_model, peer_imatrix, caplog, kind, options, idle):
+    options = {"imatrix": peer_imatrix(tied_model)} if "imatrix" in options else options
+    quantize(tied_model, None, kind, dry_run=True, **options)
+    assert re.findall(r"(--.*) has no effect", caplog.text) == ([idle] if idle else [])
+
+
+@pytest.fixture(scope="module")
+def tied_model(tmp_path_factory):
+    return models.dense(tmp_path_factory.mktemp("model") / "tied.gguf", layers=1, tied=True)
+
+
+def test_a_tensor_that_is_only_copied_needs_no_imatrix(peer_imatrix, thin_model, tmp_path):
+    first, second, pin = tmp_path / "first", tmp_path / "second", "attn_k=iq2_xxs"
+    quantize(thin_model, first, "Q8_0", imatrix=peer_imatrix(thin_model), tensor_type=pin)
+    quantize(first, second, "Q5_0", tensor_type=pin, allow_requantize=True)
+    before, after = (
+        next(t for t in gguf.GGUFReader(path).tensors if "attn_k" in t.name)
+        for path in (first, second)
+    )
+    assert after.tensor_type.name == "IQ2_XXS" and np.array_equal(before.data, after.data)
+
+
+def test_a_projector_is_refused_with_advice_that_works(tmp_path):
+    writer, model = gguf.GGUFWriter(tmp_path / "mmproj.gguf", "clip"), tmp_path / "mmproj.gguf"
+    convert.write(writer, [("v.blk.0.attn_v.weight", np.ones((64, 256), np.float32))], "F16")
+    with pytest.raises(ModelError, match=r"IQ4_NL types of .*mmproj\.gguf.*Add --pure"):
+        quantize(model, tmp_path / "out", "IQ4_NL")
+    quantize(model, tmp_path / "out", "IQ4_NL", pure=True)
+    assert gguf.GGUFReader(tmp_path / "out").tensors[0].tensor_type.name == "IQ4_NL"
+
+
+def test_an_imatrix_that_is_not_finite_is_refused(peer_imatrix, dense_model, tmp_path):
+    matrix = load(peer_imatrix(dense_model))
+    matrix[Q].squares[0, 0] = np.inf
+    with pytest.raises(MismatchError, match=Q):
+        quantize(dense_model, tmp_path / "out", "Q4_0", imatrix=matrix)
+
+
+def test_a_copy_of_a_model_that_states_no_file_type_gets_llama_cpps_guess(peer, zoo, tmp_path):
+    quantize(zoo["llama-dense"], tmp_path / "ours", "COPY")
+    peer.run("quantize", zoo["llama-dense"], tmp_path / "theirs", "COPY")
+    assert "general.file_type" not in read_model(zoo["llama-dense"]).metadata
+    assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()

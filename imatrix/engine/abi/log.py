@@ -111,12 +111,6 @@ def dry_run(text: str) -> list[Planned]:
     ]
 
 
-def tensor_begun(text: str) -> str | None:
-    """The tensor's name, if this message says that the quantizer turns to one."""
-    line = _TENSOR.match(text)
-    return line["name"] if line else None
-
-
 def _unreadable(fact: str) -> EngineError:
     return EngineError(
         f"This llama.cpp's log does not give {fact} in words that imatrix knows; "

@@ -7,8 +7,9 @@ from typing import Any
 
 from imatrix.engine.abi.devices import Device
 from imatrix.engine.abi.library import llama
-from imatrix.engine.options import ALL_LAYERS, EngineOptions
 from imatrix.ggml_types import TENSOR_TYPES
+from imatrix.options.engine import EngineOptions
+from imatrix.options.engine_values import ALL_LAYERS
 
 # The values of the enums in llama.h and ggml-cpu.h.
 SPLIT_MODES = {"none": 0, "layer": 1, "row": 2, "tensor": 3}

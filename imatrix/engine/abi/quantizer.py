@@ -1,24 +1,18 @@
-"""llama.cpp's own quantizer, in a worker."""
+"""Asks llama.cpp's own quantizer which type each tensor gets, in a worker."""
 
 import ctypes
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from imatrix.engine.abi import library, log
 from imatrix.engine.abi.library import function, llama
-from imatrix.engine.abi.params import ended, overrides
-from imatrix.engine.process import report
-from imatrix.engine.recipe import Choice, Recipe
-from imatrix.errors import EngineError, ModelError, OptionError
+from imatrix.engine.abi.params import ended
+from imatrix.engine.choice import Choice
+from imatrix.errors import ModelError, OptionError
 from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
-
-Importances = Mapping[str, NDArray[np.float32]]
+from imatrix.options.recipe import Recipe
 
 _type_name = function("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
 _block_size = function("ggml_blck_size", ctypes.c_int64, ctypes.c_int)
@@ -36,7 +30,7 @@ class Quantizer:
 
     def choose(self, model: Path, recipe: Recipe, with_imatrix: bool) -> list[Choice]:
         """Every tensor's type, by a dry run. Some mixtures differ when there is an imatrix."""
-        params = _params(recipe, {} if with_imatrix else None)
+        params = _params(recipe, with_imatrix)
         params.dry_run = True
         texts: list[str] = []
         with log.listening(texts.append):
@@ -44,31 +38,6 @@ class Quantizer:
         if failed:
             raise _refusal(model, recipe)
         return [self._choice(planned) for planned in log.dry_run("".join(texts))]
-
-    def write(
-        self,
-        model: Path,
-        output: Path,
-        recipe: Recipe,
-        importances: Importances | None,
-        metadata: Mapping[str, bytes | int],
-        threads: int,
-    ) -> None:
-        """Reports each tensor's name as it begins. With `keep_split`, `output` is a prefix."""
-        params = _params(recipe, importances)
-        params.nthread = threads
-        params.kv_overrides = overrides(metadata.items())
-
-        def follow(text: str) -> None:
-            if name := log.tensor_begun(text):
-                report(name)
-
-        with log.listening(follow):
-            failed = llama.llama_model_quantize(
-                os.fsencode(model), os.fsencode(output), ctypes.byref(params)
-            )
-        if failed:
-            raise EngineError(log.quantizing_error())
 
     def _choice(self, planned: log.Planned) -> Choice:
         source, chosen = self._numbers[planned.source], self._numbers[planned.type]
@@ -80,11 +49,11 @@ class Quantizer:
             block_size=_block_size(chosen),
             fallback_from=planned.intended,
             requantized=chosen != source and _is_quantized(source),
+            number=chosen,
         )
 
 
-def _params(recipe: Recipe, importances: Importances | None) -> Any:
-    """The structure points into `importances`, which must outlive it."""
+def _params(recipe: Recipe, with_imatrix: bool) -> Any:
     params = llama.llama_model_quantize_default_params()
     params.ftype = FILE_TYPES[recipe.type]
     params.only_copy = recipe.type == "COPY"
@@ -98,20 +67,16 @@ def _params(recipe: Recipe, importances: Importances | None) -> Any:
         params.token_embedding_type = TENSOR_TYPES[recipe.token_embedding_type]
     params.tt_overrides = ended(
         llama.llama_model_tensor_override,
-        [(os.fsencode(pattern), TENSOR_TYPES[name]) for pattern, name in recipe.tensor_types],
+        [(os.fsencode(pattern), TENSOR_TYPES[name]) for pattern, name in recipe.tensor_type],
     )
-    if importances is not None:
-        floats = ctypes.POINTER(ctypes.c_float)
-        params.imatrix = ended(
-            llama.llama_model_imatrix_data,
-            [(name.encode(), v.ctypes.data_as(floats), v.size) for name, v in importances.items()],
-        )
+    if with_imatrix:
+        params.imatrix = ended(llama.llama_model_imatrix_data, [])
     return params
 
 
 def _refusal(model: Path, recipe: Recipe) -> ModelError | OptionError:
     cause = log.quantizing_error()
-    for pattern, _ in recipe.tensor_types:
+    for pattern, _ in recipe.tensor_type:
         try:
             re.compile(pattern)
         except re.error as error:

@@ -1,8 +1,8 @@
 """Which of the engine's devices a model will use."""
 
 from imatrix.engine.abi.devices import CPU, GPU, INTEGRATED, Device, available
-from imatrix.engine.options import EngineOptions
 from imatrix.errors import OptionError
+from imatrix.options.engine import EngineOptions
 
 
 def besides_cpu(devices: list[Device]) -> list[Device]:
@@ -53,9 +53,7 @@ def tensor_rules(devices: list[Device], options: EngineOptions) -> list[tuple[st
 class Listing:
     """What --list-devices shows, for a worker to answer."""
 
-    def __init__(self, options: EngineOptions) -> None:
-        self._devices = besides_cpu(available(options.rpc))
-
-    def lines(self) -> list[str]:
-        described = [f"{device}, buffer {device.buffer}" for device in self._devices]
+    def lines(self, options: EngineOptions) -> list[str]:
+        found = besides_cpu(available(options.rpc))
+        described = [f"{device}, buffer {device.buffer}" for device in found]
         return described or ["The engine sees no device but the CPU."]

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from imatrix.engine.abi import container
 from imatrix.engine.abi.library import llama
 from imatrix.engine.model.loading import Model
-from imatrix.engine.options import EngineOptions
 from imatrix.formats import splits
+from imatrix.options.engine import EngineOptions
 
 MIB = 2**20
 

@@ -8,8 +8,8 @@ from imatrix.engine.abi.context import Context
 from imatrix.engine.abi.devices import available
 from imatrix.engine.abi.library import llama
 from imatrix.engine.model import devices
-from imatrix.engine.options import EngineOptions
 from imatrix.errors import EngineError, ModelError, OptionError
+from imatrix.options.engine import EngineOptions
 
 
 class Model:

@@ -12,7 +12,9 @@ import numpy as np
 from imatrix.engine.abi.devices import Device, available
 from imatrix.engine.model import devices, footprint
 from imatrix.engine.model.footprint import MIB, Footprint
-from imatrix.engine.options import ALL_LAYERS, EngineOptions
+from imatrix.options.catalog import OPTIONS
+from imatrix.options.engine import EngineOptions
+from imatrix.options.engine_values import ALL_LAYERS
 
 # A device file or library that a GPU's driver brings, and the build flag that would use that GPU.
 _DRIVERS = (
@@ -181,4 +183,5 @@ def _why_no_gpu(options: EngineOptions) -> tuple[str, ...]:
             f"Running on the CPU: this machine has {gpu}, but the engine does not see it. If "
             f"llama-cpp-python was built without it, reinstall that with CMAKE_ARGS={flag}.",
         )
-    return ("Running on the CPU: the engine has no GPU.",) if options.n_gpu_layers else ()
+    asked = any(OPTIONS[name].panel == "GPU" for name in options.given())
+    return ("Running on the CPU: the engine has no GPU.",) if asked else ()

@@ -5,9 +5,9 @@ import pytest
 from imatrix.engine.abi import log
 from imatrix.engine.abi.quantizer import Quantizer
 from imatrix.engine.model import footprint
-from imatrix.engine.options import EngineOptions
-from imatrix.engine.recipe import Recipe
 from imatrix.errors import EngineError
+from imatrix.options.engine import EngineOptions
+from imatrix.options.recipe import Recipe
 
 
 def said_during(work):
@@ -28,7 +28,7 @@ def test_a_size_that_is_no_longer_logged_is_an_error(dense_model, words):
 
 @pytest.mark.parametrize("words", [r" \(q8_0\)", r"size =", r".*attn_q\.weight +- .*"])
 def test_a_type_that_is_no_longer_logged_is_an_error(dense_model, words):
-    text = said_during(lambda: Quantizer().choose(dense_model, Recipe.of("Q8_0"), False))
+    text = said_during(lambda: Quantizer().choose(dense_model, Recipe("Q8_0"), False))
     assert {planned.type for planned in log.dry_run(text)} == {"Q8_0", "F32"}
     with pytest.raises(EngineError, match="does not give every tensor's type"):
         log.dry_run(re.sub(words, "", text))

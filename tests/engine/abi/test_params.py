@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from imatrix.engine import options
 from imatrix.engine.abi import params
+from imatrix.options import engine as options
 from scripts import peer
 
 

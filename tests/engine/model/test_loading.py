@@ -35,7 +35,7 @@ def test_the_setup_is_llama_imatrixs(engine, peer, zoo, text_file, tmp_path, opt
     flags = f"--override-kv {options['override_kv']}" if flags is None else flags
     arguments = ["-m", model, "-f", text_file, "-o", tmp_path / "out.gguf", "--chunks", 1, "-t", 1]
     done = peer.run("imatrix", *arguments, "-b", 512, "-fit", "off", "-lv", 4, *flags.split())
-    ours = engine.call("log", model, options, 512)
+    ours = engine.call(lambda it: it.log(model, options, 512))
     assert dict(re.findall(SETUP, ours)) == dict(re.findall(SETUP, done.stderr))
     assert len(dict(re.findall(SETUP, ours))) >= 11
     assert re.findall(CACHES, ours) == re.findall(CACHES, done.stderr) != []
@@ -43,7 +43,7 @@ def test_the_setup_is_llama_imatrixs(engine, peer, zoo, text_file, tmp_path, opt
 
 def test_weights_are_mapped_from_the_file_and_not_repacked(engine, peer, dense_model, tmp_path):
     peer.run("quantize", dense_model, tmp_path / "q4.gguf", "Q4_0", 1)
-    log = engine.call("log", tmp_path / "q4.gguf", {})
+    log = engine.call(lambda it: it.log(tmp_path / "q4.gguf", {}))
     assert mebibytes(log, "CPU_Mapped", "model") == mebibytes(log, "CPU", "model") > 0
 
 
@@ -54,7 +54,7 @@ def test_each_type_of_override_reaches_the_engine(engine, moe_model):
         "tokenizer.ggml.add_bos_token": False,
         "tokenizer.ggml.pre": "qwen2",
     }
-    log = engine.call("log", moe_model, {"override_kv": overrides})
+    log = engine.call(lambda it: it.log(moe_model, {"override_kv": overrides}))
     found = re.findall(r"Using metadata override \( *(\w+)\) '(\S+)' = (\S+)", log)
     assert set(found) == {
         ("int", "llama.expert_used_count", "3"),
@@ -66,7 +66,7 @@ def test_each_type_of_override_reaches_the_engine(engine, moe_model):
 
 def test_the_batch_size_limits_the_step(engine, dense_model):
     assert dict(
-        re.findall(SETUP, engine.call("log", dense_model, {"batch_size": 32}, 128))
+        re.findall(SETUP, engine.call(lambda it: it.log(dense_model, {"batch_size": 32}, 128)))
     ).items() >= {
         ("n_batch", "128"),
         ("n_ubatch", "32"),
@@ -75,7 +75,7 @@ def test_the_batch_size_limits_the_step(engine, dense_model):
 
 @pytest.mark.parametrize("name", ["minilm", "t5"])
 def test_an_encoder_always_gets_its_chunk_in_one_step(engine, request, name):
-    log = engine.call("log", request.getfixturevalue(name), {"ubatch_size": 32}, 128)
+    log = engine.call(lambda it: it.log(request.getfixturevalue(name), {"ubatch_size": 32}, 128))
     assert dict(re.findall(SETUP, log))["n_ubatch"] == "128"
 
 
@@ -84,16 +84,16 @@ def test_a_model_that_cannot_load_is_refused_with_the_engines_reason(engine, tmp
         tmp_path / "m.gguf", alter=lambda tensors: tensors.pop("blk.1.attn_q.weight")
     )
     with pytest.raises(ModelError, match=r"m\.gguf: .*blk\.1\.attn_q\.weight"):
-        engine.call("log", model, {})
+        engine.call(lambda it: it.log(model, {}))
 
 
 def test_checking_tensors_finds_an_invalid_weight(engine, tmp_path):
     model = models.dense(tmp_path / "m.gguf", alter=lambda each: each["output.weight"].fill("nan"))
-    engine.call("log", model, {})
+    engine.call(lambda it: it.log(model, {}))
     with pytest.raises(ModelError, match="invalid data"):
-        engine.call("log", model, {"check_tensors": True})
+        engine.call(lambda it: it.log(model, {"check_tensors": True}))
 
 
 def test_a_context_that_cannot_be_made_is_refused_with_the_engines_reason(engine, dense_model):
     with pytest.raises(EngineError, match=r"64-token context .*flash"):
-        engine.call("log", dense_model, {"cache_type_v": "q8_0", "flash_attn": "off"})
+        engine.call(lambda it: it.log(dense_model, {"cache_type_v": "q8_0", "flash_attn": "off"}))

@@ -20,7 +20,7 @@ def deep_model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def engine(rpc_server):
     with inspector() as remote:
-        remote.call("free", {"rpc": rpc_server})  # The devices stay known from here on.
+        remote.call(lambda it: it.free({"rpc": rpc_server}))  # The devices stay known from here on.
         yield remote
 
 
@@ -32,13 +32,13 @@ def cpu_engine():
 
 def place(engine, path, size=64, **options):
     """The placement, and the log of really loading the model that way."""
-    placement = engine.call("resolve", path, options, size)
-    return placement, engine.call("log", path, placement.options.given(), size)
+    placement = engine.call(lambda it: it.resolve(path, options, size))
+    return placement, engine.call(lambda it: it.log(path, placement.options.given(), size))
 
 
 def leaving(engine, *budgets):
     """The fit_target that leaves each device so many MiB."""
-    free = engine.call("free", {})
+    free = engine.call(lambda it: it.free({}))
     return [free[f"RPC{index}"] / MIB - budget for index, budget in enumerate(budgets)]
 
 
@@ -177,27 +177,29 @@ def test_a_device_that_is_not_there_is_refused_with_the_choices(
     engine, dense_model, options, message
 ):
     with pytest.raises(OptionError, match=message):
-        engine.call("resolve", dense_model, options)
+        engine.call(lambda it: it.resolve(dense_model, options))
 
 
 def test_a_server_that_is_not_running_is_named(engine, dense_model):
     with rpc.serving() as stopped:
         pass
     with pytest.raises(EngineError, match=f"No RPC server answers at {stopped}"):
-        engine.call("resolve", dense_model, {"rpc": stopped})
+        engine.call(lambda it: it.resolve(dense_model, {"rpc": stopped}))
 
 
 def test_asking_for_layers_without_a_gpu_costs_only_a_note(cpu_engine, dense_model, tmp_path):
     absent = str(tmp_path / "nvidia0")
-    asked = cpu_engine.call("unused_gpu", dense_model, {"n_gpu_layers": 99}, absent)
+    asked = cpu_engine.call(lambda it: it.unused_gpu(dense_model, {"n_gpu_layers": 99}, absent))
     assert (asked.offloading, asked.options.n_gpu_layers) == (False, 0)
     assert asked.notes == ("Running on the CPU: the engine has no GPU.",)
-    assert cpu_engine.call("unused_gpu", dense_model, {}, absent).notes == ()
+    assert cpu_engine.call(lambda it: it.unused_gpu(dense_model, {}, absent)).notes == ()
 
 
 def test_a_gpu_that_the_engine_cannot_use_is_mentioned(cpu_engine, dense_model, tmp_path):
     (driver := tmp_path / "nvidia0").touch()
-    (note,) = cpu_engine.call("unused_gpu", dense_model, {}, str(driver)).notes
+    (note,) = cpu_engine.call(lambda it: it.unused_gpu(dense_model, {}, str(driver))).notes
     assert "NVIDIA" in note
     assert "CMAKE_ARGS=-DGGML_CUDA=on" in note
-    assert not cpu_engine.call("unused_gpu", dense_model, {"n_gpu_layers": 0}, str(driver)).notes
+    assert not cpu_engine.call(
+        lambda it: it.unused_gpu(dense_model, {"n_gpu_layers": 0}, str(driver))
+    ).notes

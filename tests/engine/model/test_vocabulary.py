@@ -4,8 +4,8 @@ import gguf
 import pytest
 
 import imatrix
-from imatrix.engine.process import Remote
 from imatrix.errors import TextError
+from imatrix.workers.process import Remote
 from scripts import peer
 from tests import models
 from tests.corpus.vocabularies import Reference, reference
@@ -42,18 +42,19 @@ def test_a_closing_token_is_not_mistaken_for_an_opening_one(tmp_path):
     assert (facts["bos"], facts["opening"], facts["closing"]) == (None, [], [models.EOS])
 
 
-class Tokenizing(Reference):
-    def tokenize(self, text):
-        return self.vocabulary.tokenize(text).tolist()
+class Tokenizing:
+    def tokenize(self, path, texts):
+        vocabulary = Reference(path).vocabulary
+        return [vocabulary.tokenize(text).tolist() for text in texts]
 
 
 @pytest.mark.parametrize("rules", ["gpt-4o", "tekken", "deepseek-v3"])
 def test_one_endless_word_is_tokenized(rules, tmp_path):
     path = models.dense(tmp_path / "m.gguf", layers=1, settings={"tokenizer_pre": rules})
     word = "".join(random.Random(0).choices("ACGT", k=330_000))
-    with Remote(f"{__name__}:Tokenizing", path) as worker:
-        for text in (word, word.lower()):
-            assert worker.call("tokenize", text) == list(text.encode())
+    with Remote(f"{__name__}:Tokenizing") as worker:
+        found = worker.call(lambda it: it.tokenize(path, [word, word.lower()]))
+    assert found == [list(word.encode()), list(word.lower().encode())]
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,1 @@
+"""The one loop: chunks go through windows of a model, and their sums to a consumer."""

@@ -1,0 +1,132 @@
+"""Rows of activations to sums, in a worker."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, ClassVar, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from imatrix.calibration.products import Products, shortening
+from imatrix.calibration.stats import ChunkStats
+from imatrix.engine.compute import kernel
+from imatrix.formats.header import TensorInfo
+from imatrix.matrix import Entry, Floats, Imatrix
+from imatrix.workers.messages import returnable
+
+if TYPE_CHECKING:  # The caller names an accumulator too, and never loads the engine.
+    from imatrix.engine.graph.record import WeightUse
+    from imatrix.engine.graph.routing import Indices, Routing
+
+Rows = NDArray[np.float32]
+Shapes = Mapping[str, tuple[int, ...]]
+
+_LARGEST = float(np.finfo(np.float32).max)  # What a file can hold.
+_SAMPLED_MATRICES, _SAMPLED_COLUMNS = 8, 64  # Of each entry, for the even and the odd chunks.
+
+
+class Accumulator(Protocol):
+    """Sums the inputs of some weights over the chunks of one task."""
+
+    #: Whether the sums' last bits depend on how chunks are grouped into tasks and windows. Those
+    #: are then cut by the model alone, and not by the machine or the clock.
+    order_matters: ClassVar[bool]
+
+    def __init__(self, uses: Iterable["WeightUse"], shapes: Shapes) -> None: ...
+
+    @staticmethod
+    def nbytes(tensor: TensorInfo) -> int:
+        """The memory that this weight's sums take."""
+
+    def add(self, use: "WeightUse", x: Rows, routing: "Routing") -> None:
+        """Takes the rows of one multiplication. They are the engine's, and must not be kept."""
+
+    def end_chunk(self, position: int) -> str | None:
+        """Names the first weight whose sums are no longer finite, if there is one."""
+
+    def stats(self) -> ChunkStats: ...
+
+
+def accumulate(x: Rows, rows: "Indices", squares: Floats, sums: Floats) -> None:
+    """Adds x² and x over `rows` to a row each, in float64 throughout."""
+    if library := kernel.load():
+        library.accumulate(
+            *(x.ctypes.data, x.strides[0], rows.ctypes.data, len(rows), x.shape[1]),
+            *(squares.ctypes.data, sums.ctypes.data),
+        )
+        return
+    for start in range(0, len(rows), 64):  # Few enough to stay in the cache.
+        block = x[rows[start : start + 64]].astype(np.float64)
+        squares += np.einsum("ij,ij->j", block, block)
+        sums += block.sum(axis=0)
+
+
+class Squares:
+    """Sums of x² and x: an entry for each weight, sized as the quantizer wants it."""
+
+    order_matters: ClassVar[bool] = False
+
+    def __init__(self, uses: Iterable["WeightUse"], shapes: Shapes) -> None:
+        self.entries: dict[str, Entry] = {}
+        for use in uses:
+            columns, _, ne2, ne3 = shapes[use.weight]
+            size = ne2 * ne3
+            # Heads share one count in a file, so slices that are used one by one are not heads.
+            per_head = not use.experts and len(set(use.matrices)) == size > 1
+            squares, sums = np.ndarray((2, size, columns), float, returnable(16 * size * columns))
+            self.entries[use.weight] = Entry(squares, sums, np.zeros(size, np.int64), per_head)
+        self._stats = ChunkStats(Imatrix(self.entries))
+        self._sampled = dict.fromkeys(self.entries, (np.zeros(1), np.zeros(1, np.int64)))
+
+    @staticmethod
+    def nbytes(tensor: TensorInfo) -> int:
+        return 16 * tensor.matrices * tensor.shape[0]
+
+    def add(self, use: "WeightUse", x: Rows, routing: "Routing") -> None:
+        entry = self.entries[use.weight]
+        assert entry.sums is not None
+        for matrix, rows, _ in routing.groups():
+            row = use.matrices[matrix]
+            accumulate(x, rows, entry.squares[row], entry.sums[row])
+            entry.counts[row] += len(rows)
+
+    def end_chunk(self, position: int) -> str | None:
+        added = {}
+        for name, entry in self.entries.items():
+            if not entry.squares.max() < _LARGEST:
+                return name
+            rows = math.ceil(entry.matrices / _SAMPLED_MATRICES)
+            squares = entry.squares[::rows, :: entry.columns // _SAMPLED_COLUMNS or 1].copy()
+            counts, before = entry.counts[::rows].copy(), self._sampled[name]
+            added[name] = Entry(squares - before[0], None, counts - before[1])
+            self._sampled[name] = squares, counts
+        (self._stats.odd if position % 2 else self._stats.even).add(Imatrix(added))
+        return None
+
+    def stats(self) -> ChunkStats:
+        return self._stats
+
+
+class Correlations(Squares):
+    """Also sums of x xᵀ, in float32."""
+
+    order_matters = True
+
+    def __init__(self, uses: Iterable["WeightUse"], shapes: Shapes) -> None:
+        super().__init__(uses, shapes)
+        self._products = {name: Products(*e.squares.shape) for name, e in self.entries.items()}
+
+    @staticmethod
+    def nbytes(tensor: TensorInfo) -> int:
+        return 4 * tensor.matrices * tensor.shape[0] ** 2
+
+    def add(self, use: "WeightUse", x: Rows, routing: "Routing") -> None:
+        super().add(use, x, routing)
+        # Over all experts together, since one of them may get nothing but the long rows.
+        factors = shortening(x)
+        for matrix, rows, _ in routing.groups():
+            self._products[use.weight].add(use.matrices[matrix], x[rows] * factors[rows, None])
+
+    def stats(self) -> ChunkStats:
+        self._stats.products = {name: each.total() for name, each in self._products.items()}
+        return self._stats

@@ -1,0 +1,205 @@
+"""A model on its workers."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from imatrix.calibration import memory
+from imatrix.calibration.accumulators import Accumulator, Squares
+from imatrix.calibration.model import ModelSpec
+from imatrix.calibration.tasks import Outcome, Task
+from imatrix.corpus.tokenizer import Tokenizer
+from imatrix.corpus.windows import Tokens
+from imatrix.errors import MismatchError, ModelError, OptionError, doing
+from imatrix.matrix import in_model_order
+from imatrix.options.engine import EngineOptions
+from imatrix.options.run import RunOptions
+from imatrix.options.values import format_size
+from imatrix.workers.cluster import Cluster
+from imatrix.workers.group import Handle, WorkerGroup
+from imatrix.workers.launchers import Launcher, Local
+from imatrix.workers.machine import Machine
+from imatrix.workers.resources import Needs, Plan, wanted_workers
+
+if TYPE_CHECKING:
+    from imatrix.calibration.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+class ModelRunner:
+    """Starts a model's workers. It can then tokenize, and after `load` run chunks.
+
+    `recorded` holds the `settings` of an earlier part of the same run, which are then kept.
+    `consumer_bytes` gives the memory that the sums' consumer needs with so many cores.
+    """
+
+    def __init__(
+        self,
+        model: ModelSpec,
+        options: RunOptions,
+        recorded: Mapping[str, Any] | None = None,
+        accumulator: type[Accumulator] = Squares,
+        consumer_bytes: Callable[[int], int] = lambda cores: 0,
+    ) -> None:
+        self.model, self.options, self.accumulator = model, options, accumulator
+        self._recorded, self._consumer_bytes = recorded or {}, consumer_bytes
+        self.group: WorkerGroup[Worker] = WorkerGroup([])
+        self._machines: list[tuple[Machine, list[Handle[Worker]]]] = []
+        self._loaded = False
+        self._launcher: Launcher = (
+            Local(options.verbose) if options.ray is None else Cluster(model.headers, options)
+        )
+        try:
+            self._start()
+            self._survey()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self) -> None:
+        """All start now, since that takes as long as what the first has to do meanwhile."""
+        options, per_task = (
+            self.options,
+            memory.TASK_CHUNKS if self.accumulator.order_matters else 1,
+        )
+        tasks = options.chunks and math.ceil(options.chunks / per_task)
+        for index, found in enumerate(self._launcher.machines):
+            cores = options.threads or min(found.cores, self._recorded.get("threads", found.cores))
+            count = options.workers or wanted_workers(cores, tasks)
+            workers = list(self._launcher.start("imatrix.calibration.worker:Worker", index, count))
+            self.group.workers += workers
+            self._machines.append((Machine(cores, options.max_memory or found.memory), workers))
+        self.cores = max(machine.cores for machine, _ in self._machines)
+
+    def _survey(self) -> None:
+        engine, path = self.options.engine, self.model.paths[0]
+        if engine.n_gpu_layers is None and self._recorded.get("offload"):
+            engine = EngineOptions(**{**self._recorded["offload"], **engine.given()})
+        self.setup = dataclasses.replace(
+            self.model.setup, engine=engine, accumulator=self.accumulator
+        )
+        with doing(f"opening {path}"):
+            self.survey = self.group.call(lambda worker: worker.survey(self.setup))
+        if self.options.ppl and not self.survey.predicts:
+            raise OptionError(
+                f"{path} does not predict the next token, so it has no perplexity; leave out --ppl."
+            )
+        self.tokenizer = Tokenizer(self._tokenize, **self.survey.vocabulary)
+
+    def _tokenize(self, text: str, parse_special: bool) -> Tokens:
+        # Until they load, only the worker that surveyed has the vocabulary.
+        prepare = None if self._loaded else lambda worker: worker.survey(self.setup)
+        return self.group.call(lambda worker: worker.tokenize(text, parse_special), prepare)
+
+    def load(self) -> None:
+        for note in self.survey.notes:
+            log.info("%s", note)
+        with doing(f"loading {self.model.paths[0]}"):
+            threads = self._settle()
+            graphs = self.group.each(lambda worker, count: worker.load(self.setup, count), threads)
+        self.graph, self._loaded = graphs[0], True
+        if any(graph.digest != self.graph.digest for graph in graphs):
+            raise MismatchError(
+                "The nodes run this model in different ways; give all the same build of "
+                "llama-cpp-python and the same kind of GPU, or add --device none."
+            )
+        if not self.graph.owners:
+            raise ModelError(
+                f"{self.model.paths[0]} multiplies by none of its weights, so it has no imatrix."
+            )
+        self.neutral = in_model_order(self.model.quantizable - self.graph.owners.keys())
+        if self.neutral:
+            some = ", ".join(self.neutral[:3]) + (", ..." if self.neutral[3:] else "")
+            hint = " --nextn runs the NextN layer." if "nextn." in " ".join(self.neutral) else ""
+            log.info(
+                "The model never multiplies by %d of its weights (%s); they get neutral entries.%s",
+                *(len(self.neutral), some, "" if self.model.nextn_layers else hint),
+            )
+
+    def _settle(self) -> dict[Handle["Worker"], int]:
+        """Decides on streaming and on who multiplies. Gives the workers to keep, with threads."""
+        survey, options, needs = self.survey, self.options, self.needs()
+        alive = [each for each in self._machines if set(each[1]) & set(self.group.workers)]
+        plans = [memory.plan(machine, needs, survey, options, len(on)) for machine, on in alive]
+        self._memory = min(machine.memory for machine, _ in alive)
+        # All machines go through the same windows, so the smallest sets their size.
+        self._room = min((plan.room for plan in plans if plan.room is not None), default=None)
+        streaming = self._room is not None
+        if needs.weights > self._memory and survey.offloading:
+            log.info("If the CPU's part of the model exceeds memory, use --device none.")
+
+        if self._recorded:
+            backends, repack = self._recorded["matmul"], self._recorded["repack"]
+        else:
+            # A repacked model is a private copy, so it suits one worker with memory to spare.
+            alone = (options.workers or 1) == 1 and not streaming and not survey.offloading
+            may_repack = alone and needs.resident(1) + needs.weights <= self._memory
+            backends, repack = self.group.call(
+                lambda w: w.choose_matmul(self.model.samples(), options.matmul, may_repack)
+            )
+        if repack := repack and not streaming:
+            plans = [Plan(1, machine.cores) for machine, _ in alive]
+        self._most_workers = max(plan.workers for plan in plans)
+
+        engine = survey.engine
+        if streaming and (engine.batch_size or engine.ubatch_size):
+            log.warning("-b and -ub have no effect, since a streamed chunk is computed whole.")
+            engine = dataclasses.replace(engine, batch_size=None, ubatch_size=None)
+        self.setup = dataclasses.replace(
+            self.setup,
+            engine=engine,
+            offloading=survey.offloading,
+            streaming=streaming,
+            backends=backends,
+            repack=repack,
+        )
+        return {
+            worker: plan.threads
+            for (_, workers), plan in zip(alive, plans, strict=True)
+            for worker in workers[: plan.workers]
+        }
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What was decided for the user. It is published with the result: no host's name."""
+        placed = self.setup.engine.given()
+        offload = {key: placed[key] for key in ("n_gpu_layers", "tensor_split") if key in placed}
+        return {
+            "matmul": dict(self.setup.backends),
+            "repack": self.setup.repack,
+            "threads": self.cores,
+            "offload": offload,
+        }
+
+    def needs(self, carried: int | None = None) -> Needs:
+        consumer = self._consumer_bytes(self.cores)
+        return memory.needs(self.model, self.survey, self.accumulator, consumer, carried)
+
+    def allow_for(self, carried: int) -> None:
+        """Lets workers go if a chunk proves to carry so many bytes that they no longer fit."""
+        needs, counts = self.needs(carried), range(1, len(self.group.workers) + 1)
+        count = max((n for n in counts if needs.streamed(n) <= self._memory), default=1)
+        self.group.shrink(count)
+        if needs.streamed(count) > 1.05 * self._memory:
+            log.warning("This run may take up to %s of memory.", format_size(needs.streamed(count)))
+
+    def windows(self, start: int = 0) -> list[tuple[range, int]]:
+        """Each window of the graph from `start` on, with the bytes that a chunk carries out."""
+        if (room := self._room) is None:
+            return [(range(start, self.graph.nodes), 0)]
+        workers = min(len(self.group.workers), self._most_workers)
+        costs = memory.costs(self.model, self.accumulator, set(self.graph.owners.values()), workers)
+        return self.group.call(lambda worker: worker.windows(costs, room, start))
+
+    def run(self, tasks: Iterable[Task]) -> Iterator[Outcome]:
+        """In the tasks' order. `Needs` allows for the results that wait behind a slow task."""
+        depth = 1 if self.accumulator.order_matters else 2
+        with doing(f"running {self.model.paths[0]}"):
+            yield from self.group.map(lambda worker, task: worker.run(task), tasks, depth)
+
+    def close(self) -> None:
+        self.group.close()
+        self._launcher.close()

@@ -1,0 +1,1 @@
+"""Whether an imatrix will quantize a model well, and mending one that will not."""

@@ -1,0 +1,96 @@
+"""Gives commands their flags, from the options' declarations."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from imatrix.cli.common import printable
+from imatrix.options.catalog import OPTIONS
+from imatrix.options.engine import EngineOptions
+
+if TYPE_CHECKING:
+    from imatrix.engine.model.devices import Listing
+
+Command = Callable[..., None]
+
+Files = Annotated[
+    list[str] | None,
+    typer.Option(
+        "-f",
+        "--file",
+        metavar="TEXT",
+        help="Calibration text: a file, a folder or -; repeatable. Default: the built-in corpus.",
+        show_default=False,
+    ),
+]
+
+
+def with_options(*uses: str, **settings: dict[str, Any]) -> Callable[[Command], Command]:
+    """Replaces a command's parameter `options` by the flags of these uses.
+
+    It then receives the keywords of those that were given, so defaults live in the library alone.
+    `settings` holds further arguments of `typer.Option`, by keyword.
+    """
+    flags = dict(_flags(uses, settings))
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gathering(**values: Any) -> None:
+            taken = {keyword: values.pop(keyword) for keyword in flags}
+            command(**values, options={k: v for k, v in taken.items() if v is not None})
+
+        kind = inspect.Parameter.KEYWORD_ONLY
+        own = inspect.signature(command, eval_str=True).parameters.values()
+        parameters = [each.replace(kind=kind) for each in own if each.name != "options"]
+        for keyword, annotation in flags.items():
+            parameters.append(inspect.Parameter(keyword, kind, default=None, annotation=annotation))
+        gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        gathering.__annotations__ = {each.name: each.annotation for each in parameters}
+        return gathering
+
+    return decorate
+
+
+def _flags(uses: tuple[str, ...], settings: dict[str, dict[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for keyword, declared in OPTIONS.items():
+        if not (declared.usage and declared.serves(*uses)):
+            continue
+        option = typer.Option(
+            *declared.flags,
+            metavar=next((w for w in declared.usage.split() if w not in declared.flags), None),
+            help=declared.help,
+            show_default=False,
+            rich_help_panel=declared.panel if declared.serves(uses[0]) else f"With --{uses[1]}",
+            hidden=not declared.shown(*uses),
+            # Eager options are read first, in the order given, so --list-devices needs no model.
+            is_eager=keyword == "rpc",
+            **settings.get(keyword, {}),
+        )
+        yield keyword, Annotated[declared.value.cli | None, option]
+
+
+def _list_devices(context: typer.Context, wanted: bool) -> None:
+    if not wanted:
+        return
+    from imatrix.workers.process import Remote
+
+    options = EngineOptions(rpc=context.params.get("rpc") or ())
+    listing: Remote[Listing] = Remote("imatrix.engine.model.devices:Listing")
+    with listing:
+        for line in listing.call(lambda it: it.lines(options)):
+            typer.echo(printable(line))
+    raise typer.Exit
+
+
+ListDevices = Annotated[
+    bool,
+    typer.Option(
+        "--list-devices",
+        help="Show the devices that the engine sees, with those of an earlier --rpc, and exit.",
+        callback=_list_devices,
+        is_eager=True,
+    ),
+]

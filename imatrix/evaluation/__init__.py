@@ -1,0 +1,1 @@
+"""How far quantized models' predictions are from their base's."""

@@ -1,0 +1,1 @@
+"""Every option, declared once for the library, the command line and llama-imatrix's."""

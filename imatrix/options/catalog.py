@@ -1,0 +1,32 @@
+"""All options by their keywords, and which of them each public function takes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from imatrix.errors import OptionError
+from imatrix.options.declaring import Function, document
+from imatrix.options.engine import EngineOptions
+from imatrix.options.recipe import Recipe
+from imatrix.options.run import RunOptions
+from imatrix.options.text import TextOptions
+
+OPTIONS = {
+    name: declared
+    for kind in (Recipe, RunOptions, TextOptions, EngineOptions)
+    for name, declared in kind.declarations()
+}
+
+
+def accepted(keywords: Mapping[str, Any], *uses: str) -> dict[str, Any]:
+    """The keywords that are not None, unless one is no option of these uses."""
+    given = {name: value for name, value in keywords.items() if value is not None}
+    for name in given:
+        if name not in OPTIONS or not OPTIONS[name].serves(*uses):
+            home = f", which {OPTIONS[name].on.split()[0]} has" if name in OPTIONS else ""
+            raise OptionError(f"{uses[0]} has no option {name!r}{home}; see its help().")
+    return given
+
+
+def documented(*uses: str) -> Callable[[Function], Function]:
+    shown = {name: each for name, each in OPTIONS.items() if each.shown(*uses)}
+    return lambda function: document(function, shown)

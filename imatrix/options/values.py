@@ -1,0 +1,109 @@
+"""The kinds of values that many options share."""
+
+import math
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from imatrix.errors import OptionError
+from imatrix.options.declaring import Value
+
+FilePath = str | os.PathLike[str]
+
+INT32_MAX = 2**31 - 1
+_SYNONYMS = {
+    **dict.fromkeys(("true", "enabled", "1"), "on"),
+    **dict.fromkeys(("false", "disabled", "0"), "off"),
+    "-1": "auto",
+}
+
+
+def integer(lowest: int, highest: int = INT32_MAX) -> Value:
+    def read(value: Any) -> int:
+        try:
+            number = int(value) if isinstance(value, str) else operator.index(value)
+        except (TypeError, ValueError):
+            number = lowest - 1
+        if not lowest <= number <= highest:
+            limit = "up" if highest >= INT32_MAX else f"to {highest:,}"
+            raise ValueError(f"a whole number from {lowest} {limit}")
+        return number
+
+    return Value(read, "int", int)
+
+
+def real(lowest: float = -math.inf) -> Value:
+    def read(value: Any) -> float:
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            number = math.nan
+        if not math.isfinite(number):
+            raise ValueError("a number")
+        if number < lowest:
+            raise ValueError("a number that is not negative")
+        return number
+
+    return Value(read, "float", float)
+
+
+def choice(names: Sequence[str], python: str = "str") -> Value:
+    def read(value: Any) -> str:
+        name = str(value).lower()
+        if (name := _SYNONYMS.get(name, name)) not in names:
+            raise ValueError("one of " + ", ".join(names))
+        return name
+
+    return Value(read, python)
+
+
+def several(
+    read_one: Callable[[Any], Any], split: Callable[[str], list[str]], most: int = 4096
+) -> Callable[[Any], tuple[Any, ...]]:
+    """Reads one value, a list of values, or texts that each hold several."""
+
+    def read(value: Any) -> tuple[Any, ...]:
+        items: list[Any] = []
+        for item in (
+            value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        ):
+            items += split(item) if isinstance(item, str) else [item]
+        if len(items) > most:
+            raise ValueError(f"at most {most} values")
+        return tuple(read_one(item) for item in items)
+
+    return read
+
+
+def as_paths(*items: Any) -> tuple[FilePath, ...]:
+    """Paths, whether given one by one or in lists."""
+    lists = (item if isinstance(item, list | tuple) else [item] for item in items)
+    paths = tuple(path for each in lists for path in each)
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise OptionError(f"Expected a file's path, not {path!r:.60}; for text, use texts=.")
+    return paths
+
+
+def parse_size(size: Any) -> int:
+    """Bytes. As for Docker and Slurm, K is 1,024."""
+    match = re.fullmatch(r"([0-9]{1,15}\.?[0-9]*) ?(?:([KMGT])I?)?B?", str(size).strip().upper())
+    if not match or not float(match[1]):
+        raise ValueError("a size such as 600M or 24G")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def format_size(size: float) -> str:
+    """Rounded up, as `parse_size` reads it."""
+    return f"{-(-size // 2**20):.0f}M" if size < 10 * 2**30 else f"{-(-size // 2**30):.0f}G"
+
+
+def as_given(value: Any) -> Any:
+    return value
+
+
+SWITCH = Value(bool, "bool", bool)
+PATH = Value(as_given, "FilePath")
+SIZE = Value(parse_size, "int | str")

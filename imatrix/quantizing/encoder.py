@@ -1,0 +1,132 @@
+"""In a worker: encodes tensors from a model's file into their places in others."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+import numpy as np
+
+from imatrix.engine.abi import blocks, container, library
+from imatrix.engine.abi.blocks import Blocks
+from imatrix.errors import ModelError, OutputError, WeightError
+from imatrix.formats.reading import opened
+from imatrix.quantizing import jobs
+from imatrix.quantizing.jobs import Conversion, Encode, Job, Outcomes
+from imatrix.workers.serving import report
+
+
+class Encoder:
+    def __init__(self) -> None:
+        library.start()
+
+    def headers(
+        self,
+        model: Path,
+        file_type: int,
+        parts: Sequence[container.Listing],
+        keys: Mapping[str, bytes | int],
+    ) -> list[bytes]:
+        return container.headers(model, file_type, parts, keys)
+
+    def encode(self, given: Sequence[Job], threads: int) -> Outcomes:
+        """Reports the bytes of the source as it gets through them."""
+        work = [(job, m) for job in given for m in range(job.conversions[0].source.matrices)]
+        outcomes: Outcomes = {}
+        # Two pools, since a matrix waits for its slabs.
+        with ThreadPoolExecutor(threads) as self._slabs, ThreadPoolExecutor(threads) as matrices:
+            for reasons in matrices.map(lambda item: self._matrix(*item), work):
+                for name, reason in reasons.items():
+                    counts = outcomes.setdefault(name, {})
+                    if reason:
+                        counts[reason] = counts.get(reason, 0) + 1
+        return outcomes
+
+    def _matrix(self, job: Job, matrix: int) -> dict[str, str | None]:
+        """Does one matrix of each tensor. For those converted: why by the standard way, if so."""
+        reasons: dict[str, str | None] = {}
+        by_size = collections.defaultdict(list)
+        for conversion in job.conversions:
+            if conversion.source.type == conversion.type:
+                _finish(self._start(conversion, matrix, None))
+            else:
+                by_size[Blocks(conversion.type).size].append(conversion)
+        for size, conversions in by_size.items():
+            found = self._rounded(job, matrix, size, conversions)
+            for conversion, reason in zip(conversions, found, strict=True):
+                reasons[conversion.source.name] = reason
+                if reason:
+                    self._standard(conversion, matrix)
+        return reasons
+
+    def _rounded(
+        self, job: Job, matrix: int, size: int, conversions: Sequence[Conversion]
+    ) -> list[str | None]:
+        """Encodes them by the job's rounding. Gives the reason for each that it could not."""
+        if size == 1 or not job.rounding:
+            return [jobs.NO_BLOCKS if size == 1 else jobs.NO_INPUT] * len(conversions)
+        try:
+            encode = job.rounding.prepare(matrix, size, self._slabs.map)
+        except (FloatingPointError, np.linalg.LinAlgError):
+            encode = jobs.FAILED
+        if isinstance(encode, str):
+            return [encode] * len(conversions)
+        reasons: list[str | None] = []
+        for slabs in [self._start(each, matrix, encode) for each in conversions]:
+            try:
+                _finish(slabs)
+                reasons.append(None)
+            except FloatingPointError:
+                reasons.append(jobs.FAILED)
+        return reasons
+
+    def _standard(self, conversion: Conversion, matrix: int) -> None:
+        """As llama-quantize does it."""
+        source, given = conversion.source, conversion.importances
+        importance = None if given is None else given[matrix]
+        try:
+            _finish(self._start(conversion, matrix, lambda w, codec: codec.encode(w, importance)))
+        except FloatingPointError as error:
+            raise WeightError(
+                f"{source.path} cannot be quantized: in {source.name}, {error}; "
+                "keep it in BF16, with --tensor-type under a quantized --type, or with --type BF16."
+            ) from None
+
+    def _start(
+        self, conversion: Conversion, matrix: int, encode: Encode | None
+    ) -> list[Future[None]]:
+        columns, rows = conversion.source.shape[:2]
+        everything, step = range(matrix * rows, (matrix + 1) * rows), jobs.slab_rows(columns)
+        slabs = (everything[first : first + step] for first in range(0, rows, step))
+        return [self._slabs.submit(_convert, conversion, encode, slab) for slab in slabs]
+
+
+def _finish(slabs: Sequence[Future[None]]) -> None:
+    wait(slabs)  # For all, so that none writes after its matrix has been begun again.
+    for slab in slabs:
+        slab.result()
+
+
+def _convert(conversion: Conversion, encode: Encode | None, rows: range) -> None:
+    """Without `encode`, a copy."""
+    source = conversion.source
+    row_bytes = source.nbytes // (source.shape[1] * source.matrices)
+    with opened(source.path, ModelError) as file:
+        file.position = source.offset + rows.start * row_bytes
+        raw = file.take(len(rows) * row_bytes, f"the tensor {source.name!r}")
+    data = np.frombuffer(raw, np.uint8).reshape(len(rows), -1)
+    if not blocks.is_finite(source.type, data):
+        raise WeightError(
+            f"{source.path} has NaN or infinity in {source.name}; fetch or convert it again."
+        )
+    if encode:
+        data = encode(Blocks(source.type).decode(data), Blocks(conversion.type))
+    for path, offset in conversion.places:
+        try:
+            with path.open("r+b") as output:
+                output.seek(offset + rows.start * data.shape[1])
+                output.write(data.data)
+        except OSError as error:
+            message = f"{path.parent} cannot be written to: {error.strerror}; make room there."
+            raise OutputError(message) from None
+    report(len(raw))

@@ -1,0 +1,64 @@
+"""What the writer asks of its encoder, and what comes of it. Importable without the engine."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from imatrix.formats.header import TensorInfo
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+Spread = Callable[[Callable[[Any], None], Iterable[Any]], Iterable[None]]  # Like `map`.
+
+# Why a matrix keeps its standard encoding.
+NO_BLOCKS = "its type has no blocks"
+NO_INPUT = "it is never multiplied"
+FEW_ROWS = "it saw too few rows"
+FAILED = "its numbers failed"
+
+Outcomes = dict[str, dict[str, int]]  # By tensor: how many matrices kept it, by reason.
+
+
+class Codec(Protocol):
+    """One of ggml's types."""
+
+    def encode(self, values: Floats, importance: Floats | None) -> Bytes: ...
+
+    def decode(self, data: Bytes) -> Floats: ...
+
+
+Encode = Callable[[Floats, Codec], Bytes]  # Of some whole rows.
+
+
+class Rounding(Protocol):
+    """A way to encode that does better than ggml's standard one."""
+
+    def prepare(self, matrix: int, size: int, spread: Spread) -> Encode | str:
+        """How to encode this expert or head in blocks of `size`, or why that cannot be done.
+
+        A FloatingPointError, here or while encoding, also leaves it to the standard encoding.
+        """
+
+
+class Conversion(NamedTuple):
+    """A tensor in one type, and every place where those bytes go."""
+
+    source: TensorInfo
+    type: int
+    places: list[tuple[Path, int]]
+    importances: Floats | None = None  # For the standard encoding: a row for each matrix.
+
+
+class Job(NamedTuple):
+    """Tensors that take the same inputs, and so share what `rounding` prepares."""
+
+    conversions: Sequence[Conversion]
+    rounding: Rounding | None = None
+
+
+def slab_rows(columns: int) -> int:
+    """A matrix is encoded so many rows at a time, whatever the number of threads."""
+    return max(256, (1 << 19) // columns)

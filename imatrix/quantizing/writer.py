@@ -1,0 +1,95 @@
+"""Writes a model's tensors into any number of targets, encoding each once for each of its types."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from imatrix.engine.choice import Choice
+from imatrix.errors import doing
+from imatrix.formats.header import ALIGNMENT
+from imatrix.formats.model import ModelHeader
+from imatrix.matrix import Entry
+from imatrix.quantizing.jobs import Conversion, Floats, Job, Outcomes, Rounding
+from imatrix.quantizing.targets import Target
+from imatrix.workers.process import Remote
+
+if TYPE_CHECKING:
+    from imatrix.quantizing.encoder import Encoder
+
+
+class Writer:
+    """Every tensor has its place from the start, so they can be written in any order."""
+
+    def __init__(
+        self, model: ModelHeader, threads: int, verbose: bool, advance: Callable[[int], None]
+    ) -> None:
+        """`advance` hears of the source's bytes as they are encoded."""
+        self._model, self._threads = model, threads
+        self._encoder: Remote[Encoder] = Remote(
+            "imatrix.quantizing.encoder:Encoder", verbose=verbose, on_report=advance
+        )
+        self._conversions: dict[str, dict[int, Conversion]] = {}
+
+    def lay_out(self, targets: Iterable[Target]) -> None:
+        """Gives files that are new their headers and their full size. Others are gone on with."""
+        tensors, self._conversions = self._model.tensors, {}
+        for target in targets:
+            parts: list[list[Choice]] = [[] for _ in target.paths]
+            for choice in target.tensors:
+                source = tensors[choice.name].path
+                parts[self._model.paths.index(source) if parts[1:] else 0].append(choice)
+            headers = self._headers(target, parts)
+            for path, part, header in zip(target.paths, parts, headers, strict=True):
+                sizes = [choice.nbytes + -choice.nbytes % ALIGNMENT for choice in part]
+                with path.open("ab") as file:
+                    if not file.tell():
+                        file.write(header)
+                        file.truncate(len(header) + sum(sizes))
+                offset = path.stat().st_size - sum(sizes)  # An older release's header may differ.
+                for choice, size in zip(part, sizes, strict=True):
+                    kinds = self._conversions.setdefault(choice.name, {})
+                    new = Conversion(tensors[choice.name], choice.number, [])
+                    kinds.setdefault(choice.number, new).places.append((path, offset))
+                    offset += size
+
+    def job(
+        self,
+        names: Iterable[str],
+        importances: Mapping[str, Floats],
+        rounding: Rounding | None = None,
+    ) -> Job:
+        """For tensors that take the same inputs, in all of their types."""
+        conversions = [
+            conversion._replace(importances=importances.get(name))
+            for name in names
+            for conversion in self._conversions[name].values()
+        ]
+        return Job(conversions, rounding)
+
+    def write(self, jobs: Sequence[Job]) -> Outcomes:
+        with doing(f"quantizing {self._model.paths[0]}"):
+            return self._encoder.call(lambda encoder: encoder.encode(jobs, self._threads))
+
+    def _headers(self, target: Target, parts: Sequence[Sequence[Choice]]) -> list[bytes]:
+        source, tensors = self._model.paths[0], self._model.tensors
+        listings = [[(c.name, c.number, tensors[c.name].shape) for c in part] for part in parts]
+        with doing(f"reading the header of {source}"):
+            return self._encoder.call(
+                lambda encoder: encoder.headers(source, target.file_type, listings, target.keys)
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._encoder.close()
+
+
+def importances_of(entry: Entry, columns: int) -> Floats:
+    """A row for each matrix, rounded as when llama-quantize reads them from a saved file."""
+    seen = entry.counts > 0
+    values = entry.importance.astype(np.float32)
+    squares, counts = entry.squares[seen], entry.counts[seen, None]
+    values[seen] = squares.astype(np.float32) / counts.astype(np.float32)
+    return values.reshape(-1, columns)

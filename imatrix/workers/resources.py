@@ -1,0 +1,77 @@
+"""How many workers a machine has cores and memory for, and whether the model must be streamed.
+
+These are pure functions of a machine's size and a run's needs.
+"""
+
+import dataclasses
+
+from imatrix.errors import OptionError
+from imatrix.options.values import format_size
+from imatrix.workers.machine import Machine
+
+# Past this, more workers cost memory and leave cores idle at the end; they get threads instead.
+MOST_WORKERS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """A run's memory, in bytes."""
+
+    weights: int  # Mapped once for all workers.
+    total: int  # The whole model's sums, if the caller keeps them.
+    caller: int  # Without sums, like the next.
+    worker: int
+    window: int  # The smallest window's weights and sums, with one worker.
+    window_per_worker: int  # What each further worker adds to that.
+    fixed_windows: bool = False  # Whether windows have that size, whatever the memory.
+
+    def resident(self, workers: int) -> int:
+        # The caller holds the total, a copy while it saves, and up to two tasks for each worker.
+        each = self.worker + 3 * self.total
+        return self.weights + self.caller + 2 * self.total + workers * each
+
+    def beside_window(self, workers: int) -> int:
+        # The total, the pass under way, and the copy that is saved.
+        return self.caller + 3 * self.total + workers * self.worker
+
+    def streamed(self, workers: int) -> int:
+        return self.beside_window(workers) + self.window + (workers - 1) * self.window_per_worker
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    workers: int
+    threads: int  # For each worker.
+    room: int | None = None  # For a window, if the model is streamed.
+
+    @classmethod
+    def sharing(cls, cores: int, workers: int, room: int | None = None) -> "Plan":
+        return cls(workers, max(1, cores // workers), room)
+
+
+def wanted_workers(cores: int, tasks: int | None) -> int:
+    most = min(MOST_WORKERS, cores, tasks or cores)
+    # The most that keep nearly all cores busy with an equal number of threads each.
+    return next(n for n in range(most, 0, -1) if cores // n * n >= 0.9 * cores)
+
+
+def plan(machine: Machine, needs: Needs, workers: int, insist: bool) -> Plan:
+    """Up to `workers` workers within the machine's memory, or exactly as many if one insists."""
+    cores, memory = machine.cores, machine.memory
+    counts = [workers] if insist else [wanted_workers(cores, n) for n in range(workers, 0, -1)]
+    for count in () if needs.fixed_windows else counts:
+        if needs.resident(count) <= memory:
+            return Plan.sharing(cores, count)
+    for count in counts:
+        # Where windows can grow, a worker is not worth cutting them at every weight.
+        spare = 0 if needs.fixed_windows or count == counts[-1] else needs.window
+        if needs.streamed(count) + spare <= memory:
+            room = needs.window if needs.fixed_windows else memory - needs.beside_window(count)
+            return Plan.sharing(cores, count, room)
+    least = needs.streamed(counts[-1])
+    least = least if needs.fixed_windows else min(least, needs.resident(counts[-1]))
+    crowd = f" with {workers} workers" if insist and workers > 1 else ""
+    raise OptionError(
+        f"This model cannot run in {format_size(memory)} of memory{crowd}, even layer by layer; "
+        f"the smallest --max-memory that works is {format_size(least)}."
+    )

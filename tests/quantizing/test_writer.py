@@ -1,0 +1,22 @@
+from imatrix.checking.choosing import choose_types
+from imatrix.formats.model import read_model
+from imatrix.ggml_types import FILE_TYPES
+from imatrix.options.recipe import Recipe
+from imatrix.quantizing.targets import Target
+from imatrix.quantizing.writer import Writer
+
+
+def test_several_targets_are_llama_quantizes_and_share_what_is_encoded(peer, moe_model, tmp_path):
+    model, kinds, done = read_model(moe_model), ("Q4_K_S", "Q4_K_M", "Q8_0"), []
+    plans = choose_types(model, list(map(Recipe, kinds)), with_imatrix=False)
+    with Writer(model, 2, False, done.append) as writer:
+        writer.lay_out(
+            Target([tmp_path / kind], plan, FILE_TYPES[kind], {})
+            for kind, plan in zip(kinds, plans, strict=True)
+        )
+        writer.write([writer.job([name], {}) for name in reversed(model.tensors)])
+    for kind in kinds:
+        peer.run("quantize", moe_model, tmp_path / "theirs", kind)
+        assert (tmp_path / kind).read_bytes() == (tmp_path / "theirs").read_bytes()
+    distinct = {(choice.name, choice.type) for plan in plans for choice in plan}
+    assert sum(done) == sum(model.tensors[name].nbytes for name, _ in distinct) < 2.5 * model.nbytes

@@ -1,0 +1,58 @@
+"""What was released stays. released.json lists the names, keywords and flags of 1075cce."""
+
+import inspect
+import json
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+import typer
+
+import imatrix
+from imatrix.cli import app
+from imatrix.options.catalog import accepted
+
+RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
+
+
+def test_every_released_name_is_exported_and_so_are_the_results_classes():
+    results = "Quantized Refinement Choice Verdict Problem Mended Evaluation Score Comparison"
+    for name in (*RELEASED["names"], *results.split()):
+        assert name in imatrix.__all__ and getattr(imatrix, name).__name__ == name
+    assert imatrix.__version__ == version("imatrix")
+
+
+@pytest.mark.parametrize("command", RELEASED["flags"])
+def test_every_released_flag_is_there(command):
+    parameters = typer.main.get_command(app).commands[command].params
+    flags = {flag for parameter in parameters for flag in parameter.opts}
+    assert set(RELEASED["flags"][command].split()) <= flags
+
+
+@pytest.mark.parametrize("name", RELEASED["keywords"])
+def test_every_released_keyword_is_taken_and_shown_by_help(name):
+    function, keywords = getattr(imatrix, name), RELEASED["keywords"][name].split()
+    documented = function.__init__ if name == "Collector" else function
+    hidden = set(keywords) - inspect.signature(function).parameters.keys()
+    assert hidden <= {"n_gpu_layers", "device", "allow_requantize", "keep_split"}
+    assert (
+        accepted(dict.fromkeys(hidden, 1), name, *["refine"] * (name == "quantize")).keys()
+        == hidden
+    )
+    assert "verbose: Show llama.cpp's log." in documented.__doc__
+
+
+def test_a_type_checker_sees_the_keywords(tmp_path):
+    program = (
+        "import imatrix\n"
+        "imatrix.collect('m', chunks=3, max_memory='2G').chunk_count + 1\n"
+        "imatrix.collect('m', chunk=3)\n"
+        "imatrix.quantize('m', 'o', 'Q4_0', pure='yes')\n"
+    )
+    (path := tmp_path / "program.py").write_text(program)
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", path]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent.parent)
+    errors = [line.split(":")[1] for line in done.stdout.splitlines() if ": error:" in line]
+    assert errors == ["3", "4"], done.stdout
