@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from imatrix.checking.verdict import Verdict, check
     from imatrix.collection.collector import Collector
     from imatrix.collection.run import collect
+    from imatrix.diagnosis import Diagnosis, doctor
     from imatrix.engine.choice import Choice
     from imatrix.evaluation.run import evaluate
     from imatrix.evaluation.scores import Difference, Evaluation, Score
@@ -45,6 +46,7 @@ _HOMES = {
     "checking.verdict": "Verdict check",
     "collection.collector": "Collector",
     "collection.run": "collect",
+    "diagnosis": "Diagnosis doctor",
     "engine.choice": "Choice",
     "evaluation.run": "evaluate",
     "evaluation.scores": "Difference Evaluation Score",
@@ -62,6 +64,7 @@ __all__ = [
     "Choice",
     "Collector",
     "Comparison",
+    "Diagnosis",
     "Difference",
     "EngineError",
     "Entry",
@@ -86,6 +89,7 @@ __all__ = [
     "collect",
     "compare",
     "convert",
+    "doctor",
     "evaluate",
     "fix",
     "inspect",

@@ -1,4 +1,4 @@
-"""The numbers by which GGUF files name types. The gguf package lags behind the engine here."""
+"""The types that GGUF files are known to have, for work without the engine. It may know more."""
 
 # For each type: its ggml_type, and the values and the bytes of a block.
 _WRITABLE = {
@@ -20,6 +20,8 @@ _TYPES = _WRITABLE | _OTHERS
 
 #: The types that ggml_quantize_chunk can write, with their numbers.
 TENSOR_TYPES = {name: number for name, (number, _, _) in _WRITABLE.items()}
+#: The names of those that it can neither write nor convert from.
+UNCONVERTIBLE = frozenset(_OTHERS)
 #: For each type's number, the values and the bytes of a block.
 BLOCKS = {number: (values, nbytes) for number, values, nbytes in _TYPES.values()}
 F32, F16, BF16, I32 = (_TYPES[name][0] for name in ("F32", "F16", "BF16", "I32"))

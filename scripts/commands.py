@@ -16,6 +16,7 @@ FUNCTIONS = {
     "QuantizeKeywords": ("quantize", "refine"),
     "CheckKeywords": ("check",),
     "EvaluateKeywords": ("evaluate",),
+    "DoctorKeywords": ("doctor",),
 }
 IMPORTS = '''\
 """The public functions' keywords, for type checkers, from `python -m scripts.commands`."""
@@ -38,7 +39,7 @@ standard output holds one object and nothing else, and an undefined number is `n
 | Exit status | Meaning |
 |---|---|
 | 0 | Done |
-| 1 | Refused or failed, with one message; or `check` found an error |
+| 1 | Refused or failed, with one message; or `check` or `doctor` found an error |
 | 2 | Wrong usage |
 | 130, 143 | Stopped by SIGINT or SIGTERM |
 """

@@ -7,7 +7,6 @@ weighted by its true importance, and given as a multiple of the error that the t
 """
 
 import argparse
-import ctypes
 from collections import defaultdict
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import gguf
 import numpy as np
 
 from imatrix.checking.mending import guess_from
-from imatrix.engine.abi.library import function
+from imatrix.engine.abi.library import llama
 from imatrix.formats.imatrices import load
 from imatrix.formats.model import read_model
 from imatrix.matrix import Place
@@ -32,18 +31,13 @@ GUESSES = {
     "--fix": guess_from,
 }
 
-_pointer, _int64 = ctypes.c_void_p, ctypes.c_int64
-_quantize = function(
-    "ggml_quantize_chunk", ctypes.c_size_t, ctypes.c_int, *[_pointer] * 2, *[_int64] * 3, _pointer
-)
-
 
 def squared_error(weights, type_name, importance):
     """Of each column, after quantizing with `importance`."""
     kind = gguf.GGMLQuantizationType[type_name]
     blocks = np.empty(gguf.quant_shape_to_byte_shape(weights.shape, kind), np.uint8)
     importance = importance.astype(np.float32)
-    _quantize(
+    llama.ggml_quantize_chunk(
         kind, weights.ctypes.data, blocks.ctypes.data, 0, *weights.shape, importance.ctypes.data
     )
     return ((weights - gguf.dequantize(blocks, kind)) ** 2).sum(axis=0)

@@ -30,7 +30,12 @@ def nothing_inherited(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COLUMNS", "")  # Readline exports it behind os.environ's back.
         for name in list(os.environ):
-            if name.startswith("LLAMA_ARG_") or name in ("COLUMNS", "FORCE_COLOR", "RAY_ADDRESS"):
+            if name.startswith("LLAMA_ARG_") or name in (
+                "COLUMNS",
+                "FORCE_COLOR",
+                "RAY_ADDRESS",
+                "IMATRIX_LLAMA_CPP",
+            ):
                 patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         yield

@@ -49,8 +49,10 @@ class ModelRunner:
         self.group: WorkerGroup[Worker] = WorkerGroup([])
         self._machines: list[tuple[Machine, list[Handle[Worker]]]] = []
         self._loaded = False
+        #: Each build of llama.cpp that has had a part in the run.
+        self.builds: list[str] = list(self._recorded.get("builds", ()))
         self._launcher: Launcher = (
-            Local(options.verbose) if options.ray is None else Cluster(model.headers, options)
+            Local(options.launch) if options.ray is None else Cluster(model.headers, options)
         )
         try:
             self._start()
@@ -104,8 +106,15 @@ class ModelRunner:
         if any(graph.digest != self.graph.digest for graph in graphs):
             raise MismatchError(
                 "The nodes run this model in different ways; give all the same build of "
-                "llama-cpp-python and the same kind of GPU, or add --device none."
+                "llama.cpp and the same kind of GPU, or add --device none."
             )
+        now = sorted({graph.build for graph in graphs})
+        if self.builds and self.builds[0] not in now:
+            log.info(
+                "This run began on another build of llama.cpp (%s), and is now on %s.",
+                *(self.builds[0], now[0]),
+            )
+        self.builds += [build for build in now if build not in self.builds]
         if not self.graph.owners:
             raise ModelError(
                 f"{self.model.paths[0]} multiplies by none of its weights, so it has no imatrix."
@@ -172,6 +181,7 @@ class ModelRunner:
             "repack": self.setup.repack,
             "threads": self.cores,
             "offload": offload,
+            "builds": self.builds,
         }
 
     def needs(self, carried: int | None = None) -> Needs:

@@ -49,6 +49,7 @@ class Graph:
     last_use: dict[str, int]  # For each of those, the last node that adds to its sums.
     nodes: int
     digest: str
+    build: str  # Of llama.cpp.
 
 
 @dataclasses.dataclass(frozen=True)

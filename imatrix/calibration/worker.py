@@ -26,7 +26,6 @@ from imatrix.engine.model.vocabulary import Vocabulary
 class Worker:
     def __init__(self) -> None:
         library.start()
-        tensor.prove_layout()
         self._hook = hook.Hook()
         self._open = contextlib.ExitStack()
         self._window: range | None = None
@@ -83,6 +82,7 @@ class Worker:
             last_use=self._planner.last_use,
             nodes=len(recorder.nodes),
             digest=hashlib.sha256(repr(outline).encode()).hexdigest()[:32],
+            build=library.build_name(),
         )
 
     def windows(self, costs: Mapping[str, int], room: int, start: int) -> list[tuple[range, int]]:

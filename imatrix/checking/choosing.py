@@ -7,6 +7,7 @@ from imatrix.engine.choice import Choice
 from imatrix.errors import CrashError, ModelError
 from imatrix.formats.model import EMBEDDINGS, OUTPUT, ModelHeader
 from imatrix.options.recipe import Recipe
+from imatrix.options.run import Launch
 from imatrix.workers.process import Remote
 
 if TYPE_CHECKING:
@@ -15,16 +16,25 @@ if TYPE_CHECKING:
 # Whatever tensor needs an entry under some file type needs it under one of these.
 DEMANDING = ("IQ1_S", "IQ3_XXS", "Q2_K_S")
 
+_QUANTIZER = "imatrix.engine.abi.quantizer:Quantizer"
 _ASSERTED_BY_GGML = {"IQ1_S", "IQ2_XXS", "IQ2_XS"}
 _REQUIRED_BY_LLAMA = {*_ASSERTED_BY_GGML, "IQ1_M", "IQ2_S", "IQ3_XXS"}
 
 
+def require_types(recipe: Recipe, launch: Launch) -> None:
+    """Refuses a misspelt type without a model, and so before anything is fetched or written."""
+    if recipe.has_new_types():
+        quantizer: Remote[Quantizer] = Remote(_QUANTIZER, launch)
+        with quantizer:
+            quantizer.call(lambda it: it.require_types(recipe))
+
+
 def choose_types(
-    model: ModelHeader, recipes: Sequence[Recipe], *, with_imatrix: bool, verbose: bool = False
+    model: ModelHeader, recipes: Sequence[Recipe], *, with_imatrix: bool, launch: Launch
 ) -> list[list[Choice]]:
     """For each recipe, every tensor's type in the order of writing. No weight is read."""
     path = model.paths[0]
-    quantizer: Remote[Quantizer] = Remote("imatrix.engine.abi.quantizer:Quantizer", verbose=verbose)
+    quantizer: Remote[Quantizer] = Remote(_QUANTIZER, launch)
 
     def choose(recipe: Recipe) -> list[Choice]:
         try:

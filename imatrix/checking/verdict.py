@@ -7,13 +7,19 @@ from typing import Unpack
 from imatrix.analysis import suspects
 from imatrix.analysis.suspects import Problem
 from imatrix.checking import fitting
-from imatrix.checking.choosing import DEMANDING, at_the_ends, choose_types, requires_entry
+from imatrix.checking.choosing import (
+    DEMANDING,
+    at_the_ends,
+    choose_types,
+    require_types,
+    requires_entry,
+)
 from imatrix.engine.choice import Choice
 from imatrix.errors import ModelError
 from imatrix.formats.imatrices import ImatrixSource, given
 from imatrix.formats.merging import model_difference
 from imatrix.formats.model import EMBEDDINGS, ModelHeader, read_model
-from imatrix.ggml_types import TENSOR_TYPES
+from imatrix.ggml_types import UNCONVERTIBLE
 from imatrix.matrix import Imatrix
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import CheckKeywords
@@ -58,11 +64,12 @@ def check(
     keywords = accepted(options, "check")
     recipes = [Recipe.take({**keywords}, type=t) for t in (DEMANDING if type is None else [type])]
     run = RunOptions.of(keywords)
+    require_types(recipes[0], run.launch)
     types = tuple(recipe.type for recipe in recipes)
     matrix, _ = given(imatrix)
     header = read_model(model, run.progress)
     try:
-        choices = choose_types(header, recipes, with_imatrix=True, verbose=run.verbose)
+        choices = choose_types(header, recipes, with_imatrix=True, launch=run.launch)
     except ModelError as error:
         return Verdict([Problem(None, "model", "error", str(error))], types)
     return Verdict(judge(matrix, header, list(zip(recipes, choices, strict=True))), types)
@@ -91,7 +98,7 @@ def _converting(
 ) -> Iterator[Problem]:
     """What llama.cpp will make of one tensor whose type changes."""
     name, tensor = choice.name, model.tensors[choice.name]
-    if choice.source not in TENSOR_TYPES:
+    if choice.source in UNCONVERTIBLE:
         yield Problem(name, "type", "error", f"llama.cpp cannot convert from {choice.source}")
     if tensor.shape[0] % choice.block_size:
         message = (

@@ -14,7 +14,17 @@ from imatrix.cli.common import printable
 from imatrix.cli.streams import Forgiving, Notes
 from imatrix.errors import ImatrixError
 
-COMMANDS = ("collect", "merge", "convert", "inspect", "compare", "check", "quantize", "evaluate")
+COMMANDS = (
+    "collect",
+    "merge",
+    "convert",
+    "inspect",
+    "compare",
+    "check",
+    "quantize",
+    "evaluate",
+    "doctor",
+)
 _OWN_OPTIONS = ("-h", "--help", "--version")
 
 

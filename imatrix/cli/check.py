@@ -38,15 +38,17 @@ def check(
     """Tell whether an imatrix will quantize a model, and whether it will do well."""
     from dataclasses import asdict
 
-    from imatrix.checking import mending
+    from imatrix.checking import choosing, mending
     from imatrix.checking import verdict as checking
     from imatrix.options.recipe import Recipe
+    from imatrix.options.run import RunOptions
 
     if fix != (output is not None):
         raise typer.BadParameter("--fix and -o OUT go together")
     changes = []
     if output is not None:
-        Recipe.take({**options}, type=type or "Q8_0")  # A misspelt type stops it before writing.
+        recipe = Recipe.take({**options}, type=type or "Q8_0")
+        choosing.require_types(recipe, RunOptions.of(options).launch)
         changes = mending.fix(
             file, model, output, output_format=output_format, progress=True
         ).changes

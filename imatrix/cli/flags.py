@@ -10,6 +10,7 @@ import typer
 from imatrix.cli.common import printable
 from imatrix.options.catalog import OPTIONS
 from imatrix.options.engine import EngineOptions
+from imatrix.options.run import Launch
 
 if TYPE_CHECKING:
     from imatrix.engine.model.devices import Listing
@@ -66,7 +67,7 @@ def _flags(uses: tuple[str, ...], settings: dict[str, dict[str, Any]]) -> Iterat
             rich_help_panel=declared.panel if declared.serves(uses[0]) else f"With --{uses[1]}",
             hidden=not declared.shown(*uses),
             # Eager options are read first, in the order given, so --list-devices needs no model.
-            is_eager=keyword == "rpc",
+            is_eager=keyword in ("rpc", "llama_cpp"),
             **settings.get(keyword, {}),
         )
         yield keyword, Annotated[declared.value.cli | None, option]
@@ -78,7 +79,8 @@ def _list_devices(context: typer.Context, wanted: bool) -> None:
     from imatrix.workers.process import Remote
 
     options = EngineOptions(rpc=context.params.get("rpc") or ())
-    listing: Remote[Listing] = Remote("imatrix.engine.model.devices:Listing")
+    launch = Launch(llama_cpp=context.params.get("llama_cpp"))
+    listing: Remote[Listing] = Remote("imatrix.engine.model.devices:Listing", launch)
     with listing:
         for line in listing.call(lambda it: it.lines(options)):
             typer.echo(printable(line))

@@ -73,6 +73,10 @@ class Collecting(Consumer):
                 log.info("%s is finished already.", options.output)
                 return self.result
             self._runner.load()
+            summed = self._state.total.matrix.keys()
+            if summed and summed != set(self._runner.graph.owners.values()):
+                difference = "an engine that multiplies by other weights"
+                raise self._identity.refusal(self._checkpoint, difference)
             self._state.settings = self._runner.settings
             if options.output is not None:
                 names = [*self._runner.graph.owners, *self._runner.neutral]
@@ -144,6 +148,7 @@ class Collecting(Consumer):
         else:
             log.info("Resuming after the %d chunks of %s.", done.taken, options.output)
             self._earlier, state.total = found, done
+            self._runner.builds += found.metadata["settings"]["chosen"].get("builds", ())
         return itertools.chain(following, ahead)
 
     def _consume(self, chunks: Iterator[Chunk]) -> str:

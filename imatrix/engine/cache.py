@@ -1,4 +1,4 @@
-"""What is worth keeping between runs on one machine: the compiled kernel, and timings."""
+"""What is worth keeping between runs on one machine: headers, the kernel, and timings."""
 
 import contextlib
 import functools
@@ -44,4 +44,8 @@ def filling(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         yield Path(folder) / path.name
-        (Path(folder) / path.name).replace(path)
+        try:
+            (Path(folder) / path.name).replace(path)
+        except PermissionError:  # On Windows, when another process was quicker and has it open.
+            if not path.exists():
+                raise

@@ -110,7 +110,7 @@ def _measure(
     base, threads = headers[0].paths[0], options.threads or Machine.here().cores
     first, chunks = options.from_chunk, options.chunks
     stats = [ModelStats() for _ in headers]
-    scorer: Remote[Scorer] = Remote("imatrix.evaluation.worker:Scorer", verbose=options.verbose)
+    scorer: Remote[Scorer] = Remote("imatrix.evaluation.worker:Scorer", options.launch)
     with scorer:
         with doing(f"opening {base}"):
             facts = scorer.call(lambda it: it.open(base, options.engine, size, threads, folder))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from imatrix.engine.abi import library
 from imatrix.engine.model import placement
 from imatrix.engine.model.loading import Model
 from imatrix.engine.model.scoring import Predictor, vocabulary_digest
@@ -26,6 +27,9 @@ _SLICE = 200_000  # Logits worked on at a time: their temporaries stay in a core
 
 class Scorer:
     """Holds one model at a time, and the base's predictions for some chunks in a scratch file."""
+
+    def __init__(self) -> None:
+        library.start()
 
     def open(
         self, base: Path, options: EngineOptions, size: int, threads: int, scratch: Path

@@ -86,16 +86,24 @@ def read_keys(source: Source, kept_arrays: Container[str] = ()) -> Keys:
     return keys
 
 
-def read_tensors(source: Source, keys: Keys, path: Path) -> dict[str, TensorInfo]:
-    """Read the list of tensors that follows the keys, and check that their data is all there."""
+def read_tensors(
+    source: Source, keys: Keys, path: Path, *, newer_types: bool = False
+) -> dict[str, TensorInfo]:
+    """Read the list of tensors that follows the keys, and check that their data is all there.
+
+    With `newer_types`, one of a type past ours is left for the engine to judge, and its size is
+    that of the room up to the next.
+    """
     alignment = keys.values.get("general.alignment", ALIGNMENT)
     if keys.types.get("general.alignment", UINT32) != UINT32 or alignment.bit_count() != 1:
         raise damaged("its alignment is not a power of two")
-    listed = [_tensor(source) for _ in range(keys.tensor_count)]
+    listed = [_tensor(source, newer_types) for _ in range(keys.tensor_count)]
     start = source.position + -source.position % alignment
     tensors: dict[str, TensorInfo] = {}
     expected = 0
-    for name, shape, kind, offset, nbytes in listed:
+    ends = [*(offset for _, _, _, offset, _ in listed), source.size - start][1:]
+    for (name, shape, kind, offset, size), end in zip(listed, ends, strict=True):
+        nbytes = max(end - offset, 1) if size is None else size
         if name in tensors:
             raise damaged(f"the tensor {name!r} occurs twice")
         # Tensors that cannot overlap cannot ask for more memory than the file's size.
@@ -108,7 +116,9 @@ def read_tensors(source: Source, keys: Keys, path: Path) -> dict[str, TensorInfo
     return tensors
 
 
-def _tensor(source: Source) -> tuple[str, tuple[int, int, int, int], int, int, int]:
+def _tensor(
+    source: Source, newer_types: bool
+) -> tuple[str, tuple[int, int, int, int], int, int, int | None]:
     what = "its list of tensors"
     name = source.name(source.number("Q", what), MAX_NAME_BYTES, "a tensor's name")
     dimensions = source.number("I", what)
@@ -117,6 +127,8 @@ def _tensor(source: Source) -> tuple[str, tuple[int, int, int, int], int, int, i
     layout = f"<{dimensions}QIQ"
     *sizes, kind, offset = struct.unpack(layout, source.take(struct.calcsize(layout), what))
     columns, rows, third, fourth = (*sizes, 1, 1, 1, 1)[:4]
+    if newer_types and kind > max(BLOCKS):
+        return name, (columns, rows, third, fourth), kind, offset, None
     if kind not in BLOCKS:
         raise Malformed(
             f"is damaged, or made by a fork of llama.cpp: {name!r} has the unknown type {kind}"

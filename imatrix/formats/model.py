@@ -143,7 +143,7 @@ def _read_part(path: Path) -> tuple[Keys, dict[str, TensorInfo]]:
         kind = keys.values.get("general.type")
         if kind in ("imatrix", "adapter"):
             raise Malformed(f"is an {kind}, not a model; check the order of the arguments")
-        return keys, read_tensors(source, keys, path)
+        return keys, read_tensors(source, keys, path, newer_types=True)
 
 
 def _part_paths(first: Path, keys: Keys) -> tuple[Path, ...]:

@@ -27,7 +27,7 @@ class Option(NamedTuple):
     value: Value
     help: str
     panel: str | None  # Its heading in --help.
-    on: str  # What takes it: collect, Collector, quantize, refine, check or evaluate.
+    on: str  # What takes it: collect, Collector, quantize, refine, check, evaluate or doctor.
     hidden: str  # What accepts it too, but does not show it.
     llama: str | None  # If llama-imatrix has it: further spellings, and $NAME for LLAMA_ARG_NAME.
     results: bool  # Whether it changes what is computed, rather than where or in what steps.

@@ -21,17 +21,21 @@ class _Shared0(TypedDict, total=False):
 
 class _Shared1(TypedDict, total=False):
     verbose: bool | None
-    progress: Reporting | None
+    llama_cpp: FilePath | None
 
 
 class _Shared2(TypedDict, total=False):
+    progress: Reporting | None
+
+
+class _Shared3(TypedDict, total=False):
     chunks: int | None
     from_chunk: int | None
     field: str | Sequence[str] | None
     encoding: str | None
 
 
-class _Shared3(TypedDict, total=False):
+class _Shared4(TypedDict, total=False):
     ctx_size: int | None
     threads: int | None
     parse_special: bool | None
@@ -39,25 +43,25 @@ class _Shared3(TypedDict, total=False):
     device: str | Sequence[str] | None
 
 
-class _Shared4(TypedDict, total=False):
+class _Shared5(TypedDict, total=False):
     process_output: bool | None
     model_draft: FilePath | None
     ppl: bool | None
     ray: str | None
 
 
-class _Shared5(TypedDict, total=False):
+class _Shared6(TypedDict, total=False):
     nextn: bool | None
     workers: int | None
     max_memory: int | str | None
     matmul: str | None
 
 
-class _Shared6(TypedDict, total=False):
+class _Shared7(TypedDict, total=False):
     resume: bool | None
 
 
-class _Shared7(TypedDict, total=False):
+class _Shared8(TypedDict, total=False):
     cpu_moe: bool | None
     n_cpu_moe: int | None
     n_cpu_ffn: int | None
@@ -91,7 +95,7 @@ class _Shared7(TypedDict, total=False):
 
 
 class CollectKeywords(
-    _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared7, total=False
+    _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, total=False
 ):
     output: FilePath | None
     output_format: str | None
@@ -103,24 +107,30 @@ class CollectKeywords(
 
 
 class CollectorKeywords(
-    _Shared1, _Shared3, _Shared4, _Shared5, _Shared7, total=False
+    _Shared1, _Shared2, _Shared4, _Shared5, _Shared6, _Shared8, total=False
 ):
     pass
 
 
 class QuantizeKeywords(
-    _Shared0, _Shared1, _Shared2, _Shared3, _Shared5, _Shared6, total=False
+    _Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared6, _Shared7, total=False
 ):
     pass
 
 
 class CheckKeywords(
-    _Shared0, _Shared1, total=False
+    _Shared0, _Shared1, _Shared2, total=False
 ):
     pass
 
 
 class EvaluateKeywords(
-    _Shared1, _Shared2, _Shared3, _Shared7, total=False
+    _Shared1, _Shared2, _Shared3, _Shared4, _Shared8, total=False
+):
+    pass
+
+
+class DoctorKeywords(
+    _Shared1, total=False
 ):
     pass

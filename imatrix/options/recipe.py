@@ -6,24 +6,27 @@ from functools import partial
 from typing import Any
 
 from imatrix.errors import OptionError
-from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
+from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES, UNCONVERTIBLE
 from imatrix.options.declaring import Declared, Value, option
 from imatrix.options.values import SWITCH, several
 
 
 def _file_type(given: str | int) -> str:
-    """Takes a name in any case, an alias or a number."""
+    """Takes a name in any case, an alias or a number. A name may be one only the engine knows."""
     wanted = str(given).strip().upper()
     number = FILE_TYPES.get(wanted, int(wanted) if wanted.isdecimal() else None)
     for name, known in FILE_TYPES.items():
         if known == number:
             return wanted if wanted == "COPY" else name
+    if wanted.isidentifier():
+        return wanted
     raise OptionError(f"'{given}' is no quantization type; use one of {', '.join(FILE_TYPES)}.")
 
 
 def _tensor_type(text: Any) -> str | None:
     name = str(text).strip().upper()
-    if text and name not in TENSOR_TYPES:
+    mixture = name in FILE_TYPES and name not in TENSOR_TYPES
+    if text and (mixture or name in UNCONVERTIBLE or not name.isidentifier()):
         raise ValueError(f"a type for a single tensor ({', '.join(TENSOR_TYPES)})")
     return name if text else None
 
@@ -75,3 +78,9 @@ class Recipe(Declared):
     def affecting_results(self) -> dict[str, Any]:
         rules = " ".join(map("=".join, self.tensor_type)) or None
         return super().affecting_results() | {"type": self.type, "tensor_type": rules}
+
+    def has_new_types(self) -> bool:
+        """Whether it names a type that is either misspelt, or known to the engine alone."""
+        single = self.output_tensor_type, self.token_embedding_type
+        names = {*single, *(name for _, name in self.tensor_type)} - {None}
+        return self.type not in FILE_TYPES or not names <= TENSOR_TYPES.keys()

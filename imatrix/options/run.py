@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal, Self
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
 
 from imatrix.errors import OptionError
 from imatrix.options.declaring import Declared, Value, option
@@ -35,6 +37,13 @@ def _tolerance(value: Any) -> float | None:
     raise ValueError("a tolerance between 0 and 1, such as 0.02")
 
 
+def _folder(given: Any) -> str | None:
+    """Absolute, since a worker may start in another folder. An empty text names none."""
+    if not isinstance(given, str | os.PathLike):
+        raise ValueError("a folder")
+    return str(Path(os.path.expanduser(given)).absolute()) if given else None  # noqa: PTH111
+
+
 _COUNT = integer(0, 1 << 31)
 _FORMAT = choice(("gguf", "dat"))._replace(cli=Literal["gguf", "dat"])
 _ALL = "collect Collector quantize evaluate"
@@ -43,6 +52,13 @@ _text = partial(option, on="collect refine evaluate", panel="Text", results=True
 _content = partial(option, on="collect Collector", panel="What is collected", results=True)
 _long = partial(option, on="collect", panel="Long runs")
 _machine = partial(option, on="collect Collector refine", panel="Machine")
+
+
+class Launch(NamedTuple):
+    """What a worker's process is given at its start, whatever its job."""
+
+    verbose: bool = False
+    llama_cpp: FilePath | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,7 +72,12 @@ class RunOptions(Declared):
         on="collect", llama="")
     verbose: bool = option(
         "--verbose", SWITCH, "Show llama.cpp's log.", False,
-        on=f"{_ALL} check", llama="-v --log-verbose")
+        on=f"{_ALL} check doctor", llama="-v --log-verbose")
+    llama_cpp: FilePath | None = option(
+        "--llama-cpp DIR", Value(_folder, "FilePath"),
+        "The llama.cpp to run on: a built checkout, its build folder, or the prefix that it is "
+        "installed in. Default: $IMATRIX_LLAMA_CPP, or else llama-cpp-python's.",
+        on=f"{_ALL} check doctor")
     progress: Reporting = option(
         "", Value(as_given, "Reporting"),
         "True to show progress, or a function to call with each ProgressReport.", False,
@@ -128,6 +149,10 @@ class RunOptions(Declared):
     def of(cls, keywords: dict[str, Any]) -> Self:
         rest = dict(keywords)
         return cls.take(rest, engine=EngineOptions.take(rest), text=TextOptions.take(rest))
+
+    @property
+    def launch(self) -> Launch:
+        return Launch(self.verbose, self.llama_cpp)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -23,11 +23,12 @@ class Encoder:
     def headers(
         self,
         model: Path,
-        file_type: int,
+        file_type: int | str,
         parts: Sequence[container.Listing],
         keys: Mapping[str, bytes | int],
     ) -> list[bytes]:
-        return container.headers(model, file_type, parts, keys)
+        number = blocks.file_type_number(file_type) if isinstance(file_type, str) else file_type
+        return container.headers(model, number, parts, keys)
 
     def encode(self, given: Sequence[Job], threads: int) -> Outcomes:
         """Reports the bytes of the source as it gets through them."""
@@ -110,7 +111,7 @@ def _finish(slabs: Sequence[Future[None]]) -> None:
 def _convert(conversion: Conversion, encode: Encode | None, rows: range) -> None:
     """Without `encode`, a copy."""
     source = conversion.source
-    row_bytes = source.nbytes // (source.shape[1] * source.matrices)
+    row_bytes = blocks.row_bytes(source.type, source.shape[0])
     with opened(source.path, ModelError) as file:
         file.position = source.offset + rows.start * row_bytes
         raw = file.take(len(rows) * row_bytes, f"the tensor {source.name!r}")

@@ -105,7 +105,7 @@ class Refining(Consumer):
             )
             stack.callback(runner.close)
             self._writer = stack.enter_context(
-                Writer(self._model.header, runner.cores, options.verbose, self._bar.advance)
+                Writer(self._model.header, runner.cores, options.launch, self._bar.advance)
             )
             text, ahead = itertools.tee(select(self._corpus, runner))
             if options.resume and not self._resumable and (done := self._finished(ahead)):
@@ -174,7 +174,7 @@ class Refining(Consumer):
         if (pending or total.taken) and (pending or total).digest != self._chunks[-1].digest:
             raise self._identity.refusal(self._checkpoint)
         if pending and pending.graph != self._runner.graph.digest:
-            raise self._identity.refusal(self._checkpoint, "another engine")
+            raise self._identity.refusal(self._checkpoint, "an engine that computes in other steps")
 
     def _work(self) -> None:
         state = self._state
@@ -202,6 +202,7 @@ class Refining(Consumer):
         keys = provenance.keys(Imatrix(chunk_count=count, datasets=self._corpus.names), None)
         keys[provenance.ENTRIES] = len(self._runner.graph.owners)
         keys[provenance.REFINED] = self._mark(self._chunks).encode()
+        keys[provenance.BUILD] = self._runner.builds[0].encode()
         with self._checkpoint.reading():
             names = [self._state.files[f"part {n}"] for n in range(len(self._target.paths))]
         self._parts = [folder / name for name in names]

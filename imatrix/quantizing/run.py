@@ -10,7 +10,7 @@ from typing import Any, Unpack
 
 from imatrix.analysis.suspects import Problem
 from imatrix.checking import fitting
-from imatrix.checking.choosing import choose_types
+from imatrix.checking.choosing import choose_types, require_types
 from imatrix.corpus.chunks import Corpus
 from imatrix.engine.choice import Choice
 from imatrix.errors import OptionError
@@ -91,6 +91,7 @@ def quantize(
     if output is None and not dry_run:
         raise OptionError("There is no output; name one with -o, or ask for a --dry-run.")
     run = refining_options(keywords | {"output": output}) if refine else RunOptions.of(keywords)
+    require_types(recipe, run.launch)
     corpus = Corpus(as_paths(files or ()), texts, run.text) if refine else None
     matrix, label = (None, "") if imatrix is None else given(imatrix)
     imatrix_file = None if matrix is imatrix else label
@@ -102,7 +103,7 @@ def quantize(
         for path in outputs:
             stack.enter_context(claiming(path, inputs))
         guided = refine or matrix is not None
-        [choices] = choose_types(header, [recipe], with_imatrix=guided, verbose=run.verbose)
+        [choices] = choose_types(header, [recipe], with_imatrix=guided, launch=run.launch)
         problems = vet(header, recipe, choices, matrix, label, refine=refine, dry_run=dry_run)
         keys = {} if matrix is None else provenance.keys(matrix, imatrix_file)
         target = Target(outputs, choices, targets.file_type(header, recipe), keys)
@@ -152,7 +153,7 @@ def _write(
     with (
         targets.staging(target.paths, sum(choice.nbytes for choice in target.tensors)) as files,
         Progress(options.progress, title, model.nbytes, unit="B") as bar,
-        Writer(model, threads, options.verbose, bar.advance) as writer,
+        Writer(model, threads, options.launch, bar.advance) as writer,
     ):
         writer.lay_out([replace(target, paths=files)])
         writer.write([writer.job([choice.name], importances) for choice in target.tensors])

@@ -24,14 +24,14 @@ _GUESSED = 1024  # LLAMA_FTYPE_GUESSED
 class Target:
     paths: Sequence[Path]  # One file, or one for each part of the source.
     tensors: Sequence[Choice]  # Each one's type, in the order of writing.
-    file_type: int
+    file_type: int | str  # Its number, or the name that the engine knows it by.
     keys: Mapping[str, bytes | int]  # For the header, beside the source's.
 
 
-def file_type(model: ModelHeader, recipe: Recipe) -> int:
+def file_type(model: ModelHeader, recipe: Recipe) -> int | str:
     """A copy keeps its source's, which llama.cpp guesses from the tensors if it is not stated."""
     if recipe.type != "COPY":
-        return FILE_TYPES[recipe.type]
+        return recipe.type
     if isinstance(stated := model.metadata.get("general.file_type"), int):
         return stated
     [(commonest, _)] = collections.Counter(t.type for t in model.tensors.values()).most_common(1)

@@ -10,6 +10,7 @@ from imatrix.errors import doing
 from imatrix.formats.header import ALIGNMENT
 from imatrix.formats.model import ModelHeader
 from imatrix.matrix import Entry
+from imatrix.options.run import Launch
 from imatrix.quantizing.jobs import Conversion, Floats, Job, Outcomes, Rounding
 from imatrix.quantizing.targets import Target
 from imatrix.workers.process import Remote
@@ -22,12 +23,12 @@ class Writer:
     """Every tensor has its place from the start, so they can be written in any order."""
 
     def __init__(
-        self, model: ModelHeader, threads: int, verbose: bool, advance: Callable[[int], None]
+        self, model: ModelHeader, threads: int, launch: Launch, advance: Callable[[int], None]
     ) -> None:
         """`advance` hears of the source's bytes as they are encoded."""
         self._model, self._threads = model, threads
         self._encoder: Remote[Encoder] = Remote(
-            "imatrix.quantizing.encoder:Encoder", verbose=verbose, on_report=advance
+            "imatrix.quantizing.encoder:Encoder", launch, on_report=advance
         )
         self._conversions: dict[str, dict[int, Conversion]] = {}
 

@@ -22,7 +22,7 @@ import psutil
 from imatrix import interrupts
 from imatrix.errors import EngineError, OptionError
 from imatrix.formats.model import ModelHeader
-from imatrix.options.run import RunOptions
+from imatrix.options.run import Launch, RunOptions
 from imatrix.workers.group import WorkerLost
 from imatrix.workers.machine import Machine
 from imatrix.workers.messages import Call
@@ -94,7 +94,7 @@ class Cluster:
             _reach(address)
         self._driver = remote = Remote["Driver"](
             "imatrix.workers.ray_driver:Driver",
-            verbose=verbose,
+            Launch(verbose),
             environment=environment,
             name=f"the connection to the Ray cluster at {address}",
         )
@@ -112,7 +112,7 @@ class Cluster:
 
         def start(it: "Driver") -> list[tuple[str, int, int]]:
             per_gpu = engine.split_mode == "none"
-            return it.start_actors(gpus, per_gpu, options.threads, options.verbose)
+            return it.start_actors(gpus, per_gpu, options.threads, options.launch)
 
         assert driver
         if not (actors := driver.call(start) if isinstance(driver, Remote) else start(driver)):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from imatrix.options.run import Launch
 from imatrix.workers.group import Handle
 from imatrix.workers.machine import Machine
 from imatrix.workers.process import Remote
@@ -17,13 +18,13 @@ class Launcher(Protocol):
 
 
 class Local:
-    def __init__(self, verbose: bool) -> None:
-        self.machines, self._verbose = [Machine.here()], verbose
+    def __init__(self, launch: Launch) -> None:
+        self.machines, self._launch = [Machine.here()], launch
 
     def start(self, target: str, machine: int, count: int) -> list[Remote[Any]]:
         # Threads that spin while they wait would take the cores from those that multiply.
         quiet = {"OMP_WAIT_POLICY": "passive"}
-        return [Remote(target, verbose=self._verbose, environment=quiet) for _ in range(count)]
+        return [Remote(target, self._launch, environment=quiet) for _ in range(count)]
 
     def close(self) -> None:
         """Its workers are all that it has, and their group closes them."""

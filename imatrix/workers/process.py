@@ -19,8 +19,9 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import IO, Any, Generic, Self, TypeVar
 
-from imatrix import interrupts
-from imatrix.errors import CrashError
+from imatrix import builds, interrupts
+from imatrix.errors import CrashError, EngineError
+from imatrix.options.run import Launch
 from imatrix.workers import messages
 from imatrix.workers.messages import Call
 
@@ -28,6 +29,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _SERVE = "import imatrix.workers.serving as worker; worker.serve()"
+_ENGINE = "the engine's process"
+_ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)  # The second is Windows' exit status.
 _BLAS_THREADS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
@@ -40,11 +43,11 @@ class Remote(Generic[T]):
     def __init__(
         self,
         target: str,
+        launch: Launch = Launch(),  # noqa: B008
         *,
-        verbose: bool = False,
         on_report: Callable[[Any], None] = lambda value: None,
         environment: Mapping[str, str] | None = None,
-        name: str = "the engine's process",
+        name: str = _ENGINE,
     ) -> None:
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", _SERVE, target],
@@ -57,7 +60,8 @@ class Remote(Generic[T]):
                 "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
                 "PYTHONDEVMODE": "1" if sys.flags.dev_mode else "",
                 "GGML_NO_BACKTRACE": "1",  # Else an abort starts a debugger.
-                "IMATRIX_VERBOSE": "1" if verbose else "",
+                "IMATRIX_VERBOSE": "1" if launch.verbose else "",
+                **({builds.VARIABLE: os.fspath(launch.llama_cpp)} if launch.llama_cpp else {}),
                 **(environment or {}),
             },
             # Ctrl-C goes to the caller alone, which then decides what to save.
@@ -66,7 +70,7 @@ class Remote(Generic[T]):
         )
         self.pid = process.pid
         # Apart from this object, so that the threads do not keep a forgotten worker alive.
-        self._pipes = _Pipes(process, name, verbose, on_report)
+        self._pipes = _Pipes(process, name, launch, on_report)
         self._end = weakref.finalize(self, self._pipes.end)
 
     def submit(self, request: Callable[[T], R]) -> Future[R]:
@@ -101,16 +105,17 @@ class _Pipes:
         self,
         process: "subprocess.Popen[bytes]",
         name: str,
-        verbose: bool,
+        launch: Launch,
         on_report: Callable[[Any], None],
     ) -> None:
         self._process, self._name, self._on_report = process, name, on_report
+        self._llama_cpp, self._ready = launch.llama_cpp, False
         self._requests: queue.SimpleQueue[messages.Packed | None] = queue.SimpleQueue()
         self._tickets = itertools.count()
         self._waiting: dict[int, Future[Any]] = {}
         self._failure: BaseException | None = None
         self._last_words: collections.deque[str] = collections.deque(maxlen=2)
-        self._listener = _started(self._listen, process.stderr, verbose)
+        self._listener = _started(self._listen, process.stderr, launch.verbose)
         self._others = _started(self._write, process.stdin), _started(self._read, process.stdout)
 
     def submit(self, call: Call) -> Future[Any]:
@@ -139,7 +144,7 @@ class _Pipes:
             with stream:
                 while self._deliver(stream):
                     pass
-            self._failure = CrashError(self._cause_of_death())
+            self._failure = self._cause_of_death()
         except BaseException as error:  # Of `on_report`, which may be the user's own function.
             self._failure = error
         self._fail_waiting()
@@ -149,7 +154,9 @@ class _Pipes:
             ticket, value = messages.receive(stream)
         except (OSError, EOFError, pickle.UnpicklingError):
             return False
-        if ticket is None:
+        if ticket == messages.READY:
+            self._ready = True
+        elif ticket == messages.REPORT:
             self._on_report(value)
         elif isinstance(value, Exception):
             self._waiting.pop(ticket).set_exception(value)
@@ -171,17 +178,22 @@ class _Pipes:
                     with contextlib.suppress(OSError, ValueError):
                         sys.stderr.write(line)
 
-    def _cause_of_death(self) -> str:
+    def _cause_of_death(self) -> EngineError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         self._process.kill()
         status = self._process.wait()
         self._listener.join(1)
         if status < 0 and -status == signal.SIGKILL:
-            return f"{self._name} was killed, most likely for lack of memory"
+            return CrashError(f"{self._name} was killed, most likely for lack of memory")
         how = signal.strsignal(-status) if status < 0 else f"status {status}"
         words = " ".join(self._last_words) or "run again with --verbose for its log"
-        return f"{self._name} died ({how}): {words}"
+        death = f"{self._name} died ({how}): {words}"
+        if self._name == _ENGINE and status in _ILLEGAL_INSTRUCTION:
+            return builds.find(self._llama_cpp).for_another_cpu()
+        if self._name == _ENGINE and not self._ready:  # It was loading and proving the build.
+            return builds.find(self._llama_cpp).crashed(death)
+        return CrashError(death)
 
 
 def _started(target: Callable[..., None], *args: Any) -> threading.Thread:

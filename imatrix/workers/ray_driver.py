@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from imatrix.errors import EngineError, ImatrixError, MismatchError, ModelError
 from imatrix.formats.model import read_model
+from imatrix.options.run import Launch
 from imatrix.workers import ray_private
 from imatrix.workers.group import WorkerLost
 from imatrix.workers.launchers import Local
@@ -29,8 +30,8 @@ _RELEASE = 3  # Seconds for the resources of a run that has just ended to come b
 class Host:
     """The actor. Its workers end with it, as they do with any process that started them."""
 
-    def __init__(self, name: str, verbose: bool) -> None:
-        self._name, self._local = name, Local(verbose)
+    def __init__(self, name: str, launch: Launch) -> None:
+        self._name, self._local = name, Local(launch)
         self._workers: dict[int, Remote[Any]] = {}
 
     def answer(self, request: bytes) -> bytes:
@@ -93,7 +94,7 @@ class Driver:
             raise EngineError(f"Ray cannot use --ray {address}: {_cause(error)}") from None
 
     def start_actors(
-        self, gpus: bool, per_gpu: bool, most: int | None, verbose: bool
+        self, gpus: bool, per_gpu: bool, most: int | None, launch: Launch
     ) -> list[tuple[str, int, int]]:
         """Each takes `most` CPUs at most. Gives their names, CPUs and GPUs."""
         nodes = _free_nodes()
@@ -111,7 +112,7 @@ class Driver:
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
             )
             for _ in range(count):
-                self._actors.append((node.name, kind.remote(node.name, verbose)))
+                self._actors.append((node.name, kind.remote(node.name, launch)))
                 started.append((node.name, cpus, share))
         return started
 

@@ -31,6 +31,7 @@ def serve() -> None:
         served.set_result(pkgutil.resolve_name(sys.argv[1])())
     except Exception as error:
         served.set_exception(error)
+    _reply(messages.READY, None)
     requests: queue.SimpleQueue[tuple[int, messages.Call]] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(requests,), daemon=True).start()
 
@@ -43,7 +44,7 @@ def serve() -> None:
 
 def report(value: object) -> None:
     """In a worker: hands `value` to the caller's `on_report` while a call is under way."""
-    _reply(None, value)
+    _reply(messages.REPORT, value)
 
 
 def _answer(ticket: int, compute: Callable[[], Any]) -> None:
@@ -61,7 +62,7 @@ def _answer(ticket: int, compute: Callable[[], Any]) -> None:
         _reply(ticket, failure)
 
 
-def _reply(ticket: int | None, value: object) -> None:
+def _reply(ticket: int | str, value: object) -> None:
     if _replies:
         with _replying:
             messages.send(_replies, messages.pack((ticket, value)))

@@ -12,6 +12,7 @@ from imatrix.formats.model import read_model
 from imatrix.ggml_types import FILE_TYPES
 from imatrix.matrix import Entry, Imatrix
 from imatrix.options.recipe import Recipe
+from imatrix.options.run import Launch
 from tests import models
 
 Q, V, NORM = "blk.0.attn_q.weight", "blk.0.attn_v.weight", "blk.0.attn_norm.weight"
@@ -96,7 +97,7 @@ def test_the_demanding_types_require_all_that_any_type_does(tmp_path, moe_model,
     deep = models.dense(tmp_path / "deep.gguf", layers=8, weight_type="F16")
     recipes = [Recipe(kind) for kind in FILE_TYPES]
     for model in (deep, moe_model, mla_model):
-        plans = choose_types(read_model(model), recipes, with_imatrix=True)
+        plans = choose_types(read_model(model), recipes, with_imatrix=True, launch=Launch())
         required = {
             recipe.type: {choice.name for choice in choices if requires_entry(choice, recipe)}
             for recipe, choices in zip(recipes, plans, strict=True)

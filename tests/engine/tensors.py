@@ -1,14 +1,13 @@
 """Real ggml tensors in awkward layouts, and their elements as ggml itself reads them."""
 
 import itertools
-from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 from hypothesis import strategies as st
 
 from imatrix.engine.abi import tensor
 from imatrix.engine.abi.bench import Bench
-from imatrix.engine.abi.library import function
+from imatrix.engine.abi.library import llama
 from imatrix.ggml_types import BF16, F16, F32, I32
 
 SIZES = {F32: 4, F16: 2, BF16: 2, I32: 4}
@@ -26,17 +25,12 @@ class Workshop(Bench):
         for length, gap in zip(stored, gaps, strict=False):
             nb.append(nb[-1] * length + gap * size)
         whole = tensor.new_tensor(self.context, kind, (offset + nb[3] * stored[3]) // size + 1)
-        view = function(
-            "ggml_view_4d", c_void_p, c_void_p, c_void_p, *[c_int64] * 4, *[c_size_t] * 4
-        )(self.context, whole.address, *stored, *nb[1:], offset)
-        permuted = function("ggml_permute", c_void_p, c_void_p, c_void_p, *[c_int] * 4)(
-            self.context, view, *(order.index(place) for place in range(4))
-        )
+        view = llama.ggml_view_4d(self.context, whole.address, *stored, *nb[1:], offset)
+        permuted = llama.ggml_permute(self.context, view, *map(order.index, range(4)))
         self.allocate()
         tensor.fill(whole, np.full(whole.nbytes, 0xFF, np.uint8))  # NaN in every gap.
-        put = function("ggml_set_f32_nd", None, c_void_p, *[c_int] * 4, c_float)
         for index, value in np.ndenumerate(values.reshape(shape[::-1])):
-            put(permuted, *index[::-1], value)
+            llama.ggml_set_f32_nd(permuted, *index[::-1], value)
         return tensor.at(permuted)
 
     def compute(self, node):
@@ -46,7 +40,7 @@ class Workshop(Bench):
 
 def read(source):
     """Element by element through ggml, indexed [i3, i2, i1, i0]."""
-    get = function("ggml_get_f32_nd", c_float, c_void_p, *[c_int] * 4)
+    get = llama.ggml_get_f32_nd
     shape = source.shape[::-1]
     indices = itertools.product(*map(range, shape))
     return np.array([get(source.address, *index[::-1]) for index in indices]).reshape(shape)

@@ -2,14 +2,15 @@ from imatrix.checking.choosing import choose_types
 from imatrix.formats.model import read_model
 from imatrix.ggml_types import FILE_TYPES
 from imatrix.options.recipe import Recipe
+from imatrix.options.run import Launch
 from imatrix.quantizing.targets import Target
 from imatrix.quantizing.writer import Writer
 
 
 def test_several_targets_are_llama_quantizes_and_share_what_is_encoded(peer, moe_model, tmp_path):
     model, kinds, done = read_model(moe_model), ("Q4_K_S", "Q4_K_M", "Q8_0"), []
-    plans = choose_types(model, list(map(Recipe, kinds)), with_imatrix=False)
-    with Writer(model, 2, False, done.append) as writer:
+    plans = choose_types(model, list(map(Recipe, kinds)), with_imatrix=False, launch=Launch())
+    with Writer(model, 2, Launch(), done.append) as writer:
         writer.lay_out(
             Target([tmp_path / kind], plan, FILE_TYPES[kind], {})
             for kind, plan in zip(kinds, plans, strict=True)

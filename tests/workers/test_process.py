@@ -1,4 +1,3 @@
-import ctypes
 import os
 import signal
 import subprocess
@@ -29,11 +28,9 @@ class Trouble:
         return {}["key"]
 
     def abort(self):
-        from imatrix.engine.abi.library import function
+        from imatrix.engine.abi.library import llama
 
-        function("ggml_abort", None, ctypes.c_char_p, ctypes.c_int, ctypes.c_char_p)(
-            b"file.c", 7, b"an assertion failed"
-        )
+        llama.ggml_abort(b"file.c", 7, b"an assertion failed")
 
     def sleep(self):
         report("asleep")

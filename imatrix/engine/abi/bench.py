@@ -4,23 +4,21 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
-from ctypes import c_bool, c_char_p, c_float, c_int, c_void_p
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.engine.abi import blocks, library
-from imatrix.engine.abi.library import function
+from imatrix.engine.abi.library import llama
 from imatrix.engine.abi.tensor import Tensor, arena, at, fill, new_tensor
 from imatrix.ggml_types import I32
 
 
 def call(name: str, *args: Tensor | int | float | None) -> int:
-    """A function of ggml that takes pointers and floats, and returns a pointer or nothing."""
-    types = [c_float if isinstance(arg, float) else c_void_p for arg in args]
+    """A function of ggml that returns a pointer or nothing."""
     values = [arg.address if isinstance(arg, Tensor) else arg for arg in args]
-    return int(function(name, c_void_p, *types)(*values) or 0)
+    return int(getattr(llama, name)(*values) or 0)
 
 
 def encode(kind: int, values: NDArray[Any]) -> NDArray[np.uint8]:
@@ -35,16 +33,16 @@ class Bench(contextlib.ExitStack):
         super().__init__()
         library.start()
         self.context = self.enter_context(arena())
-        self._device = function("ggml_backend_dev_by_type", c_void_p, c_int)(0)  # The CPU.
-        self._backend = call("ggml_backend_dev_init", self._device, None)
-        self.callback(call, "ggml_backend_free", self._backend)
-        ctypes.CFUNCTYPE(None, c_void_p, c_int)(self._extension("set_n_threads"))(self._backend, 1)
+        self._device = llama.ggml_backend_dev_by_type(llama.GGML_BACKEND_DEVICE_TYPE_CPU)
+        self._backend = llama.ggml_backend_dev_init(self._device, None)
+        self.callback(llama.ggml_backend_free, self._backend)
+        self._extension("ggml_backend_set_n_threads")(self._backend, 1)
 
     def allocate(self, buffer_type: int | None = None) -> None:
         """Gives memory to the tensors that have none yet."""
-        buffer_type = buffer_type or call("ggml_backend_dev_buffer_type", self._device)
-        buffer = call("ggml_backend_alloc_ctx_tensors_from_buft", self.context, buffer_type)
-        self.callback(call, "ggml_backend_buffer_free", buffer)
+        buffer_type = buffer_type or llama.ggml_backend_dev_buffer_type(self._device)
+        buffer = llama.ggml_backend_alloc_ctx_tensors_from_buft(self.context, buffer_type)
+        self.callback(llama.ggml_backend_buffer_free, buffer)
 
     def tensor(self, kind: int, shape: tuple[int, ...], buffer_type: int | None = None) -> Tensor:
         made = new_tensor(self.context, kind, *shape)
@@ -62,20 +60,18 @@ class Bench(contextlib.ExitStack):
         return made
 
     def supports(self, node: Tensor) -> bool:
-        supports = function("ggml_backend_supports_op", c_bool, c_void_p, c_void_p)
-        return bool(supports(self._backend, node.address))
+        return bool(llama.ggml_backend_supports_op(self._backend, node.address))
 
     def runner(self, node: Tensor) -> Callable[[], object]:
-        graph = call("ggml_new_graph", self.context)
-        call("ggml_build_forward_expand", graph, node)
-        return functools.partial(call, "ggml_backend_graph_compute", self._backend, graph)
+        graph = llama.ggml_new_graph(self.context)
+        llama.ggml_build_forward_expand(graph, node.address)
+        return functools.partial(llama.ggml_backend_graph_compute, self._backend, graph)
 
     def repacking_buffer_types(self) -> Iterator[int]:
-        listing = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)
-        if types := listing(self._extension("dev_get_extra_bufts"))(self._device):
+        listing = self._extension("ggml_backend_dev_get_extra_bufts")
+        if listing and (address := listing(self._device)):
+            types = ctypes.cast(address, ctypes.POINTER(ctypes.c_void_p))
             yield from iter(iter(types).__next__, None)  # Up to the null that ends them.
 
-    def _extension(self, name: str) -> int:
-        lookup = function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
-        registry = call("ggml_backend_dev_backend_reg", self._device)
-        return int(lookup(registry, f"ggml_backend_{name}".encode()))
+    def _extension(self, name: str) -> Any:
+        return llama.extension(llama.ggml_backend_dev_backend_reg(self._device), name, f"{name}_t")

@@ -1,38 +1,22 @@
 """Rows of floats to one of ggml's types and back, by ggml's own code. Safe from many threads."""
 
-import contextlib
 import ctypes
 import functools
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.engine.abi.library import function
-from imatrix.errors import EngineError
+from imatrix.engine.abi.library import llama, start
+from imatrix.errors import OptionError
 from imatrix.ggml_types import BF16, F16, F32
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
-_quantize = function(
-    "ggml_quantize_chunk", c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p
-)
-_validate = function("ggml_validate_row_data", c_bool, c_int, c_void_p, c_size_t)
-_row_size = function("ggml_row_size", c_size_t, c_int, c_int64)
-_ToFloat = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
-
-
-class _Traits(ctypes.Structure):
-    _fields_ = (
-        ("name", c_char_p),
-        ("block_size", c_int64),
-        ("interleave", c_int64),
-        ("block_bytes", c_size_t),
-        ("quantized", c_bool),
-        ("to_float", c_void_p),
-    )
+_FILE_TYPE = re.compile(r"LLAMA_FTYPE_(?:MOSTLY|ALL)_(\w+)")
+_VECTORIZED = {F16: "ggml_cpu_fp16_to_fp32", BF16: "ggml_cpu_bf16_to_fp32"}
 
 
 class TypeTraits(NamedTuple):
@@ -45,7 +29,7 @@ class TypeTraits(NamedTuple):
     def decode(self, address: int, values: Floats) -> None:
         """Fills `values` from the blocks at `address`."""
         if self.to_float:
-            _ToFloat(self.to_float)(address, values.ctypes.data, values.size)
+            llama.ggml_to_float_t(self.to_float)(address, values.ctypes.data, values.size)
         else:
             ctypes.memmove(values.ctypes.data, address, values.nbytes)
 
@@ -53,19 +37,47 @@ class TypeTraits(NamedTuple):
 @functools.cache
 def type_traits(kind: int) -> TypeTraits | None:
     """None for a type that ggml cannot decode."""
-    traits = _Traits.from_address(function("ggml_get_type_traits", c_void_p, c_int)(kind))
-    to_float = traits.to_float
-    if vectorized := {F16: "ggml_cpu_fp16_to_fp32", BF16: "ggml_cpu_bf16_to_fp32"}.get(kind):
-        with contextlib.suppress(EngineError):  # The CPU backend is a plug-in in this build.
-            to_float = ctypes.cast(function(vectorized, None), c_void_p).value
+    start()
+    traits = llama.ggml_type_traits.from_address(llama.ggml_get_type_traits(kind))
+    to_float = (kind in _VECTORIZED and llama.address(_VECTORIZED[kind])) or traits.to_float
     decodable = to_float or kind == F32
-    return TypeTraits(traits.block_size, traits.block_bytes, to_float) if decodable else None
+    return TypeTraits(traits.blck_size, traits.type_size, to_float) if decodable else None
+
+
+@functools.cache
+def type_numbers() -> dict[str, int]:
+    """Every type of this build, by its name in capitals."""
+    start()
+    kinds = filter(llama.ggml_blck_size, range(llama.GGML_TYPE_COUNT))  # Retired ones have none.
+    return {llama.ggml_type_name(kind).decode().upper(): kind for kind in kinds}
+
+
+def type_number(name: str) -> int:
+    return _named(name, type_numbers(), "tensor")
+
+
+def file_type_number(name: str) -> int:
+    """The llama_ftype of a mixture such as Q4_K_M."""
+    matches = filter(None, map(_FILE_TYPE.fullmatch, llama.declared.constants))
+    return _named(name, {match[1]: getattr(llama, match[0]) for match in matches}, "quantization")
+
+
+def _named(name: str, numbers: dict[str, int], kind: str) -> int:
+    if name.upper() not in numbers:
+        raise OptionError(
+            f"'{name}' is no {kind} type of this llama.cpp; use one of {', '.join(numbers)}, "
+            "or name a build that has it with --llama-cpp."
+        )
+    return numbers[name.upper()]
+
+
+def row_bytes(kind: int, columns: int) -> int:
+    return int(llama.ggml_row_size(kind, columns))
 
 
 def to_bf16(values: Floats) -> NDArray[np.uint16]:
     values, rounded = np.ascontiguousarray(values), np.empty(values.shape, np.uint16)
-    convert = function("ggml_fp32_to_bf16_row", None, c_void_p, c_void_p, c_int64)
-    convert(values.ctypes.data, rounded.ctypes.data, values.size)
+    llama.ggml_fp32_to_bf16_row(values.ctypes.data, rounded.ctypes.data, values.size)
     return rounded
 
 
@@ -76,15 +88,15 @@ def encode(kind: int, values: NDArray[Any], importance: Floats | None) -> Bytes:
     weights = None if importance is None else np.ascontiguousarray(importance, np.float32)
     assert weights is None or weights.shape == (columns,)
     # Zeros, since some encoders leave a part of an empty block as they find it.
-    data = np.zeros((rows, _row_size(kind, columns)), np.uint8)
+    data = np.zeros((rows, row_bytes(kind, columns)), np.uint8)
     address = None if weights is None else weights.ctypes.data
-    _quantize(kind, values.ctypes.data, data.ctypes.data, 0, rows, columns, address)
+    llama.ggml_quantize_chunk(kind, values.ctypes.data, data.ctypes.data, 0, rows, columns, address)
     return data
 
 
 def is_finite(kind: int, data: Bytes) -> bool:
     """The check that llama-quantize makes of all that it reads and writes."""
-    return bool(_validate(kind, data.ctypes.data, data.nbytes))
+    return bool(llama.ggml_validate_row_data(kind, data.ctypes.data, data.nbytes))
 
 
 class Blocks:

@@ -3,52 +3,36 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from ctypes import Structure, c_bool, c_char_p, c_int64, c_size_t, c_void_p
-from ctypes import c_int32 as i32
-from ctypes import c_uint16 as u16
-from ctypes import c_uint32 as u32
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from imatrix.engine.abi import log, tensor
-from imatrix.engine.abi.library import function
+from imatrix.engine.abi.library import llama
 from imatrix.errors import ModelError
 
 Listing = Sequence[tuple[str, int, Sequence[int]]]  # Each tensor's name, ggml type and shape.
 
-_QUANTIZATION_VERSION = 2  # GGML_QNT_VERSION
-_ALIGNMENT = 32
-_SPLIT = ("split.no", "split.count", "split.tensors.count")
-_SETTERS = {u16: "u16", u32: "u32", i32: "i32", c_char_p: "str"}
-
-
-class _Params(Structure):
-    _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
-
-
-_free = function("gguf_free", None, c_void_p)
+_SPLIT = (("split.no", "u16"), ("split.count", "u16"), ("split.tensors.count", "i32"))
 
 
 @contextlib.contextmanager
 def opened(path: str | Path) -> Iterator[int]:
     """ggml's own reading of a file's header."""
-    read = function("gguf_init_from_file", c_void_p, c_char_p, _Params)
-    if not (context := read(os.fsencode(path), _Params(no_alloc=True))):
+    params = llama.gguf_init_params(no_alloc=True)
+    if not (context := llama.gguf_init_from_file(os.fsencode(path), params)):
         raise ModelError(f"llama.cpp cannot read {path}: {log.last_errors()}")
     try:
         yield context
     finally:
-        _free(context)
+        llama.gguf_free(context)
 
 
 def tensor_sizes(path: str) -> Iterator[tuple[str, int]]:
-    name = function("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
-    nbytes = function("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
     with opened(path) as header:
-        for index in range(function("gguf_get_n_tensors", c_int64, c_void_p)(header)):
-            yield name(header, index).decode(errors="replace"), nbytes(header, index)
+        for index in range(llama.gguf_get_n_tensors(header)):
+            name = llama.gguf_get_tensor_name(header, index).decode(errors="replace")
+            yield name, llama.gguf_get_tensor_size(header, index)
 
 
 def headers(
@@ -57,29 +41,28 @@ def headers(
     """For each part, all that precedes its tensors. The first has `model`'s keys and `keys`."""
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(opened(model))
-        contexts = [function("gguf_init_empty", c_void_p)() for _ in parts]
+        contexts = [llama.gguf_init_empty() for _ in parts]
         for context in contexts:
-            stack.callback(_free, context)
+            stack.callback(llama.gguf_free, context)
         first = contexts[0]
-        function("gguf_set_kv", None, c_void_p, c_void_p)(first, source)
-        if function("gguf_get_alignment", c_size_t, c_void_p)(source) != _ALIGNMENT:
-            _put(first, "general.alignment", u32(_ALIGNMENT))
-        _put(first, "general.quantization_version", u32(_QUANTIZATION_VERSION))
-        _put(first, "general.file_type", u32(file_type))
-        for key in _SPLIT:
-            function("gguf_remove_key", c_int64, c_void_p, c_char_p)(first, key.encode())
+        llama.gguf_set_kv(first, source)
+        if llama.gguf_get_alignment(source) != llama.GGUF_DEFAULT_ALIGNMENT:
+            _put(first, "general.alignment", "u32", llama.GGUF_DEFAULT_ALIGNMENT)
+        _put(first, "general.quantization_version", "u32", llama.GGML_QNT_VERSION)
+        _put(first, "general.file_type", "u32", file_type)
+        for key, _ in _SPLIT:
+            llama.gguf_remove_key(first, key.encode())
         for key, value in keys.items():
-            _put(first, key, c_char_p(value) if isinstance(value, bytes) else u32(value))
+            _put(first, key, "str" if isinstance(value, bytes) else "u32", value)
         for index, context in enumerate(contexts if len(parts) > 1 else ()):
-            numbers = u16(index), u16(len(parts)), i32(sum(map(len, parts)))
-            for key, number in zip(_SPLIT, numbers, strict=True):
-                _put(context, key, number)
+            numbers = index, len(parts), sum(map(len, parts))
+            for (key, kind), number in zip(_SPLIT, numbers, strict=True):
+                _put(context, key, kind, number)
         return [_finished(*pair) for pair in zip(contexts, parts, strict=True)]
 
 
-def _put(context: int, key: str, value: Any) -> None:
-    name = f"gguf_set_val_{_SETTERS[type(value)]}"
-    function(name, None, c_void_p, c_char_p, type(value))(context, key.encode(), value)
+def _put(context: int, key: str, kind: str, value: bytes | int) -> None:
+    getattr(llama, f"gguf_set_val_{kind}")(context, key.encode(), value)
 
 
 def _finished(context: int, listing: Listing) -> bytes:
@@ -87,7 +70,7 @@ def _finished(context: int, listing: Listing) -> bytes:
         with tensor.arena() as arena:
             described = tensor.new_tensor(arena, kind, *shape)
             described.name = name.encode()
-            function("gguf_add_tensor", None, c_void_p, c_void_p)(context, described.address)
-    data = np.empty(function("gguf_get_meta_size", c_size_t, c_void_p)(context), np.uint8)
-    function("gguf_get_meta_data", None, c_void_p, c_void_p)(context, data.ctypes.data)
+            llama.gguf_add_tensor(context, described.address)
+    data = np.empty(llama.gguf_get_meta_size(context), np.uint8)
+    llama.gguf_get_meta_data(context, data.ctypes.data)
     return data.tobytes()

@@ -1,14 +1,14 @@
 """A llama_context: the caches and buffers with which a model computes one sequence."""
 
 import ctypes
-from ctypes import c_bool, c_int32, c_void_p
+from ctypes import c_float, c_int32
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.engine.abi import log
-from imatrix.engine.abi.library import function, llama
+from imatrix.engine.abi.library import llama
 from imatrix.errors import EngineError
 
 Tokens = NDArray[np.int32]
@@ -32,8 +32,7 @@ class Context:
 
     def keep_states(self) -> None:
         """Lets this context be the `trunk` of a NextN layer."""
-        keep = function("llama_set_embeddings_nextn", None, c_void_p, c_bool, c_bool)
-        keep(self.pointer, True, False)
+        llama.llama_set_embeddings_nextn(self.pointer, True, False)
 
     def process(
         self,
@@ -44,6 +43,24 @@ class Context:
         trunk: "Context | None" = None,
     ) -> None:
         """With a `trunk`, tokens start at position 1, each beside its state for the one before."""
+        if trunk or llama.has("llama_process"):
+            failed = self._process(tokens, encode, first_output, trunk)
+        else:
+            failed = self._process_plain_batch(tokens, encode, first_output)
+        if failed:
+            raise EngineError(f"llama.cpp could not run a chunk: {log.last_errors()}")
+        llama.llama_synchronize(self.pointer)
+
+    def logits(self, first: int, count: int) -> NDArray[np.float32]:
+        """Those of `count` tokens in a row: a view that the next run overwrites."""
+        size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
+        if not (start := llama.llama_get_logits_ith(self.pointer, first)):
+            raise EngineError(f"llama.cpp gave no logits: {log.last_errors()}")
+        return np.asarray((c_float * size * count).from_address(start))
+
+    def _process(
+        self, tokens: Tokens, encode: bool, first_output: int, trunk: "Context | None"
+    ) -> int:
         kind = llama.LLAMA_PROCESS_TYPE_ENCODE if encode else llama.LLAMA_PROCESS_TYPE_DECODE
         batch = llama.llama_batch_ext_init(self.pointer)
         try:
@@ -54,22 +71,18 @@ class Context:
                 llama.llama_batch_ext_set_output_logits(batch, index, index >= first_output)
                 if trunk:
                     llama.llama_batch_ext_set_embd_state(batch, index, trunk._state(index))
-            if llama.llama_process(self.pointer, kind, batch):
-                raise EngineError(f"llama.cpp could not run a chunk: {log.last_errors()}")
-            llama.llama_synchronize(self.pointer)
+            return int(llama.llama_process(self.pointer, kind, batch))
         finally:
             llama.llama_batch_ext_free(batch)
 
-    def logits(self, first: int, count: int) -> NDArray[np.float32]:
-        """Those of `count` tokens in a row: a view that the next run overwrites."""
-        size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self._model))
-        if not (start := llama.llama_get_logits_ith(self.pointer, first)):
-            raise EngineError(f"llama.cpp gave no logits: {log.last_errors()}")
-        return np.ctypeslib.as_array(start, (count, size))
+    def _process_plain_batch(self, tokens: Tokens, encode: bool, first_output: int) -> int:
+        """For builds from before `llama_process`. They count positions from the cleared memory."""
+        tokens = np.ascontiguousarray(tokens, np.int32)
+        outputs = (np.arange(len(tokens)) >= first_output).astype(np.int8)
+        batch = llama.llama_batch_get_one(tokens.ctypes.data, len(tokens))
+        batch.logits = outputs.ctypes.data
+        return int((llama.llama_encode if encode else llama.llama_decode)(self.pointer, batch))
 
     def _state(self, index: int) -> Any:
-        get = function(
-            "llama_get_embeddings_nextn_ith", ctypes.POINTER(ctypes.c_float), c_void_p, c_int32
-        )
-        width = llama.llama_model_n_embd_out(self._model)
-        return llama.llama_embd(get(self.pointer, index), 1, width)
+        state = llama.llama_get_embeddings_nextn_ith(self.pointer, index)
+        return llama.llama_embd(state, 1, llama.llama_model_n_embd_out(self._model))

@@ -1,48 +1,61 @@
-"""llama.cpp's shared libraries."""
+"""The llama.cpp of this process, which importing this module loads."""
 
 import ctypes
 import functools
-from pathlib import Path
+import hashlib
 from typing import Any
 
-import llama_cpp.llama_cpp
-from llama_cpp._ctypes_extensions import load_shared_library
+from imatrix import builds
+from imatrix.engine.abi import log, proofs
+from imatrix.engine.abi.binding import Binding
 
-from imatrix.engine.abi import log
-from imatrix.errors import EngineError
+llama = Binding(builds.find())
+_log_callback = llama.ggml_log_callback(
+    log.receiver(llama.GGML_LOG_LEVEL_ERROR, llama.GGML_LOG_LEVEL_CONT)
+)
+llama.llama_log_set(_log_callback, None)
 
-llama: Any = llama_cpp.llama_cpp  # Its annotations name ctypes types, not the values passed.
-_log_callback = llama.llama_log_callback(log.receive)
-
-
-@functools.cache
-def _library(name: str) -> ctypes.CDLL | None:
-    try:
-        library: ctypes.CDLL = load_shared_library(name, Path(llama._base_path))
-    except FileNotFoundError:
-        return None
-    return library
-
-
-def function(name: str, restype: Any, *argtypes: Any) -> Any:
-    """A C function of ggml or llama.cpp, whether or not the binding declares it."""
-    # llama first: it answers for the libraries that it links to, except on Windows. Opening
-    # those by name would elsewhere load second copies, with tables that nobody has filled.
-    for library in map(_library, ("llama", "ggml", "ggml-base", "ggml-cpu")):
-        if library and hasattr(library, name):
-            return ctypes.CFUNCTYPE(restype, *argtypes)((name, library))
-    raise EngineError(f"this build of llama.cpp lacks {name}; reinstall llama-cpp-python")
+#: What a build may lack and still collect, with the names that each needs.
+FEATURES = {
+    # Before these structures, the quantizer took C++ containers.
+    "quantizing": ("llama_model_imatrix_data", "llama_model_tensor_override"),
+    "a NextN layer": (
+        "llama_model_params.load_mtp",
+        "llama_set_embeddings_nextn",
+        "llama_batch_ext_set_embd_state",
+    ),
+}
 
 
-@functools.cache
 def start() -> None:
-    llama.llama_log_set(_log_callback, None)
-    llama.llama_backend_init()
+    """Proves the build and loads its backends. It comes before any other use of the engine."""
+    for name in proofs.ALL:
+        prove(name)
 
 
-def identity() -> tuple[bytes, bytes]:
+@functools.cache
+def prove(name: str) -> None:
+    proofs.ALL[name](llama)
+
+
+def require(feature: str) -> None:
+    llama.require(feature, *FEATURES[feature])
+
+
+@functools.cache
+def build_name() -> str:
+    """Tells builds apart in what we write. It holds no path, since such files are published."""
+    path = llama.build.library("llama")
+    assert path
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    version, commit = llama.ggml_version().decode(), llama.ggml_commit().decode()
+    return f"ggml {version}, commit {commit}, library {digest[:8]}"
+
+
+def identity() -> tuple[str, bytes]:
     """Differs between builds that may differ in speed."""
-    return function("ggml_commit", ctypes.c_char_p)(), llama.llama_print_system_info()
+    return build_name(), llama.llama_print_system_info()
 
 
 def metadata(model: Any, key: str) -> str:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from imatrix.errors import EngineError
 
-_ERROR, _CONTINUED = 4, 5  # ggml_log_level
 _COMPUTE = re.compile(r"(\S+) compute buffer size = *([\d.]+) MiB")
 _CACHE = re.compile(r": size = *([\d.]+) MiB \(")
 _TENSOR = re.compile(
@@ -21,23 +20,28 @@ _TENSOR = re.compile(
 )
 _FALLBACK = re.compile(r"^warning: (.+?) +- ncols .*?required for type +(\w+)\)", re.MULTILINE)
 
-_level = 0
 _errors: collections.deque[str] = collections.deque(maxlen=8)
 _listeners: list[Callable[[str], None]] = []
 _verbose = bool(os.environ.get("IMATRIX_VERBOSE"))
 
 
-def receive(level: int, raw: bytes, _: object) -> None:
-    global _level
-    _level = _level if level == _CONTINUED else level
-    text = raw.decode(errors="replace")
-    if _level == _ERROR and text.strip():
-        _errors.append(text.strip())
-    # Errors go out too, since they are all that explains an abort that follows.
-    if _verbose or _level == _ERROR:
-        print(text, end="", file=sys.stderr, flush=True)
-    for listener in _listeners:
-        listener(text)
+def receiver(error: int, continued: int) -> Callable[[int, bytes, object], None]:
+    """The callback for a build in which these are the numbers of two levels."""
+    is_error = False
+
+    def receive(level: int, raw: bytes, _: object) -> None:
+        nonlocal is_error
+        is_error = is_error if level == continued else level == error
+        text = raw.decode(errors="replace")
+        if is_error and text.strip():
+            _errors.append(text.strip())
+        # Errors go out too, since they are all that explains an abort that follows.
+        if _verbose or is_error:
+            print(text, end="", file=sys.stderr, flush=True)
+        for listener in _listeners:
+            listener(text)
+
+    return receive
 
 
 @contextlib.contextmanager

@@ -3,18 +3,18 @@
 import ctypes
 import mmap
 from collections.abc import Iterable
-from ctypes import c_char_p, c_int, c_size_t, c_void_p
+from ctypes import c_int, c_size_t, c_void_p
 
-from imatrix.engine.abi.library import function
+from imatrix.engine.abi.library import llama
 from imatrix.engine.abi.tensor import Tensor
 
 _READ_AHEAD = 128 << 10  # Linux may read no more than this for one request.
-_buffer_name = function("ggml_backend_buffer_name", c_char_p, c_void_p)
 
 
 def is_mapped(tensor: Tensor) -> bool:
     """Only such memory may be dropped: any other would come back as zeros."""
-    return bool(tensor.buffer and tensor.data and _buffer_name(tensor.buffer) == b"CPU_Mapped")
+    name = tensor.buffer and tensor.data and llama.ggml_backend_buffer_name(tensor.buffer)
+    return bool(name == b"CPU_Mapped")
 
 
 def release(spans: Iterable[tuple[int, int]]) -> None:
@@ -32,8 +32,8 @@ def prefetch(spans: Iterable[tuple[int, int]]) -> None:
 
 def mapping(tensor: Tensor) -> tuple[int, int]:
     """The address and size of the whole map that a tensor lies in."""
-    base = function("ggml_backend_buffer_get_base", c_void_p, c_void_p)(tensor.buffer)
-    return base, function("ggml_backend_buffer_get_size", c_size_t, c_void_p)(tensor.buffer)
+    base = llama.ggml_backend_buffer_get_base(tensor.buffer)
+    return base, llama.ggml_backend_buffer_get_size(tensor.buffer)
 
 
 def _advise(spans: Iterable[tuple[int, int]], advice: str) -> None:

@@ -7,31 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from imatrix.engine.abi import library, log
-from imatrix.engine.abi.library import function, llama
-from imatrix.engine.abi.params import ended
+from imatrix.engine.abi.blocks import file_type_number, type_number
+from imatrix.engine.abi.library import llama
+from imatrix.engine.abi.params import ended, filled
 from imatrix.engine.choice import Choice
 from imatrix.errors import ModelError, OptionError
-from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
 from imatrix.options.recipe import Recipe
-
-_type_name = function("ggml_type_name", ctypes.c_char_p, ctypes.c_int)
-_block_size = function("ggml_blck_size", ctypes.c_int64, ctypes.c_int)
-_type_size = function("ggml_type_size", ctypes.c_size_t, ctypes.c_int)
-_is_quantized = function("ggml_is_quantized", ctypes.c_bool, ctypes.c_int)
 
 
 class Quantizer:
     def __init__(self) -> None:
         library.start()
-        count = llama.llama_model_quantize_default_params().output_tensor_type  # GGML_TYPE_COUNT
-        self._numbers = {
-            name.decode().upper(): number for number in range(count) if (name := _type_name(number))
-        }
+        library.require("quantizing")
+
+    def require_types(self, recipe: Recipe) -> None:
+        _params(recipe, False)
 
     def choose(self, model: Path, recipe: Recipe, with_imatrix: bool) -> list[Choice]:
         """Every tensor's type, by a dry run. Some mixtures differ when there is an imatrix."""
         params = _params(recipe, with_imatrix)
-        params.dry_run = True
         texts: list[str] = []
         with log.listening(texts.append):
             failed = llama.llama_model_quantize(os.fsencode(model), b"", ctypes.byref(params))
@@ -40,37 +34,39 @@ class Quantizer:
         return [self._choice(planned) for planned in log.dry_run("".join(texts))]
 
     def _choice(self, planned: log.Planned) -> Choice:
-        source, chosen = self._numbers[planned.source], self._numbers[planned.type]
+        source, chosen = type_number(planned.source), type_number(planned.type)
         return Choice(
             name=planned.name,
             source=planned.source,
             type=planned.type,
-            nbytes=planned.elements // _block_size(chosen) * _type_size(chosen),
-            block_size=_block_size(chosen),
+            nbytes=llama.ggml_row_size(chosen, planned.elements),
+            block_size=llama.ggml_blck_size(chosen),
             fallback_from=planned.intended,
-            requantized=chosen != source and _is_quantized(source),
+            requantized=chosen != source and llama.ggml_is_quantized(source),
             number=chosen,
         )
 
 
 def _params(recipe: Recipe, with_imatrix: bool) -> Any:
-    params = llama.llama_model_quantize_default_params()
-    params.ftype = FILE_TYPES[recipe.type]
-    params.only_copy = recipe.type == "COPY"
-    params.pure = recipe.pure
-    params.keep_split = recipe.keep_split
-    params.allow_requantize = recipe.allow_requantize
-    params.quantize_output_tensor = not recipe.leave_output_tensor
-    if recipe.output_tensor_type:
-        params.output_tensor_type = TENSOR_TYPES[recipe.output_tensor_type]
-    if recipe.token_embedding_type:
-        params.token_embedding_type = TENSOR_TYPES[recipe.token_embedding_type]
-    params.tt_overrides = ended(
-        llama.llama_model_tensor_override,
-        [(os.fsencode(pattern), TENSOR_TYPES[name]) for pattern, name in recipe.tensor_type],
+    rules = [
+        {"pattern": os.fsencode(pattern), "type": type_number(name)}
+        for pattern, name in recipe.tensor_type
+    ]
+    params = filled(
+        llama.llama_model_quantize_default_params(),
+        dry_run=True,
+        ftype=file_type_number("F32" if recipe.type == "COPY" else recipe.type),
+        only_copy=recipe.type == "COPY",
+        pure=recipe.pure,
+        keep_split=recipe.keep_split,
+        allow_requantize=recipe.allow_requantize,
+        quantize_output_tensor=not recipe.leave_output_tensor,
+        tt_overrides=ended(llama.llama_model_tensor_override, rules),
+        imatrix=ended(llama.llama_model_imatrix_data, []) if with_imatrix else None,
     )
-    if with_imatrix:
-        params.imatrix = ended(llama.llama_model_imatrix_data, [])
+    for field in ("output_tensor_type", "token_embedding_type"):
+        if name := getattr(recipe, field):
+            filled(params, **{field: type_number(name)})
     return params
 
 

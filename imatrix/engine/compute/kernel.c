@@ -34,6 +34,11 @@
 #define BLOCK 64
 #endif
 
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT
+#endif
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -66,9 +71,9 @@ typedef floats words;
 #define ADD_PRODUCT(sum, w, x) ((sum) + (w) * (x))
 #endif
 
-int64_t scratch_bytes(void) { return 64 + 4 * DEPTH * (BLOCK + 4); }
+EXPORT int64_t scratch_bytes(void) { return 64 + 4 * DEPTH * (BLOCK + 4); }
 
-int has_bf16(void) {
+EXPORT int has_bf16(void) {
 #ifdef __AVX512BF16__
     return 1;
 #else
@@ -146,6 +151,7 @@ static void pack_rows(const char *rows, int64_t stride, int64_t height, int64_t 
  * The weight stays in its file's type, `unit` words to `unit_bytes` bytes, and is widened a block
  * at a time. Rows are gathered and scattered in place. Strides are in bytes.
  */
+EXPORT
 void multiply(const char *weight, int64_t weight_stride, int64_t features, int64_t length,
               widen_row widen, int64_t unit, int64_t unit_bytes,
               const char *x, int64_t x_stride, const int64_t *inputs,
@@ -183,6 +189,7 @@ void multiply(const char *weight, int64_t weight_stride, int64_t features, int64
 }
 
 /* Adds the squares and the values of the rows x[inputs[i]] to two rows of doubles. */
+EXPORT
 void accumulate(const char *x, int64_t x_stride, const int64_t *inputs, int64_t count,
                 int64_t length, double *restrict squares, double *restrict sums) {
     int64_t i = 0;
@@ -233,11 +240,12 @@ static float weigh(float *scores, int64_t begin, int64_t end, const int64_t span
     return sum;
 }
 
-int64_t attention_bytes(int64_t keys, int64_t length, int64_t width) {
+EXPORT int64_t attention_bytes(int64_t keys, int64_t length, int64_t width) {
     return 64 + 4 * (ROUND_UP(keys) * (length + ROUND_UP(width) + TOKENS) + 4 * length + ROUND_UP(width));
 }
 
 /* softmax(scale q . k) . v for some heads that share k and v. Query i sees the keys spans[i]. */
+EXPORT
 void attend(const char *q, int64_t q_stride, int64_t q_head, int64_t queries, int64_t heads,
             int64_t length, const char *k, int64_t k_stride, int64_t keys,
             const char *v, int64_t v_stride, int64_t width,

@@ -71,12 +71,13 @@ def _by_kernel(
 
 
 def require_kernel(*defines: str) -> Kernel:
-    if library := kernel.load(*defines):
-        return library
-    raise EngineError(
-        "The matmul kernel needs a C compiler and a writable cache folder; "
-        "install GCC or Clang, or use --matmul blas."
-    )
+    try:
+        return kernel.load(*defines) or kernel.build(*defines)
+    except EngineError as reason:
+        raise EngineError(
+            f"The matmul kernel needs a C compiler and a writable cache folder ({reason}); "
+            "install GCC or Clang, or use --matmul blas."
+        ) from None
 
 
 def _product(backend: str) -> Product:

@@ -23,8 +23,9 @@ from imatrix.ggml_types import F16, F32, I32
 Run = Callable[[], object]
 
 _MARGIN = 0.95  # The engine keeps a weight unless another backend is clearly faster.
-# A thread's own time leaves out that of other programs. Windows counts it too coarsely.
-_clock = time.perf_counter if sys.platform == "win32" else time.thread_time
+# The process's time leaves out that of other programs, and has that of a BLAS library's own
+# threads, such as Accelerate's. Windows counts it too coarsely.
+_clock = time.perf_counter if sys.platform == "win32" else time.process_time
 
 
 class Sample(NamedTuple):

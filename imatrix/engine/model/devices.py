@@ -1,5 +1,6 @@
 """Which of the engine's devices a model will use."""
 
+from imatrix.engine.abi import library
 from imatrix.engine.abi.devices import CPU, GPU, INTEGRATED, Device, available
 from imatrix.errors import OptionError
 from imatrix.options.engine import EngineOptions
@@ -52,6 +53,9 @@ def tensor_rules(devices: list[Device], options: EngineOptions) -> list[tuple[st
 
 class Listing:
     """What --list-devices shows, for a worker to answer."""
+
+    def __init__(self) -> None:
+        library.start()
 
     def lines(self, options: EngineOptions) -> list[str]:
         found = besides_cpu(available(options.rpc))

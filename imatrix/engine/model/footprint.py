@@ -23,7 +23,8 @@ def measure(path: str, options: EngineOptions, size: int, nextn: bool) -> Footpr
     planning = replace(options, load_mode="none", check_tensors=False)
     with Model(path, planning, nextn=nextn, no_alloc=True) as model:
         blocks = llama.llama_model_n_layer(model.pointer)
-        blocks += llama.llama_model_n_layer_nextn(model.pointer)
+        if llama.has("llama_model_n_layer_nextn"):  # Without it, they are counted above.
+            blocks += llama.llama_model_n_layer_nextn(model.pointer)
         return Footprint(blocks + 1, *model.new_context(size, threads=1).buffers())
 
 

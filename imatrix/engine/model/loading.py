@@ -37,7 +37,7 @@ class Model:
             params.start_numa(options.numa)
         self._offloading = bool(sharing)
         self._params = params.for_model(
-            options, sharing, rules, use_extra_bufts=repack, load_mtp=nextn, **fields
+            options, sharing, rules, nextn, use_extra_bufts=repack, **fields
         )
         self.pointer: Any = llama.llama_model_load_from_file(os.fsencode(self.path), self._params)
         if not self.pointer:

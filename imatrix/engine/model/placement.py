@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from imatrix.engine.abi.devices import Device, available
+from imatrix.engine.abi.library import llama
 from imatrix.engine.model import devices, footprint
 from imatrix.engine.model.footprint import MIB, Footprint
 from imatrix.options.catalog import OPTIONS
@@ -181,7 +182,7 @@ def _why_no_gpu(options: EngineOptions) -> tuple[str, ...]:
         gpu, flag = found[0]
         return (
             f"Running on the CPU: this machine has {gpu}, but the engine does not see it. If "
-            f"llama-cpp-python was built without it, reinstall that with CMAKE_ARGS={flag}.",
+            f"it was built without it, build it again: {llama.build.rebuilding(flag)}",
         )
     asked = any(OPTIONS[name].panel == "GPU" for name in options.given())
     return ("Running on the CPU: the engine has no GPU.",) if asked else ()

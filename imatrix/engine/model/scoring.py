@@ -25,7 +25,10 @@ class Predictor:
 
     def __init__(self, model: Model, size: int, threads: int) -> None:
         self._context = model.new_context(size, threads)
-        if model.is_encoder() or not llama.llama_get_causal_attn(self._context.pointer):
+        causal = model.is_causal()
+        if causal and llama.has("llama_get_causal_attn"):  # Some architectures decide it unsaid.
+            causal = llama.llama_get_causal_attn(self._context.pointer)
+        if not causal:
             raise ModelError(
                 f"{model.path} sees a whole text at once and predicts no next token, "
                 "so it has no perplexity or divergence to measure"

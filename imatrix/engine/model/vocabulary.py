@@ -84,9 +84,8 @@ class Vocabulary:
         room = len(data) + 8
         for _ in range(2):  # Normalization can lengthen a text; the first call then says how much.
             tokens = np.empty(room, np.int32)
-            target = np.ctypeslib.as_ctypes(tokens)
             count = llama.llama_tokenize(
-                self._pointer, data, len(data), target, room, add_special, parse_special
+                self._pointer, data, len(data), tokens.ctypes.data, room, add_special, parse_special
             )
             if count >= 0:
                 return tokens[:count].copy()

@@ -1,28 +1,23 @@
-import re
-
 import pytest
 
 from imatrix.engine.abi import params
-from imatrix.options import engine as options
-from scripts import peer
+from imatrix.engine.abi.library import llama
+from imatrix.errors import EngineError
+from imatrix.options.engine import EngineOptions
 
 
-@pytest.mark.parametrize(
-    ("name", "header", "prefix"),
-    [
-        ("SPLIT_MODES", "include/llama.h", "LLAMA_SPLIT_MODE"),
-        ("LOAD_MODES", "include/llama.h", "LLAMA_LOAD_MODE"),
-        ("LAZY_MODES", "include/llama.h", "LLAMA_LAZY_MODE"),
-        ("FLASH_ATTN", "include/llama.h", "LLAMA_FLASH_ATTN_TYPE"),
-        ("ROPE_SCALING", "include/llama.h", "LLAMA_ROPE_SCALING_TYPE"),
-        ("NUMA", "ggml/include/ggml-cpu.h", "GGML_NUMA_STRATEGY"),
-    ],
-)
-def test_enum_values_are_those_of_the_engines_headers(name, header, prefix):
-    text = (peer.source() / header).read_text(encoding="utf-8")
-    declared = {
-        name.lower(): int(n) for name, n in re.findall(rf"{prefix}_(\w+) *= *(-?\d+)", text)
-    }
-    aliases = {"mmap+mlock": "mmap_mlock", "dio": "direct_io", "on": "enabled", "off": "disabled"}
-    expected = {n: declared[n if n in declared else aliases[n]] for n in getattr(options, name)}
-    assert getattr(params, name) == expected
+@pytest.mark.parametrize("mode", ["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"])
+def test_a_load_mode_is_the_one_that_llama_cpp_knows_by_that_name(mode):
+    found = params.for_model(EngineOptions(load_mode=mode), [], []).load_mode
+    assert llama.llama_load_mode_name(found).decode() == mode
+
+
+@pytest.mark.parametrize(("mode", "name"), [("on", b"enabled"), ("off", b"disabled")])
+def test_flash_attention_is_switched_as_asked(mode, name):
+    found = params.for_context(EngineOptions(flash_attn=mode), 64, 64, 1).flash_attn_type
+    assert llama.llama_flash_attn_type_name(found) == name
+
+
+def test_a_field_that_the_build_lacks_is_an_error():
+    with pytest.raises(EngineError, match=r"lacks llama_model_params\.colour"):
+        params.for_model(EngineOptions(), [], [], colour=1)

@@ -1,6 +1,9 @@
 """Our backends, against the gguf package's decoding and float64 arithmetic."""
 
+import functools
+import os
 import platform
+import shutil
 import subprocess
 from unittest import mock
 
@@ -77,6 +80,23 @@ def test_the_kernel_is_right_at_other_vector_widths(backend, lanes):
     load = kernel.load
     with mock.patch.object(kernel, "load", lambda *defines: load(*defines, f"LANES={lanes}")):
         check_dense(backend, "F16", 1100, 150, 13)
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="Clang is not installed.")
+@pytest.mark.parametrize("backend", ["kernel", "bf16"])
+def test_the_kernel_is_right_under_clang(backend, monkeypatch):
+    monkeypatch.setenv("CC", "clang -Wall -Werror")
+    monkeypatch.setattr(kernel, "load", functools.cache(kernel.build))
+    check_dense(backend, "Q8_0", 40, 150, 13)
+
+
+def test_a_compiler_in_the_current_folder_is_never_run(tmp_path, monkeypatch):
+    (tmp_path / "cc").touch(0o755)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", os.pathsep.join(["", "."]))
+    with pytest.raises(EngineError, match="there is no cc"):
+        kernel.compiler()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="The instructions are x86's.")
