@@ -1,7 +1,8 @@
 """Installs the project as a user would, in a clean environment, and collects from elsewhere.
 
-Usage: python -m scripts.installing [wheel] [sdist] [git] [lowest]
-`lowest` is the wheel with every dependency at its lower bound, and runs the tests on those.
+Usage: python -m scripts.installing [wheel] [sdist] [git] [lowest] [uncompiled]
+`lowest` is the wheel with every dependency but the engine at its lower bound, and runs the tests
+on those. `uncompiled` follows the README for a machine that has llama.cpp, here conda-forge's.
 """
 
 import json
@@ -9,42 +10,52 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import tomllib
 import venv
 from pathlib import Path
 
+from scripts import builds, peer
 from scripts.models import prepare
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def run(*command: object, cwd: Path) -> str:
+def run(*command: object, cwd: Path, **variables: str) -> str:
     environment = {**os.environ, "IMATRIX_CACHE": str(cwd / "cache"), "PYTHONPATH": ""}
     words = [str(word) for word in command]
-    return subprocess.check_output(words, cwd=cwd, env=environment, text=True)
+    return subprocess.check_output(words, cwd=cwd, env=environment | variables, text=True)
 
 
 def lower_bounds() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     needs = [*project["dependencies"], *extras["parquet"], *extras["ray"]]
-    return [need.replace(">=", "==") for need in needs]
+    return [need.replace(">=", "==") for need in needs if not need.startswith("llama")]
 
 
 def try_out(way: str, built: Path, folder: Path) -> None:
     wheel = next(built.glob("*.whl"))
+    # The tests' own release of the engine, which pip has compiled already.
+    engine, variables = f"llama-cpp-python=={peer.ENGINE.version}", {}
+    if way == "uncompiled":
+        build = builds.conda_llama_cpp(builds.CONDA_NEWEST)
+        variables = {"SKBUILD_WHEEL_CMAKE": "false", "IMATRIX_LLAMA_CPP": str(build)}
     requirements = {
         "wheel": [wheel],
         "sdist": [next(built.glob("*.tar.gz"))],
         "git": [f"git+{ROOT.as_uri()}"],
         "lowest": [wheel, *lower_bounds(), "pytest", "hypothesis", "playwright"],
+        "uncompiled": ["--no-cache-dir", wheel],
     }[way]
+    model, started = prepare("smollm2-bf16"), time.monotonic()
     venv.create(folder / "venv")
     python = folder / "venv/bin/python"
     install = sys.executable, "-m", "pip", "--python", python, "install", "-q"
-    run(*install, *requirements, cwd=folder)
-    arguments = "collect", "-m", prepare("smollm2-bf16"), "--chunks", 2, "-c", 128, "--json"
-    summary = json.loads(run(python.with_name("imatrix"), *arguments, cwd=folder))
+    run(*install, *requirements, engine, cwd=folder, **variables)
+    arguments = "collect", "-m", model, "--chunks", 2, "-c", 128, "--json"
+    summary = json.loads(run(python.with_name("imatrix"), *arguments, cwd=folder, **variables))
+    seconds = time.monotonic() - started
     package = Path(
         run(python, "-c", "import imatrix; print(*imatrix.__path__)", cwd=folder).strip()
     )
@@ -62,7 +73,7 @@ def try_out(way: str, built: Path, folder: Path) -> None:
         subprocess.run(
             [python, "-X", "dev", "-m", "pytest", "--durations=10"], cwd=ROOT, check=True
         )
-    print(f"{way}: installed, and collected with the built-in corpus")
+    print(f"{way}: installed, and collected with the built-in corpus, in {seconds:.0f} s")
 
 
 def main() -> None:

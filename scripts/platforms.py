@@ -2,8 +2,8 @@
 
 Usage: python -m scripts.platforms [windows] [aarch64]
 Each gets conda-forge's Python for that platform, and llama.cpp cross-compiled for it. It needs
-micromamba or conda, and Debian's wine, wine64, g++-mingw-w64-x86-64-posix, qemu-user and
-g++-aarch64-linux-gnu.
+micromamba or conda, and Debian's wine, wine64, g++-mingw-w64-x86-64-posix, qemu-user,
+g++-aarch64-linux-gnu and clang.
 """
 
 import json
@@ -43,6 +43,10 @@ class Platform:
     environment: dict[str, str]
     build: Path
     spell: Callable[[Path], str] = str  # A path as the platform writes it.
+    second_compiler: str = ""
+
+    def with_compiler(self, command: str) -> "Platform":
+        return replace(self, environment=self.environment | {"CC": command})
 
     def start(self, *arguments: object) -> subprocess.Popen:
         words = [self.spell(each) if isinstance(each, Path) else str(each) for each in arguments]
@@ -128,17 +132,20 @@ def aarch64() -> Platform:
         f"python-{PYTHON}-aarch64", f"python={PYTHON}", "--platform", "linux-aarch64"
     )
     site = packages("manylinux_2_28_aarch64,manylinux2014_aarch64")
-    python, compiler = prefix / "bin/emulated-python", prefix / "bin/cross-cc"
+    python, gcc, clang = (prefix / f"bin/cross-{name}" for name in ("python", "gcc", "clang"))
+    arguments = '"${@/-mcpu=native/-mcpu=neoverse-n1}"'
     scripts = {
         # Under its own name, by which Python then starts the workers.
         python: f'qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu -0 "$0" '
         f'"{prefix}/bin/python{PYTHON}" "$@"',
-        compiler: 'aarch64-linux-gnu-gcc "${@/-mcpu=native/-mcpu=neoverse-n1}"',
+        gcc: f"aarch64-linux-gnu-gcc {arguments}",
+        clang: f"clang --target=aarch64-linux-gnu {arguments}",
     }
     for path, command in scripts.items():
         path.write_text(f"#!/usr/bin/env bash\nexec {command}\n")
         path.chmod(0o755)
-    return Platform([python], {"PYTHONPATH": f"{ROOT}:{site}", "CC": str(compiler)}, build)
+    environment = {"PYTHONPATH": f"{ROOT}:{site}", "CC": str(gcc)}
+    return Platform([python], environment, build, second_compiler=str(clang))
 
 
 def try_out(platform: Platform, work: Path) -> None:
@@ -150,6 +157,9 @@ def try_out(platform: Platform, work: Path) -> None:
     platform.environment["IMATRIX_CACHE"] = platform.spell(work / "cache")
     report = platform.run("doctor")
     assert report["compiler"], report
+    if command := platform.second_compiler:
+        report = platform.with_compiler(command).run("doctor")
+        assert report["compiler"] == command, report
     print(f"  doctor: {report['build']}", flush=True)
 
     output = work / "матрица.gguf"
@@ -168,7 +178,7 @@ def try_out(platform: Platform, work: Path) -> None:
     print(f"  collect: interrupted at chunk {done} and resumed, {gap:.0e} from here", flush=True)
 
     # As on a machine that has only MSVC, and with a model that is larger than memory.
-    bare = replace(platform, environment=platform.environment | {"CC": "none"})
+    bare = platform.with_compiler("none")
     assert "there is no none" in bare.run("doctor")["kernel_error"]
     budget, streamed = smallest_budget(model, text, ctx_size=64, threads=1), work / "streamed.gguf"
     bare.run(

@@ -16,6 +16,7 @@ import pytest
 import imatrix
 from scripts import commands
 from tests import models
+from tests.engine import altered
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,6 +42,7 @@ def files(tmp_path_factory, text_file):
     imatrix.quantize(model, folder / "model-q4_0.gguf", "Q4_0")
     text = text_file.read_text("utf-8")[:3000]
     (folder / "code").mkdir()
+    altered.prefix(folder / "llama.cpp")
     for name in ("corpus.txt", "text.txt", "test.txt", "wiki.txt", "code/main.py"):
         (folder / name).write_text(text, "utf-8")
     chat = {"messages": [{"role": "user", "content": text}]}
@@ -57,7 +59,7 @@ def files(tmp_path_factory, text_file):
     "page", [p for p in PAGES if command_lines(p) or blocks(p, "python")], ids=lambda p: p.name
 )
 def test_the_examples_run(page, files, tmp_path):
-    folder = shutil.copytree(files, tmp_path / "here")
+    folder = shutil.copytree(files, tmp_path / "here", symlinks=True)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     script = "\n".join(["fetch-my-data() { cat text.txt; }", *command_lines(page)])
     program = "\n".join(blocks(page, "python"))

@@ -1,3 +1,4 @@
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -38,10 +39,21 @@ def banded(queries, keys, behind, ahead):
 def test_attention_is_the_softmax_of_the_keys_in_sight(
     queries, spare, heads, widths, band, spread, lanes
 ):
+    check(kernel.load(*lanes), queries, spare, heads, widths, band, spread)
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="Clang is not installed.")
+@pytest.mark.parametrize("lanes", [(), ("LANES=4",)])
+def test_attention_is_right_under_clang(lanes, monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    check(kernel.build(*lanes), 77, 9, (2, 3), (70, 33), (40, 5), 30)
+
+
+def check(library, queries, spare, heads, widths, band, spread):
     random, keys, (shared, group) = np.random.default_rng(queries), queries + spare, heads
     q = spread * random.normal(size=(shared * group, queries, widths[0])).astype(np.float32)
     k, v = (random.normal(size=(shared, keys, width)).astype(np.float16) for width in widths)
-    mask, found, library = banded(queries, keys, *band), [], kernel.load(*lanes)
+    mask, found = banded(queries, keys, *band), []
     with Workshop() as made, mock.patch.object(kernel, "load", lambda: library):
         node = build(made, q, k, v, mask)
         for threads in (1, 4):
