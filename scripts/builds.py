@@ -11,6 +11,7 @@ from scripts import peer
 from scripts.cache import cached, folder
 
 CONDA_NEWEST = 9222  # The newest of conda-forge's builds that has been tried.
+SOFTWARE_DRIVERS = sorted(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
 
 # Only the libraries, and as quickly as they compile: they run tiny models.
 _CHEAP = (
@@ -59,6 +60,11 @@ def conda(name: str, package: str, *options: str) -> Path:
 def conda_llama_cpp(number: int) -> Path:
     """The prefix of conda-forge's CPU build with this number."""
     return conda(f"llama.cpp-{number}", f"llama.cpp={number}=cpu*")
+
+
+def software_vulkan() -> dict[str, str]:
+    """The environment in which those builds take Mesa's software driver for a GPU."""
+    return {"VK_DRIVER_FILES": str(SOFTWARE_DRIVERS[0]), "GGML_VK_VISIBLE_DEVICES": "0"}
 
 
 def compiled(name: str, *options: str) -> Path:

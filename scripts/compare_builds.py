@@ -18,6 +18,7 @@ from pathlib import Path
 import imatrix
 from imatrix import builds as engines
 from scripts import builds, peer
+from scripts.gpu_check import tool
 from scripts.models import NAMES, prepare
 from scripts.text import write_text
 from scripts.zoo import largest_distance
@@ -70,9 +71,7 @@ class Engine:
 
 
 def _tool(build: Path) -> Path:
-    libraries = engines.find(build).libraries
-    places = libraries, libraries.parent / "bin"
-    return next(filter(Path.exists, (place / "llama-imatrix" for place in places)))
+    return tool(engines.find(build), "llama-imatrix")
 
 
 def try_out(engine: Engine, model: Path, quantizing: bool) -> tuple[bool, str]:

@@ -11,7 +11,6 @@ import argparse
 import hashlib
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from functools import cache
@@ -19,19 +18,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gguf
+import psutil
 
 import imatrix
-from imatrix.workers.machine import Machine
 from scripts import peer
 from scripts.cache import cached
 from scripts.models import prepare
 from scripts.text import write_text
 
-TYPES = "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"
-JUDGED_CHUNKS = {"granite4-bf16": 6, "granite-bf16": 4, "smollm2-bf16": 6, "gpt2-f16": 6}
+MODELS = "granite4-bf16", "smollm2-bf16", "granite-bf16", "gpt2-f16"
 APART = "gpt2-f16"  # Its tied head is most of its error, which no large model's is.
-SKIPPED_CHUNKS = 16  # The damping was chosen on the start of wiki.test.raw, and on argparse.py.
-IMATRIX = sys.executable, "-m", "imatrix"
+TYPES = "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"
+CALIBRATION_SIZE = 512
+JUDGED_SIZE = 256  # For the same time, short chunks give the standard error more to go by.
+SKIPPED = 32  # The damping was chosen on the start of wiki.test.raw, and on argparse.py.
 PACKAGE = Path(imatrix.__file__).parent
 
 
@@ -46,11 +46,13 @@ class Cell(NamedTuple):
         return self.refined / self.standard - 1
 
     def __str__(self):
-        change = f"{self.change:+.0%} ± {self.error / self.standard:.0%}".replace("-", "−")
-        return (
-            f"{self.standard:#.3g} → {self.refined:#.3g} | {change}"
-            + " (noise)" * self.within_noise
-        )
+        change = f"{percent(self.change)} ± {self.error / self.standard:.0%}"
+        noise = " (noise)" * self.within_noise
+        return f"{self.standard:#.3g} → {self.refined:#.3g} | {change}{noise}"
+
+
+def percent(change):
+    return f"{change:+.0%}".replace("-", "−")
 
 
 @cache
@@ -64,59 +66,57 @@ def digest(path):
     return total.hexdigest()
 
 
-def step(make, *facts):
-    """The file that `make` writes, once for these facts. A path counts by its content."""
-    known = [digest(fact) if isinstance(fact, Path) else str(fact) for fact in facts]
-    return cached(f"refining/{hashlib.sha256(repr(known).encode()).hexdigest()[:16]}.gguf", make)
+def step(name, make, *facts):
+    """The file that `make` writes, once for these facts and this build of the engine.
+
+    A path counts by its content.
+    """
+    known = [digest(fact) if isinstance(fact, Path) else fact for fact in facts]
+    key = hashlib.sha256(repr([*known, peer.tools().name]).encode()).hexdigest()[:16]
+    return cached(f"refining/{key}-{name}", make)
 
 
-def engine():
-    """Names the engine's build."""
-    return peer.tools().name
+def standard(model, kind, text, chunks, threads):
+    """With an entry for the output head, tied or not, which llama-imatrix makes only if asked."""
+    options = ["-m", model, "-f", text, "-c", CALIBRATION_SIZE, "--chunks", chunks]
+    options += ["--process-output", "--no-ppl"]
 
+    def collect(path):
+        peer.run(peer.tool("llama-imatrix"), *options, "-t", threads, "-o", path)
 
-def standard(model, kind, calibration, threads):
-    """With an entry for the output head, which llama-imatrix leaves out unless it is asked."""
-    collect = [
-        peer.tool("llama-imatrix"),
-        "-m",
-        model,
-        *calibration,
-        "--process-output",
-        "--no-ppl",
-    ]
-    matrix = step(lambda path: peer.run(*collect, "-t", threads, "-o", path), *collect, engine())
+    def quantize(path):
+        peer.run(peer.tool("llama-quantize"), "--imatrix", matrix, model, path, kind, threads)
+
+    matrix = step("imatrix.gguf", collect, *options)
     if not imatrix.load(matrix).keys() & {"output.weight", "token_embd.weight"}:
         sys.exit(f"llama-imatrix made no entry for the head of {model}.")
-    command = [peer.tool("llama-quantize"), "--imatrix", matrix, model]
-    return step(lambda path: peer.run(*command, path, kind, threads), *command, kind, engine())
+    return step("standard.gguf", quantize, model, kind, matrix)
 
 
-def refined(model, kind, calibration, threads):
-    command = ["quantize", model, "--type", kind, "--refine", *calibration]
-    return step(
-        lambda path: peer.run(*IMATRIX, *command, "-t", threads, "-o", path),
-        *command,
-        PACKAGE,
-        engine(),
-    )
+def refined(model, kind, text, chunks, threads):
+    def quantize(path):
+        options = {"files": text, "ctx_size": CALIBRATION_SIZE, "chunks": chunks}
+        imatrix.quantize(model, path, kind, refine=True, threads=threads, **options)
+
+    return step("refined.gguf", quantize, model, kind, text, CALIBRATION_SIZE, chunks, PACKAGE)
 
 
 def judged(model, pairs, text, chunks, threads):
     """A cell for each pair of a standard and a refined model."""
-    command = ["evaluate", model, *(path for pair in pairs for path in pair), "-f", text]
-    command += ["--from-chunk", SKIPPED_CHUNKS, "--chunks", chunks, "--json"]
+    models = [path for pair in pairs for path in pair]
+    options = {"ctx_size": JUDGED_SIZE, "from_chunk": SKIPPED, "chunks": chunks}
 
-    def make(path):
-        words = map(str, [*IMATRIX, *command, "-t", threads])
-        path.write_bytes(subprocess.check_output(list(words)))
+    def evaluate(path):
+        result = imatrix.evaluate(model, *models, files=text, threads=threads, **options)
+        paired = {(each.first, each.second): each for each in result.differences}
+        cells = []
+        for first, second in zip(result.models[::2], result.models[1::2], strict=True):
+            difference = paired[first.path, second.path]
+            cells.append(Cell(first.kld, second.kld, difference.kld_error, difference.within_noise))
+        path.write_text(json.dumps(cells))
 
-    result = json.loads(step(make, *command, PACKAGE, engine()).read_bytes())
-    models = result["models"]
-    differences = {(each["first"], each["second"]): each for each in result["differences"]}
-    for first, second in zip(models[::2], models[1::2], strict=True):
-        paired = differences[first["path"], second["path"]]
-        yield Cell(first["kld"], second["kld"], paired["kld_error"], paired["within_noise"])
+    saved = step("cells.json", evaluate, model, *models, text, options, PACKAGE)
+    return [Cell(*values) for values in json.loads(saved.read_bytes())]
 
 
 def bits(model):
@@ -129,20 +129,20 @@ def bits(model):
 def compare(name, text, arguments):
     """Prints a model's rows, and returns their cells."""
     model, threads = prepare(name), arguments.threads
-    calibration = ["-f", text, "-c", 512, "--chunks", arguments.chunks]
     pairs = [
-        [way(model, kind, calibration, threads) for way in (standard, refined)] for kind in TYPES
+        [way(model, kind, text, arguments.chunks, threads) for way in (standard, refined)]
+        for kind in arguments.types
     ]
     prose, code = (
-        list(judged(model, pairs, judge, JUDGED_CHUNKS[name], threads))
+        judged(model, pairs, judge, arguments.judged, threads)
         for judge in (arguments.prose, arguments.code)
     )
-    for kind, (_, output), *cells in zip(TYPES, pairs, prose, code, strict=True):
+    for kind, (_, output), *cells in zip(arguments.types, pairs, prose, code, strict=True):
         print(f"| {name} | {kind} | {bits(output):.1f} | {cells[0]} | {cells[1]} |", flush=True)
     return prose + code
 
 
-def main():
+def main(words=None):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -150,9 +150,13 @@ def main():
     parser.add_argument("code", type=Path, help="to judge on")
     parser.add_argument("--text", type=Path, help="to calibrate on (the built-in corpus's)")
     parser.add_argument("--chunks", type=int, default=16, help="to calibrate on (%(default)s)")
-    parser.add_argument("--models", nargs="+", choices=JUDGED_CHUNKS, default=list(JUDGED_CHUNKS))
-    parser.add_argument("-t", "--threads", type=int, default=Machine.here().cores)
-    arguments = parser.parse_args()
+    parser.add_argument("--judged", type=int, default=8, help="chunks of each text (%(default)s)")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--types", nargs="+", default=TYPES)
+    parser.add_argument("-t", "--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
+    arguments = parser.parse_args(words)
+    if arguments.judged < 2:
+        parser.error("a standard error takes --judged 2 or more")
 
     print("| Model | Type | Bits | Prose | Change | Code | Change |\n|---|---|" + "--:|" * 5)
     with tempfile.TemporaryDirectory() as folder:
@@ -160,10 +164,10 @@ def main():
         text = arguments.text or write_text(Path(folder, "mixed.txt"), 6000 * arguments.chunks)
         cells = {name: compare(name, text, arguments) for name in arguments.models}
     if changes := [cell.change for name in cells.keys() - {APART} for cell in cells[name]]:
-        median, least, most = statistics.median(changes), max(changes), min(changes)
-        print(f"\nMedian without {APART}: {median:+.0%}, from {least:+.0%} to {most:+.0%}.")
-    sys.exit(0 if all(cell.change < 0 for each in cells.values() for cell in each) else 1)
+        median, least, most = (percent(way(changes)) for way in (statistics.median, max, min))
+        print(f"\nMedian without {APART}: {median}, from {least} to {most}.")
+    return 0 if all(cell.change < 0 for each in cells.values() for cell in each) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -27,7 +27,7 @@ FILE_TYPES = {
     "F16": gguf.LlamaFileType.MOSTLY_F16,
     "BF16": gguf.LlamaFileType.MOSTLY_BF16,
 }
-ALWAYS_F32 = re.compile(r"ffn_gate_inp|position_embd|token_types")
+ALWAYS_F32 = re.compile(r"ffn_gate_inp|position_embd|token_types|ssm_a$|ssm_conv1d")
 # llama.cpp's name for a pre-tokenizer, by a step that tells those of these families apart.
 SPLITTERS = {"Digits": "smollm", "Split": "dbrx"}
 UNUSED = re.compile(r"\.attn\.bias$|position_ids|^pooler\.|EncDecAttention\.relative")

@@ -21,10 +21,10 @@ from pathlib import Path
 
 import imatrix
 from scripts import builds, peer
+from scripts import random_models as models
 from scripts.cache import cached, folder
 from scripts.text import write_text
 from scripts.zoo import largest_distance, smallest_budget
-from tests import models
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON = "3.11"  # Later ones ask Windows about itself in a way that Wine 8 lacks.
@@ -64,14 +64,14 @@ def finish(process: subprocess.Popen, expected: int) -> dict:
     return json.loads(output)
 
 
-def packages(tag: str, *more: str) -> Path:
+def packages(tag: str, *more: str, python: str = PYTHON) -> Path:
     """Our dependencies for a platform, without llama-cpp-python."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needs = [need for need in project["dependencies"] if not need.startswith("llama")]
     pip = sys.executable, "-m", "pip", "install", "--only-binary", ":all:", "--no-compile"
-    target = "--python-version", PYTHON, *(f"--platform={each}" for each in tag.split(","))
+    target = "--python-version", python, *(f"--platform={each}" for each in tag.split(","))
     return cached(
-        f"packages/{PYTHON}-{tag}",
+        f"packages/{python}-{tag}",
         lambda path: peer.run(*pip, *target, "--target", path, *needs, *more),
     )
 

@@ -1,9 +1,11 @@
 """Collects from a model of every architecture, and checks the results against llama.cpp's tools.
 
-Usage: python -m scripts.zoo [--only STEP]... [NAME]...
+Usage: python -m scripts.zoo [--only STEP]... [--vulkan] [NAME]...
+With --vulkan it checks only the sums on a device, with conda-forge's build on Mesa's driver.
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -17,7 +19,8 @@ import imatrix
 from imatrix.analysis.comparison import distance
 from imatrix.checking.verdict import check
 from imatrix.formats.model import read_model
-from scripts import peer
+from scripts import builds, peer
+from scripts.gpu_check import FROM_CPU, FROM_HOST, pooled_distance
 from scripts.models import prepare
 from scripts.text import write_text
 
@@ -166,16 +169,36 @@ def examine(model: Path, steps=STEPS) -> str:
         return ", ".join(filter(None, (getattr(trial, step)() for step in steps)))
 
 
+def examine_on_vulkan(model: Path, steps: object) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        text, build = (
+            write_text(Path(folder, "text"), 4000),
+            builds.conda_llama_cpp(builds.CONDA_NEWEST),
+        )
+        options = {"ctx_size": 16, "chunks": 2, "threads": 1, "matmul": "ggml", "llama_cpp": build}
+        try:
+            cpu = imatrix.collect(model, text, device="none", **options)
+        except imatrix.ImatrixError:
+            return "this build cannot run it"
+        found, host = (imatrix.collect(model, text, sums=s, **options) for s in ("device", "host"))
+    gaps = largest_distance(found, host), np.max([pooled_distance(found[n], cpu[n]) for n in cpu])
+    assert gaps[0] < FROM_HOST and gaps[1] < FROM_CPU, f"{gaps} from the host and the CPU"
+    return f"host {gaps[0]:.0e}, CPU {gaps[1]:.0e}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="models (all)")
     parser.add_argument("--only", action="append", choices=STEPS, help="a step (all)")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--vulkan", action="store_true")
     arguments, known = parser.parse_args(), models()
+    way = examine_on_vulkan if arguments.vulkan else examine
+    os.environ.update(builds.software_vulkan() if arguments.vulkan else {})
 
     def attempt(name: str) -> bool:
         try:
-            print(f"ok     {name}: {examine(known[name], arguments.only or STEPS)}", flush=True)
+            print(f"ok     {name}: {way(known[name], arguments.only or STEPS)}", flush=True)
         except (AssertionError, imatrix.ImatrixError, subprocess.CalledProcessError) as error:
             print(f"FAILED {name}: {error}", flush=True)
             return False

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import scripts.peer
+from scripts import random_models as models
 from scripts.models import prepare
 from scripts.text import write_text
-from tests import models
 from tests.peer import Peer
 
 settings.register_profile(

@@ -24,10 +24,10 @@ def inspector():
 class Inspector:
     """Lives in a worker. Options come as dicts of keywords."""
 
-    def resolve(self, path, options, size=64):
-        from imatrix.engine.model import placement
+    def resolve(self, path, options, size=64, **demand):
+        from imatrix.engine.model import footprint, placement
 
-        return placement.resolve(path, EngineOptions(**options), size)
+        return placement.resolve(path, EngineOptions(**options), footprint.Demand(size, **demand))
 
     def free(self, options):
         from imatrix.engine.abi import devices

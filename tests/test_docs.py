@@ -15,7 +15,7 @@ import pytest
 
 import imatrix
 from scripts import commands
-from tests import models
+from scripts import random_models as models
 from tests.engine import altered
 
 ROOT = Path(__file__).resolve().parent.parent

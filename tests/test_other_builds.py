@@ -13,10 +13,10 @@ from imatrix.calibration.runner import ModelRunner
 from imatrix.formats import header
 from imatrix.formats.model import read_model
 from scripts import builds
+from scripts import random_models as models
 from scripts.compare_builds import Engine
 from scripts.peer import run
 from scripts.zoo import largest_distance, smallest_budget
-from tests import models
 from tests.engine import altered
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The builds are for Linux.")

@@ -1,8 +1,8 @@
 """Rows of activations to sums, in a worker."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,12 +25,22 @@ _LARGEST = float(np.finfo(np.float32).max)  # What a file can hold.
 _SAMPLED_MATRICES, _SAMPLED_COLUMNS = 8, 64  # Of each entry, for the even and the odd chunks.
 
 
+class Totals(NamedTuple):
+    """Sums that a device has made, with a slice for each matrix."""
+
+    squares: Rows
+    sums: Rows
+    counts: NDArray[np.int64]
+    products: Rows | None
+
+
 class Accumulator(Protocol):
     """Sums the inputs of some weights over the chunks of one task."""
 
     #: Whether the sums' last bits depend on how chunks are grouped into tasks and windows. Those
     #: are then cut by the model alone, and not by the machine or the clock.
     order_matters: ClassVar[bool]
+    correlates: ClassVar[bool]  # Whether it wants the `products` of totals.
 
     def __init__(self, uses: Iterable["WeightUse"], shapes: Shapes) -> None: ...
 
@@ -41,7 +51,10 @@ class Accumulator(Protocol):
     def add(self, use: "WeightUse", x: Rows, routing: "Routing") -> None:
         """Takes the rows of one multiplication. They are the engine's, and must not be kept."""
 
-    def end_chunk(self, position: int) -> str | None:
+    def add_totals(self, weight: str, matrices: Sequence[int], totals: Totals) -> None:
+        """Takes what a device has summed in place of `add`."""
+
+    def end_batch(self, position: int) -> str | None:
         """Names the first weight whose sums are no longer finite, if there is one."""
 
     def stats(self) -> ChunkStats: ...
@@ -65,6 +78,7 @@ class Squares:
     """Sums of x² and x: an entry for each weight, sized as the quantizer wants it."""
 
     order_matters: ClassVar[bool] = False
+    correlates: ClassVar[bool] = False
 
     def __init__(self, uses: Iterable["WeightUse"], shapes: Shapes) -> None:
         self.entries: dict[str, Entry] = {}
@@ -77,22 +91,31 @@ class Squares:
             self.entries[use.weight] = Entry(squares, sums, np.zeros(size, np.int64), per_head)
         self._stats = ChunkStats(Imatrix(self.entries))
         self._sampled = dict.fromkeys(self.entries, (np.zeros(1), np.zeros(1, np.int64)))
+        self._changed: dict[str, Entry] = {}  # In this batch.
 
     @staticmethod
     def nbytes(tensor: TensorInfo) -> int:
         return 16 * tensor.matrices * tensor.shape[0]
 
     def add(self, use: "WeightUse", x: Rows, routing: "Routing") -> None:
-        entry = self.entries[use.weight]
+        entry = self._changed[use.weight] = self.entries[use.weight]
         assert entry.sums is not None
         for matrix, rows, _ in routing.groups():
             row = use.matrices[matrix]
             accumulate(x, rows, entry.squares[row], entry.sums[row])
             entry.counts[row] += len(rows)
 
-    def end_chunk(self, position: int) -> str | None:
-        added = {}
-        for name, entry in self.entries.items():
+    def add_totals(self, weight: str, matrices: Sequence[int], totals: Totals) -> None:
+        entry = self._changed[weight] = self.entries[weight]
+        assert entry.sums is not None
+        for row, squares, sums, count in zip(matrices, *totals[:3], strict=True):
+            entry.squares[row] += squares
+            entry.sums[row] += sums
+            entry.counts[row] += count
+
+    def end_batch(self, position: int) -> str | None:
+        added, changed, self._changed = {}, self._changed, {}
+        for name, entry in changed.items():
             if not entry.squares.max() < _LARGEST:
                 return name
             rows = math.ceil(entry.matrices / _SAMPLED_MATRICES)
@@ -110,7 +133,7 @@ class Squares:
 class Correlations(Squares):
     """Also sums of x xᵀ, in float32."""
 
-    order_matters = True
+    order_matters = correlates = True
 
     def __init__(self, uses: Iterable["WeightUse"], shapes: Shapes) -> None:
         super().__init__(uses, shapes)
@@ -126,6 +149,12 @@ class Correlations(Squares):
         factors = shortening(x)
         for matrix, rows, _ in routing.groups():
             self._products[use.weight].add(use.matrices[matrix], x[rows] * factors[rows, None])
+
+    def add_totals(self, weight: str, matrices: Sequence[int], totals: Totals) -> None:
+        super().add_totals(weight, matrices, totals)
+        assert totals.products is not None
+        for matrix, products in zip(matrices, totals.products, strict=True):
+            self._products[weight].add_total(matrix, products)
 
     def stats(self) -> ChunkStats:
         self._stats.products = {name: each.total() for name, each in self._products.items()}

@@ -165,7 +165,7 @@ class Loop:
                 Task(batch, window, {c.position: arriving.read(size) for c in batch if arriving})
                 for batch in self._batches(chunks)
             )
-            for stats, carried, seconds in self._runner.run(tasks):
+            for stats, carried, seconds, *_ in self._runner.run(tasks):
                 if leaving:
                     leaving.writelines(carried.values())
                 nbytes = 2 * sum(entry.squares.nbytes for entry in stats.matrix.values())
@@ -175,11 +175,13 @@ class Loop:
                 yield stats
 
     def _batches(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
-        """A chunk a task, unless sending the sums back would then take over a tenth of the time."""
+        """A chunk a task, unless a device wants more, or sending sums takes a tenth of the time."""
         source, given, workers = iter(chunks), 0, len(self._runner.group.workers)
         for first in source:
             # Tasks grow with the work done, so that no worker is left with a long one at the end.
             size = 1 + min(int(self._worthwhile * workers), given // (4 * workers))
+            if fixed := self._runner.graph.task_chunks:
+                size = fixed - first.position % fixed  # So that a resumed run has the same batches.
             size = memory.TASK_CHUNKS if self._ordered else self._until_stop(first, size)
             given += size
             yield [first, *itertools.islice(source, size - 1)]

@@ -1,11 +1,13 @@
 """What a run needs of memory, and how it fits on a machine. Nothing here starts a process."""
 
+import dataclasses
 import statistics
 from collections.abc import Container
 
 from imatrix.calibration.accumulators import Accumulator
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.tasks import Survey
+from imatrix.engine.placed import Placement
 from imatrix.errors import OptionError
 from imatrix.options.run import RunOptions
 from imatrix.options.values import format_size
@@ -20,6 +22,10 @@ _PER_TOKEN = 300  # Of the vocabulary.
 SMALL_WINDOW = 128 << 20
 FEWEST_WINDOWS = 8
 TASK_CHUNKS = 8  # Enough that sending the sums back is a small part of a task.
+
+# Totals come back from a device once a task. This is seldom enough to cost nothing, and often
+# enough that float32 does not drift.
+DEVICE_TASK_CHUNKS = 16
 
 
 def costs(
@@ -48,29 +54,60 @@ def needs(
     logits = 4 * model.size * vocabulary if survey.has_logits else 0
     caller, worker = PROCESS + consumer, PROCESS + _PER_TOKEN * vocabulary + survey.buffers + logits
     each = costs(model, accumulator, model.matrices).values()
+    if carried is None:
+        carried = (
+            4
+            * model.size
+            * statistics.median_low(t.shape[0] for t in matrices or model.tensors.values())
+        )
+    # A task's carry is held on its way in and out, at both ends, and once more to be sent.
+    carried *= 5
     if not accumulator.order_matters:
+        worker += DEVICE_TASK_CHUNKS * carried * survey.placement.offloading
         sums = [0, *map(accumulator.nbytes, matrices)]
         return Needs(model.nbytes, sum(sums), caller, worker, max(each), 3 * max(sums))
     # Half as much again as the dearest weight is a whole layer in most models.
     window = max(max(each) * 3 // 2, min(SMALL_WINDOW, sum(each) // FEWEST_WINDOWS))
-    if carried is None:
-        carried = 4 * model.size * statistics.median_low(tensor.shape[0] for tensor in matrices)
-    # A task's carry is held on its way in and out, at both ends, and once more to be sent.
-    worker += 5 * TASK_CHUNKS * carried
+    worker += TASK_CHUNKS * carried
     return Needs(model.nbytes, 0, caller, worker, window, 2 * window // 3, fixed_windows=True)
 
 
-def plan(machine: Machine, needs: Needs, survey: Survey, options: RunOptions, most: int) -> Plan:
+def settle(placed: Placement, needs: Needs, memory: int) -> Placement:
+    """Whether a model stays where it was placed, or goes through a GPU or the CPU in windows."""
+    resident = dataclasses.replace(needs, weights=placed.host_bytes).resident(1)
+    forced = needs.fixed_windows or (placed.offloading and resident > memory)
+    windows = placed.windows
+    if not _is_mapped(placed) or not (forced or (windows and windows.preferred)):
+        return placed
+    # The weights outside a window all point into one buffer, as large as the largest of them.
+    if windows and windows.room >= 2 * needs.window:
+        room = windows.room - needs.window
+        return Placement(windows.options, True, (windows.note,), window_room=room)
+    if not (forced and placed.offloading):
+        return placed
+    note = "Running on the CPU: too little is free on the GPU for a window; see --fit-target."
+    return Placement(placed.options.on_cpu(), notes=(note,) if windows else ())
+
+
+def plan(machine: Machine, needs: Needs, placed: Placement, options: RunOptions, most: int) -> Plan:
     """For a machine on which `most` workers have been started."""
-    mode = survey.engine.load_mode
-    if not survey.offloading and mode in ("auto", "mmap"):
+    if placed.window_room is not None:
+        # Each further worker would hold a window of its own on the device.
+        found = resources.plan(machine, dataclasses.replace(needs, weights=1 << 62), 1, True)
+        return dataclasses.replace(found, room=min(found.room or 0, placed.window_room))
+    if not placed.offloading and _is_mapped(placed):
         return resources.plan(machine, needs, most, bool(options.workers))
+    if placed.offloading:
+        needs = dataclasses.replace(needs, weights=placed.host_bytes)
     if options.max_memory and needs.resident(1) > machine.memory:
-        obstacle = f"--load-mode {mode}; leave that out"
-        obstacle = "a GPU; add --device none" if survey.offloading else obstacle
         raise OptionError(
             f"--max-memory {format_size(machine.memory)} needs layer streaming, which cannot be "
-            f"combined with {obstacle}, or allow {format_size(needs.resident(1))}."
+            f"combined with --load-mode {placed.options.load_mode}; leave that out, or allow "
+            f"{format_size(needs.resident(1))}."
         )
     # Each worker would hold its own copy of the weights.
     return Plan.sharing(machine.cores, options.workers or 1)
+
+
+def _is_mapped(placed: Placement) -> bool:
+    return placed.options.load_mode in ("auto", "mmap")

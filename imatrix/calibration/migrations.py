@@ -42,7 +42,7 @@ def from_refining_1(folder: Path) -> dict[str, Any]:
     return {
         "version": 2,
         "identity": identity,
-        "settings": {},
+        "settings": {"offload": {"n_gpu_layers": 0}},  # It ran on the CPU alone.
         "total": _NO_SUMS | {"left_out": []},
         "pending": pending,
         "files": files,

@@ -44,6 +44,8 @@ class ModelSpec:
             process_output=options.process_output,
             ppl=options.ppl,
             engine=options.engine,
+            sums=options.sums,
+            chunks=options.chunks,
         )
 
     def samples(self) -> list[tuple[tuple[int, ...], float]]:

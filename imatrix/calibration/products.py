@@ -50,6 +50,9 @@ class Products:
         self._held[matrix, start : start + len(rows)] = rows
         self._counts[matrix] += len(rows)
 
+    def add_total(self, matrix: int, products: NDArray[np.float32]) -> None:
+        self._total[matrix] += products
+
     def total(self) -> NDArray[np.float32]:
         for matrix, total in enumerate(self._total):
             self._flush(matrix)

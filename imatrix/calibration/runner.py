@@ -49,6 +49,9 @@ class ModelRunner:
         self.group: WorkerGroup[Worker] = WorkerGroup([])
         self._machines: list[tuple[Machine, list[Handle[Worker]]]] = []
         self._loaded = False
+        self._said: set[str] = set()
+        #: What the workers have read back from devices.
+        self.device_bytes = 0
         #: Each build of llama.cpp that has had a part in the run.
         self.builds: list[str] = list(self._recorded.get("builds", ()))
         self._launcher: Launcher = (
@@ -97,8 +100,6 @@ class ModelRunner:
         return self.group.call(lambda worker: worker.tokenize(text, parse_special), prepare)
 
     def load(self) -> None:
-        for note in self.survey.notes:
-            log.info("%s", note)
         with doing(f"loading {self.model.paths[0]}"):
             threads = self._settle()
             graphs = self.group.each(lambda worker, count: worker.load(self.setup, count), threads)
@@ -130,21 +131,24 @@ class ModelRunner:
 
     def _settle(self) -> dict[Handle["Worker"], int]:
         """Decides on streaming and on who multiplies. Gives the workers to keep, with threads."""
-        survey, options, needs = self.survey, self.options, self.needs()
+        options, needs = self.options, self.needs()
         alive = [each for each in self._machines if set(each[1]) & set(self.group.workers)]
-        plans = [memory.plan(machine, needs, survey, options, len(on)) for machine, on in alive]
         self._memory = min(machine.memory for machine, _ in alive)
+        placed = self._placed = memory.settle(self.survey.placement, needs, self._memory)
+        for note in placed.notes:
+            log.info("%s", note)
+        if options.sums == "device" and not placed.offloading:
+            raise OptionError("--sums device needs a GPU, and this run has none; leave it out.")
+        plans = [memory.plan(machine, needs, placed, options, len(on)) for machine, on in alive]
         # All machines go through the same windows, so the smallest sets their size.
         self._room = min((plan.room for plan in plans if plan.room is not None), default=None)
         streaming = self._room is not None
-        if needs.weights > self._memory and survey.offloading:
-            log.info("If the CPU's part of the model exceeds memory, use --device none.")
 
-        if self._recorded:
+        if "matmul" in self._recorded:
             backends, repack = self._recorded["matmul"], self._recorded["repack"]
         else:
             # A repacked model is a private copy, so it suits one worker with memory to spare.
-            alone = (options.workers or 1) == 1 and not streaming and not survey.offloading
+            alone = (options.workers or 1) == 1 and not streaming and not placed.offloading
             may_repack = alone and needs.resident(1) + needs.weights <= self._memory
             backends, repack = self.group.call(
                 lambda w: w.choose_matmul(self.model.samples(), options.matmul, may_repack)
@@ -153,14 +157,15 @@ class ModelRunner:
             plans = [Plan(1, machine.cores) for machine, _ in alive]
         self._most_workers = max(plan.workers for plan in plans)
 
-        engine = survey.engine
-        if streaming and (engine.batch_size or engine.ubatch_size):
-            log.warning("-b and -ub have no effect, since a streamed chunk is computed whole.")
+        engine = placed.options
+        if streaming:
+            if options.engine.batch_size or options.engine.ubatch_size:
+                log.warning("-b and -ub have no effect, since a streamed chunk is computed whole.")
             engine = dataclasses.replace(engine, batch_size=None, ubatch_size=None)
         self.setup = dataclasses.replace(
             self.setup,
             engine=engine,
-            offloading=survey.offloading,
+            offloading=placed.offloading,
             streaming=streaming,
             backends=backends,
             repack=repack,
@@ -174,8 +179,14 @@ class ModelRunner:
     @property
     def settings(self) -> dict[str, Any]:
         """What was decided for the user. It is published with the result: no host's name."""
-        placed = self.setup.engine.given()
-        offload = {key: placed[key] for key in ("n_gpu_layers", "tensor_split") if key in placed}
+        # Windows on a device are cut to the room that it has at the time.
+        placed = self.setup.engine.given() if self._placed.window_room is None else {}
+        kept = [
+            "n_gpu_layers",
+            "tensor_split",
+            *["n_cpu_moe", "ubatch_size"] * self._placed.offloading,
+        ]
+        offload = {key: placed[key] for key in kept if key in placed}
         return {
             "matmul": dict(self.setup.backends),
             "repack": self.setup.repack,
@@ -208,7 +219,12 @@ class ModelRunner:
         """In the tasks' order. `Needs` allows for the results that wait behind a slow task."""
         depth = 1 if self.accumulator.order_matters else 2
         with doing(f"running {self.model.paths[0]}"):
-            yield from self.group.map(lambda worker, task: worker.run(task), tasks, depth)
+            for outcome in self.group.map(lambda worker, task: worker.run(task), tasks, depth):
+                self.device_bytes += outcome.device_bytes
+                for note in (note for note in outcome.notes if note not in self._said):
+                    self._said.add(note)
+                    log.warning("%s", note)
+                yield outcome
 
     def close(self) -> None:
         self.group.close()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from imatrix.calibration.accumulators import Accumulator, Squares
 from imatrix.calibration.stats import Chunk, ChunkStats
+from imatrix.engine.placed import Placement
 from imatrix.options.engine import EngineOptions
 
 
@@ -23,6 +24,8 @@ class Setup:
     ppl: bool
     engine: EngineOptions
     accumulator: type[Accumulator] = Squares
+    sums: str = "auto"
+    chunks: int | None = None  # At most, in the whole run.
     offloading: bool = False
     streaming: bool = False
     backends: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Who multiplies.
@@ -33,9 +36,7 @@ class Setup:
 class Survey:
     """What the engine tells without reading the weights."""
 
-    engine: EngineOptions  # With the placement decided.
-    offloading: bool
-    notes: tuple[str, ...]
+    placement: Placement
     vocabulary: dict[str, Any]
     encoder: bool
     predicts: bool
@@ -50,6 +51,7 @@ class Graph:
     nodes: int
     digest: str
     build: str  # Of llama.cpp.
+    task_chunks: int | None  # What a task should hold, where that follows from the device.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,3 +67,5 @@ class Outcome(NamedTuple):
     stats: ChunkStats
     carried: dict[int, bytes]  # What each good chunk takes to the next window.
     seconds: float  # For one chunk.
+    device_bytes: int  # Read back since the worker's last outcome.
+    notes: list[str]  # For the user.

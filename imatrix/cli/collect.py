@@ -63,6 +63,7 @@ def _summary(
         "chunks": result.chunk_count,
         "tokens": run.get("tokens", 0),
         "seconds": seconds,
+        "device_bytes": run.get("device_bytes", 0),
         "stopped": stopped,
         "perplexity": run.get("perplexity"),
         "error": run.get("error"),

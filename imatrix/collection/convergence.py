@@ -26,9 +26,9 @@ def error(total: ChunkStats) -> float | None:
     return float(np.mean(errors)) * math.sqrt(sampled) if errors else None
 
 
-def reached(total: ChunkStats, tolerance: float, streaming: bool) -> bool:
+def reached(total: ChunkStats, tolerance: float, in_strides: bool) -> bool:
     """Whether this is a point to judge at, the error is small and the experts are covered."""
-    if total.taken != next_check(max(total.taken - 1, 0), streaming):
+    if total.taken != next_check(max(total.taken - 1, 0), in_strides):
         return False
     left, experts = error(total), coverage(total.matrix)
     return left is not None and left <= tolerance and (not experts or experts.covered)
@@ -39,13 +39,14 @@ def chunks_needed(chunks: int, error: float, tolerance: float) -> int:
     return math.ceil(chunks * (error / tolerance) ** 2)
 
 
-def next_check(position: int, streaming: bool) -> int:
+def next_check(position: int, in_strides: bool) -> int:
     """After how many chunks convergence is next judged.
 
     At fixed points, so that a run stops at the same one however it was divided or interrupted.
-    Streaming reads the whole model between two of them, and so has fewer.
+    Streaming reads the whole model between two of them, and a GPU's tasks are long, so there
+    are fewer `in_strides`.
     """
-    if streaming:
+    if in_strides:
         return max(32, 1 << position.bit_length())
     step = max(4, (1 << position.bit_length()) // 16)
     return max(8, (position // step + 1) * step)

@@ -171,7 +171,7 @@ class Collecting(Consumer):
     def next_stop(self, position: int) -> int | None:
         stops = []
         if self._options.until_converged:
-            stops.append(convergence.next_check(position, self._runner.setup.streaming))
+            stops.append(convergence.next_check(position, self._in_strides()))
         if every := self._options.save_frequency:
             stops.append((position // every + 1) * every)
         return min(stops, default=None)
@@ -183,15 +183,19 @@ class Collecting(Consumer):
             self._saver.if_due()
 
     def has_enough(self) -> bool:
-        tolerance, streams = self._options.until_converged, self._runner.setup.streaming
-        return bool(tolerance and convergence.reached(self._state.total, tolerance, streams))
+        tolerance, total = self._options.until_converged, self._state.total
+        return bool(tolerance and convergence.reached(total, tolerance, self._in_strides()))
+
+    def _in_strides(self) -> bool:
+        """Whether many chunks are finished together, in a pass or in a device's task."""
+        return self._runner.setup.streaming or bool(self._runner.graph.task_chunks)
 
     def _snapshot(self) -> Imatrix:
         state, total = self._state, self._state.total
         run = {"identity": self._identity.digest(), "taken": total.taken, "digest": total.digest}
         notes: dict[str, Any] = {
             "settings": {**state.identity["options"], "chosen": state.settings},
-            "run": {"stopped": self.stopped, **run},
+            "run": {"stopped": self.stopped, "device_bytes": self._runner.device_bytes, **run},
         }
         if shard := self._options.shard:
             shared = self._identity.shared_by_shards()

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from imatrix.engine.abi import library
 from imatrix.engine.model import placement
+from imatrix.engine.model.footprint import Demand
 from imatrix.engine.model.loading import Model
 from imatrix.engine.model.scoring import Predictor, vocabulary_digest
 from imatrix.engine.model.vocabulary import Vocabulary
+from imatrix.engine.placed import Placement
 from imatrix.errors import ModelError, OutputError
 from imatrix.evaluation import divergence
 from imatrix.evaluation.divergence import Logits, Values
@@ -43,7 +45,7 @@ class Scorer:
         self._vocabulary = Vocabulary(self._words.pointer)
         self._digest = vocabulary_digest(self._words)
         self._pool = ThreadPoolExecutor(threads)
-        self._placed: dict[Path, placement.Placement] = {}
+        self._placed: dict[Path, Placement] = {}
         self._model: Model | None = None
         self._predictors: list[Predictor] = []
         return self._vocabulary.facts()
@@ -65,7 +67,7 @@ class Scorer:
             self._model.close()
         notes: tuple[str, ...] = ()
         if path not in self._placed:
-            self._placed[path] = placement.resolve(path, self._options, self._size)
+            self._placed[path] = placement.resolve(path, self._options, Demand(self._size))
             notes = self._placed[path].notes
         placed = self._placed[path]
         # A GPU has room for one context, and NUMA pins every context's threads to the same cores.

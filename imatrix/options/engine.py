@@ -1,7 +1,7 @@
 """How llama.cpp loads and runs a model, under llama.cpp's own names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,11 +19,12 @@ NUMA = ("distribute", "isolate", "numactl")
 ROPE_SCALING = ("none", "linear", "yarn")
 CACHE_TYPES = ("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 
-_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 _DENSE = r"\.ffn_(up|down|gate)\."
 
 _FIRST_LAYERS = integer(0, 4096)  # Far above any model: each layer kept on the CPU costs a pattern.
 
+_REFINING_TOO = "collect Collector evaluate refine"
 _engine = partial(option, on="collect Collector evaluate", panel="Engine", llama="")
 _gpu = partial(_engine, panel="GPU")
 _position = partial(_engine, panel="Positions (default: as the model says)", results=True)
@@ -32,11 +33,10 @@ _position = partial(_engine, panel="Positions (default: as the model says)", res
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(Declared):
     # fmt: off
-    # Refining accepts this and --device only to say why it cannot follow them.
     n_gpu_layers: int | None = _gpu(
         "--n-gpu-layers -ngl N", values.LAYERS,
         "Layers to offload, or all. Default: auto, as many as fit.",
-        hidden="refine", llama="--gpu-layers $N_GPU_LAYERS")
+        on=_REFINING_TOO, llama="--gpu-layers $N_GPU_LAYERS")
     cpu_moe: bool = _gpu(
         "--cpu-moe -cmoe", SWITCH, "Keep all experts' weights in the CPU's memory.", False,
         llama="$CPU_MOE")
@@ -51,7 +51,7 @@ class EngineOptions(Declared):
         "PATTERN=BUFFER: where matching tensors go.", (), llama="$OVERRIDE_TENSOR")
     device: Sequence[str] = _gpu(
         "--device -dev NAMES", values.DEVICES, "Devices to use, such as CUDA0,CUDA1, or none.", (),
-        hidden="refine", llama="$DEVICE")
+        on=_REFINING_TOO, llama="$DEVICE")
     split_mode: str = _gpu(
         "--split-mode -sm MODE", choice(SPLIT_MODES),
         "How devices share: layer (default), none, row or tensor.", "layer", llama="$SPLIT_MODE")
@@ -64,7 +64,7 @@ class EngineOptions(Declared):
     fit_target: Sequence[float] = _gpu(
         "--fit-target -fitt MIB", values.PER_DEVICE,
         "Memory that auto leaves free on each device. Default: 1024.", (1024.0,),
-        llama="$FIT_TARGET")
+        on=_REFINING_TOO, llama="$FIT_TARGET")
     no_op_offload: bool = _gpu(
         "--no-op-offload", SWITCH, "Multiply the CPU's weights on the CPU, even with a GPU.", False,
         llama=None)
@@ -76,13 +76,15 @@ class EngineOptions(Declared):
         llama="$NO_HOST")
     rpc: Sequence[str] = _gpu(
         "--rpc SERVER", values.SERVERS, "HOST:PORT of a llama.cpp RPC server to use as a device.",
-        (), llama="$RPC")
+        (), on=_REFINING_TOO, llama="$RPC")
 
     flash_attn: str = _engine(
         "--flash-attn -fa MODE", choice(FLASH_ATTN, "str | bool"),
         "Flash attention: auto (default), on or off.", "auto", llama="$FLASH_ATTN", results=True)
     ubatch_size: int | None = _engine(
-        "--ubatch-size -ub N", integer(1), "Tokens computed at a time. Default: a whole chunk.",
+        "--ubatch-size -ub N", integer(1),
+        "Tokens computed at a time: a part of a chunk, or several chunks. Default: one chunk, or "
+        "on a GPU as many as pay.",
         llama="$UBATCH")
     batch_size: int | None = _engine(
         "--batch-size -b N", integer(1), "An upper limit on --ubatch-size.", llama="$BATCH")
@@ -136,11 +138,14 @@ class EngineOptions(Declared):
         """Only those that were given, since there are many."""
         return {n: value for n, value in super().affecting_results().items() if n in self.given()}
 
+    def on_cpu(self) -> "EngineOptions":
+        return replace(self, n_gpu_layers=0, device=("none",))
+
     def tensor_rules(self) -> list[tuple[str, str]]:
         """(pattern, buffer name) for tensors that leave their layer. The first match wins."""
         rules = [(rule.partition("=")[0], rule.partition("=")[2]) for rule in self.override_tensor]
         if self.cpu_moe:
-            rules.append((_EXPERTS, "CPU"))
-        for layers, pattern in ((self.n_cpu_moe, _EXPERTS), (self.n_cpu_ffn, _DENSE)):
+            rules.append((EXPERTS, "CPU"))
+        for layers, pattern in ((self.n_cpu_moe, EXPERTS), (self.n_cpu_ffn, _DENSE)):
             rules += [(rf"blk\.{layer}{pattern}", "CPU") for layer in range(layers)]
         return rules

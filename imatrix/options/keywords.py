@@ -41,6 +41,8 @@ class _Shared4(TypedDict, total=False):
     parse_special: bool | None
     n_gpu_layers: int | str | None
     device: str | Sequence[str] | None
+    fit_target: str | float | Sequence[float] | None
+    rpc: str | Sequence[str] | None
 
 
 class _Shared5(TypedDict, total=False):
@@ -55,6 +57,7 @@ class _Shared6(TypedDict, total=False):
     workers: int | None
     max_memory: int | str | None
     matmul: str | None
+    sums: str | None
 
 
 class _Shared7(TypedDict, total=False):
@@ -69,11 +72,9 @@ class _Shared8(TypedDict, total=False):
     split_mode: str | None
     tensor_split: str | float | Sequence[float] | None
     main_gpu: int | None
-    fit_target: str | float | Sequence[float] | None
     no_op_offload: bool | None
     no_kv_offload: bool | None
     no_host: bool | None
-    rpc: str | Sequence[str] | None
     flash_attn: str | bool | None
     ubatch_size: int | None
     batch_size: int | None

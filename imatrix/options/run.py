@@ -140,6 +140,10 @@ class RunOptions(Declared):
         "Who multiplies on the CPU: auto (the fastest, by measurement), blas, kernel, or ggml, "
         "which reproduces llama-imatrix to rounding. Default: auto, or blas when refining.",
         "auto", results=True)
+    sums: str = _machine(
+        "--sums WHERE", choice(("auto", "host", "device")),
+        "Where a GPU's activations are summed: device, host, or auto (the default), which is the "
+        "device unless that fails its check.", "auto")
     # fmt: on
 
     text: TextOptions = dataclasses.field(default_factory=TextOptions)

@@ -57,13 +57,7 @@ class Refinement:
 
 def refining_options(keywords: Mapping[str, Any]) -> RunOptions:
     # Not "auto", which would let the clock decide the output's bytes.
-    options = RunOptions.of({"matmul": "blas", **keywords})
-    engine = options.engine
-    if engine.n_gpu_layers or set(engine.device) - {"none"}:
-        flag = "--n-gpu-layers" if engine.n_gpu_layers else "--device"
-        raise OptionError(f"--refine runs layer by layer on the CPU alone; leave out {flag}.")
-    engine = dataclasses.replace(engine, n_gpu_layers=0, device=("none",))
-    return dataclasses.replace(options, engine=engine)
+    return RunOptions.of({"matmul": "blas", **keywords})
 
 
 class Refining(Consumer):

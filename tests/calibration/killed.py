@@ -24,7 +24,7 @@ KINDS = ("collecting", "streaming", "refining")
 
 def prepare(folder):
     """The model and the text, with the same bytes on every machine."""
-    from tests import models
+    from scripts import random_models as models
 
     def level(tensors):  # Their exponentials may differ in the last bit.
         tensors.update({n: np.ones_like(t) for n, t in tensors.items() if t.ndim == 1})

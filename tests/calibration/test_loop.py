@@ -17,7 +17,7 @@ from imatrix.corpus.chunks import Corpus
 from imatrix.options.run import RunOptions
 from imatrix.options.values import parse_size
 from imatrix.workers.machine import Machine
-from tests import models
+from scripts import random_models as models
 from tests.runs import QUICK, assert_same, chunked_text, smallest_budget
 
 OPTIONS = QUICK | {"chunks": 5, "ppl": True, "process_output": True}

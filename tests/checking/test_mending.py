@@ -9,7 +9,7 @@ from imatrix.checking.verdict import check
 from imatrix.errors import MismatchError, OutputError
 from imatrix.formats.imatrices import load
 from imatrix.matrix import Entry
-from tests import models
+from scripts import random_models as models
 
 Q = "blk.0.attn_q.weight"
 GATE, UP, FUSED = (f"blk.1.ffn_{kind}_exps.weight" for kind in ("gate", "up", "gate_up"))

@@ -13,7 +13,7 @@ from imatrix.ggml_types import FILE_TYPES
 from imatrix.matrix import Entry, Imatrix
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import Launch
-from tests import models
+from scripts import random_models as models
 
 Q, V, NORM = "blk.0.attn_q.weight", "blk.0.attn_v.weight", "blk.0.attn_norm.weight"
 EXPERTS = "blk.1.ffn_up_exps.weight"

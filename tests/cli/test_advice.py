@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import imatrix
 from imatrix.cli import app
-from tests import models
+from scripts import random_models as models
 from tests.collection.test_architectures import add_nextn
 
 COLLECT = "collect -m m -o out -t 1 --matmul ggml --chunks 1"

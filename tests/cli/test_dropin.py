@@ -15,7 +15,7 @@ from imatrix.cli.dropin import translate
 from imatrix.cli.dropin_flags import BY_SPELLING, FLAGS, Fate
 from imatrix.errors import OptionError
 from imatrix.formats.imatrices import load
-from tests import models
+from scripts import random_models as models
 
 RUN = ["collect", "--model=m", "--file=t"]
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import imatrix
+from scripts import random_models as models
 from scripts import zoo as trials
-from tests import models
 from tests.runs import QUICK, assert_same, smallest_budget
 
 KINDS = {

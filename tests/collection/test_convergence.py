@@ -8,7 +8,8 @@ import imatrix
 from imatrix.calibration.accumulators import Squares
 from imatrix.collection import convergence
 from imatrix.engine.graph.record import WeightUse
-from tests import models
+from imatrix.engine.graph.routing import by_head
+from scripts import random_models as models
 from tests.runs import QUICK, QUICK_FLAGS, assert_same, chunked_text
 
 
@@ -19,10 +20,10 @@ def test_the_estimate_is_the_true_error(chunks):
     sums = Squares(uses, dict.fromkeys(names, (256, 1, 1, 1)))
     entries = sums.entries
     for chunk in range(chunks):
-        for entry in entries.values():
-            entry.squares += (random.normal(size=(32, 256)) ** 2).sum(0)
-            entry.counts += 32
-        sums.end_chunk(chunk)
+        for use in uses:
+            x = random.standard_normal((32, 256), np.float32)
+            sums.add(use, x, by_head((256, 1, 1, 1), (256, 32, 1, 1)))
+        sums.end_batch(chunk)
     true = np.mean([np.abs(entry.importance - 1) for entry in entries.values()])
     assert convergence.error(sums.stats()) == pytest.approx(true, 0.1)
 

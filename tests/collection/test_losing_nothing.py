@@ -22,7 +22,7 @@ from imatrix.calibration.runner import ModelRunner
 from imatrix.collection import saving
 from imatrix.errors import OutputError
 from imatrix.formats.model import read_model
-from tests import models
+from scripts import random_models as models
 from tests.runs import (
     QUICK,
     QUICK_FLAGS,

@@ -9,6 +9,8 @@ import pytest
 import imatrix
 import tests.rpc
 from imatrix.errors import OptionError
+from tests.calibration import faulty
+from tests.runs import distances
 
 rpc_server = tests.rpc.rpc_server
 
@@ -74,3 +76,14 @@ def test_tensor_parallelism_is_refused_since_its_sums_would_be_wrong(
 ):
     with pytest.raises(OptionError, match="--split-mode tensor"):
         collect(dense_model, text_file, rpc=rpc_server, split_mode="tensor")
+
+
+@pytest.mark.parametrize("fault", ["none", "mixing"])
+def test_chunks_share_a_batch_only_where_that_changes_nothing(
+    moe_model, text_file, monkeypatch, caplog, fault
+):
+    expected = on_the_cpu(moe_model, text_file)
+    faulty.install(monkeypatch, fault)
+    found = collect(moe_model, text_file, ubatch_size=128)
+    assert ("A batch holds one chunk" in caplog.text) == (fault == "mixing")
+    assert max(distances(found, expected)) < 1e-3

@@ -17,7 +17,7 @@ from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.worker import Worker
 from imatrix.formats.model import read_model
 from imatrix.options.run import RunOptions
-from tests import models
+from scripts import random_models as models
 from tests.runs import QUICK, QUICK_FLAGS, assert_same, distances
 
 PEER_FLAGS = ("-c", 64, "-b", 64, "-t", 1)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import imatrix
 from imatrix.corpus.chunks import Corpus, Cutter, TextOptions
 from imatrix.errors import OptionError, TextError
+from scripts.random_models import BOS
 from tests.corpus.vocabularies import reference
-from tests.models import BOS
 
 
 def lists(chunks):

@@ -12,8 +12,8 @@ from imatrix.errors import MismatchError, ModelError, OptionError, OutputError, 
 from imatrix.evaluation.run import evaluate
 from imatrix.formats.imatrices import load
 from imatrix.quantizing.run import quantize
+from scripts import random_models as models
 from scripts.compare_quantizing import perplexity_log as logged
-from tests import models
 
 SMALL = {"ctx_size": 64, "chunks": 5, "threads": 1}
 

@@ -7,7 +7,7 @@ import pytest
 from imatrix.errors import ModelError
 from imatrix.formats.model import read_model
 from imatrix.ggml_types import BLOCKS
-from tests import models
+from scripts import random_models as models
 from tests.imatrices import dat_bytes, gguf_bytes, written
 
 

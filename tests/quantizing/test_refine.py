@@ -15,8 +15,8 @@ from imatrix.evaluation.run import evaluate
 from imatrix.quantizing.jobs import FAILED, FEW_ROWS, NO_BLOCKS, NO_INPUT
 from imatrix.quantizing.run import quantize
 from imatrix.quantizing.writer import Writer
+from scripts import random_models as models
 from scripts.text import write_text
-from tests import models
 from tests.collection.test_architectures import add_nextn
 from tests.runs import chunked_text, poison
 

@@ -12,7 +12,7 @@ from imatrix.calibration import memory
 from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.errors import MismatchError, OutputError
 from imatrix.quantizing.run import quantize
-from tests import models
+from scripts import random_models as models
 from tests.quantizing.test_refine import QUICK, watch_jobs
 
 

@@ -16,7 +16,7 @@ from imatrix.ggml_types import FILE_TYPES
 from imatrix.options.recipe import Recipe
 from imatrix.quantizing.run import quantize
 from scripts import convert
-from tests import models
+from scripts import random_models as models
 
 Q = "blk.0.attn_q.weight"
 

@@ -1,4 +1,4 @@
-"""A llama_context: the caches and buffers with which a model computes one sequence."""
+"""A llama_context: the caches and buffers with which a model computes sequences."""
 
 import ctypes
 from ctypes import c_float, c_int32
@@ -42,7 +42,11 @@ class Context:
         first_output: int = 0,
         trunk: "Context | None" = None,
     ) -> None:
-        """With a `trunk`, tokens start at position 1, each beside its state for the one before."""
+        """Takes one sequence, or a row of tokens for each of several.
+
+        With a `trunk`, tokens start at position 1, each beside its state for the one before.
+        """
+        tokens = np.atleast_2d(tokens)
         if trunk or llama.has("llama_process"):
             failed = self._process(tokens, encode, first_output, trunk)
         else:
@@ -64,9 +68,10 @@ class Context:
         kind = llama.LLAMA_PROCESS_TYPE_ENCODE if encode else llama.LLAMA_PROCESS_TYPE_DECODE
         batch = llama.llama_batch_ext_init(self.pointer)
         try:
-            for index, token in enumerate(tokens.tolist()):
-                position = c_int32(index + 1 if trunk else index)
-                llama.llama_batch_ext_add_token(batch, 0, token)
+            for index, token in enumerate(tokens.ravel().tolist()):
+                sequence, place = divmod(index, tokens.shape[1])
+                position = c_int32(place + 1 if trunk else place)
+                llama.llama_batch_ext_add_token(batch, sequence, token)
                 llama.llama_batch_ext_set_pos(batch, index, ctypes.byref(position))
                 llama.llama_batch_ext_set_output_logits(batch, index, index >= first_output)
                 if trunk:
@@ -76,11 +81,17 @@ class Context:
             llama.llama_batch_ext_free(batch)
 
     def _process_plain_batch(self, tokens: Tokens, encode: bool, first_output: int) -> int:
-        """For builds from before `llama_process`. They count positions from the cleared memory."""
-        tokens = np.ascontiguousarray(tokens, np.int32)
-        outputs = (np.arange(len(tokens)) >= first_output).astype(np.int8)
-        batch = llama.llama_batch_get_one(tokens.ctypes.data, len(tokens))
-        batch.logits = outputs.ctypes.data
+        """For builds from before `llama_process`."""
+        sequences, positions = np.indices(tokens.shape, np.int32).reshape(2, -1)
+        arrays: dict[str, NDArray[Any]] = {
+            "token": np.ascontiguousarray(tokens, np.int32),
+            "pos": positions,
+            "n_seq_id": np.ones(tokens.size, np.int32),
+            "seq_id": sequences.ctypes.data + 4 * np.arange(tokens.size, dtype=np.uintp),
+            "logits": (np.arange(tokens.size) >= first_output).astype(np.int8),
+        }
+        addresses = {name: array.ctypes.data for name, array in arrays.items()}
+        batch = llama.llama_batch(n_tokens=tokens.size, **addresses)
         return int((llama.llama_encode if encode else llama.llama_decode)(self.pointer, batch))
 
     def _state(self, index: int) -> Any:

@@ -4,7 +4,8 @@ import socket
 from collections.abc import Iterable
 from ctypes import CFUNCTYPE, byref, c_char_p, c_void_p
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from typing import Any
 
 from imatrix.engine.abi.library import llama, start
 from imatrix.errors import EngineError, OptionError
@@ -16,15 +17,47 @@ _CONNECT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Device:
+    """Asking for its memory or its buffer opens a GPU, so that waits until it is needed."""
+
     handle: int
     name: str
-    description: str
     backend: str
     kind: int
-    identity: str  # Equal for one card seen through two backends; empty if unknown.
-    free: int
-    buffer: str
-    buffer_handle: int
+
+    @cached_property
+    def _properties(self) -> Any:
+        found = llama.ggml_backend_dev_props()
+        llama.ggml_backend_dev_get_props(self.handle, byref(found))
+        return found
+
+    @property
+    def description(self) -> str:
+        return _text(self._properties.description)
+
+    @property
+    def identity(self) -> str:
+        """Equal for one card seen through two backends; empty if unknown."""
+        return _text(self._properties.device_id)
+
+    @property
+    def free(self) -> int:
+        """As it was when this object first asked."""
+        return int(self._properties.memory_free)
+
+    @property
+    def buffer_handle(self) -> int:
+        return int(llama.ggml_backend_dev_buffer_type(self.handle))
+
+    @property
+    def buffer(self) -> str:
+        return _text(llama.ggml_backend_buft_name(self.buffer_handle))
+
+    @property
+    def splits_rows(self) -> bool:
+        """Whether its backend can cut a weight across devices by rows."""
+        backend = llama.ggml_backend_dev_backend_reg(self.handle)
+        name = b"ggml_backend_split_buffer_type"
+        return bool(llama.ggml_backend_reg_get_proc_address(backend, name))
 
     def __str__(self) -> str:
         return f"{self.name} ({self.description}, {self.free / 2**30:.1f} GiB free)"
@@ -35,20 +68,9 @@ def _text(raw: bytes | None) -> str:
 
 
 def _describe(handle: int) -> Device:
-    found = llama.ggml_backend_dev_props()
-    llama.ggml_backend_dev_get_props(handle, byref(found))
-    buffer = llama.ggml_backend_dev_buffer_type(handle)
-    return Device(
-        handle=handle,
-        name=_text(found.name),
-        description=_text(found.description),
-        backend=_text(llama.ggml_backend_reg_name(llama.ggml_backend_dev_backend_reg(handle))),
-        kind=found.type,
-        identity=_text(found.device_id),
-        free=found.memory_free,
-        buffer=_text(llama.ggml_backend_buft_name(buffer)),
-        buffer_handle=buffer,
-    )
+    backend = llama.ggml_backend_reg_name(llama.ggml_backend_dev_backend_reg(handle))
+    name, kind = llama.ggml_backend_dev_name(handle), llama.ggml_backend_dev_type(handle)
+    return Device(handle, _text(name), _text(backend), kind)
 
 
 @cache

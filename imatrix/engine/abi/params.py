@@ -70,7 +70,8 @@ def for_model(
 
 
 def for_context(options: EngineOptions, size: int, step: int, threads: int, **fields: Any) -> Any:
-    """For one sequence of `size` tokens, computed `step` at a time."""
+    """For sequences of `size` tokens, computed `step` at a time: a part of one, or several."""
+    sequences = max(1, step // size)
     given = {name: getattr(options, name) for name in _SAME_NAME_IN_CONTEXT}
     if scaling := options.rope_scaling:
         fields["rope_scaling_type"] = _enumerator(
@@ -78,10 +79,10 @@ def for_context(options: EngineOptions, size: int, step: int, threads: int, **fi
         )
     return filled(
         llama.llama_context_default_params(),
-        n_ctx=size,
-        n_batch=size,
+        n_ctx=size * sequences,
+        n_batch=size * sequences,
         n_ubatch=step,
-        n_seq_max=1,
+        n_seq_max=sequences,
         n_threads=threads,
         n_threads_batch=threads,
         flash_attn_type=_enumerator("LLAMA_FLASH_ATTN_TYPE", options.flash_attn, "--flash-attn"),

@@ -1,5 +1,6 @@
 """ggml's tensor as Python sees it, and its elements by their byte strides."""
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -16,6 +17,9 @@ from imatrix.ggml_types import BF16, F16, F32, I32
 INPUT, OUTPUT = llama.GGML_TENSOR_FLAG_INPUT, llama.GGML_TENSOR_FLAG_OUTPUT
 COMPUTE = llama.GGML_TENSOR_FLAG_COMPUTE
 _ELEMENTS = {F32: np.float32, F16: np.float16, I32: np.int32, BF16: np.uint16}
+
+#: Under "bytes", what this process has read back from devices.
+read_back: collections.Counter[str] = collections.Counter()
 
 
 class Tensor(ctypes.Structure):
@@ -78,6 +82,7 @@ def memory(tensor: Tensor) -> NDArray[np.uint8]:
         return np.asarray((ctypes.c_uint8 * size).from_address(tensor.data))
     copy = np.empty(size, np.uint8)
     llama.ggml_backend_tensor_get(tensor.address, copy.ctypes.data, 0, size)
+    read_back["bytes"] += size
     return copy
 
 

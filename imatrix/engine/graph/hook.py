@@ -14,7 +14,7 @@ from imatrix.engine.compute import attention
 from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.graph import routing
 from imatrix.engine.graph.plan import Step
-from imatrix.engine.graph.record import Recorder, WeightUse
+from imatrix.engine.graph.record import WeightUse
 from imatrix.errors import EngineError
 from imatrix.ggml_types import I32
 
@@ -27,12 +27,14 @@ Sink = Callable[[WeightUse, NDArray[np.float32], routing.Routing], None]
 
 @dataclasses.dataclass
 class ForwardPass:
-    """One chunk's way through a plan. `carried` holds results by the index of their node."""
+    """One batch's way through a plan. `carried` holds results by the index of their node."""
 
     steps: list[Step]
     sink: Sink
     multiplier: Multiplier
     carried: dict[int, NDArray[np.uint8]]
+    # Sums a node's rows on the device that holds them. Without it, they are copied to `sink`.
+    on_device: Callable[[WeightUse, Tensor], None] | None = None
     index: int = -1
 
     def ask(self, node: Tensor) -> tuple[bool, bool]:
@@ -45,7 +47,9 @@ class ForwardPass:
         step = self.steps[self.index]
         if step.restore:
             fill(node.storage(), self.carried[self.index])
-        if step.collect or step.backend:
+        if step.collect and self.on_device and not node.source(1).on_host:
+            self.on_device(step.collect, node)
+        elif step.collect or step.backend:
             x, routes = rows(node.source(1)), routing.route(node)
             if step.collect:
                 self.sink(step.collect, x, routes)
@@ -106,9 +110,9 @@ class Hook:
                 raise failure
 
     @contextlib.contextmanager
-    def recording(self, recorder: Recorder, compute: bool) -> Iterator[None]:
+    def recording(self, record: Callable[[Tensor], None], compute: bool) -> Iterator[None]:
         def ask(node: Tensor) -> tuple[bool, bool]:
-            recorder.record(node)
+            record(node)
             return compute, False
 
         self._ask = ask

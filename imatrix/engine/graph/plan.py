@@ -85,6 +85,9 @@ class Planner:
             i for storage, i in writers.items() if self._last_read.get(storage, -1) >= cut
         )
 
+    def carried_sizes(self, cut: int) -> dict[int, int]:
+        return {index: self.nodes[index].size for index in self.carried(cut)}
+
     def steps(
         self, window: range, backends: Mapping[str, str], tables: Mapping[str, tuple[int, int]]
     ) -> list[Step]:

@@ -42,13 +42,28 @@ def chosen(devices: list[Device], options: EngineOptions) -> list[Device]:
 
 def tensor_rules(devices: list[Device], options: EngineOptions) -> list[tuple[str, Device]]:
     """The options' rules, each with the device that owns its buffer."""
-    owners = {device.buffer: device for device in devices}
-    for _, buffer in options.tensor_rules():
+    cpu = [device for device in devices if device.kind == CPU]
+    rules = options.tensor_rules()
+    # Asking a GPU for its buffer opens it.
+    owners = {d.buffer: d for d in (cpu if all(to == "CPU" for _, to in rules) else devices)}
+    for _, buffer in rules:
         if buffer not in owners:
             raise OptionError(
                 f"--override-tensor: there is no buffer {buffer}; choose from {', '.join(owners)}."
             )
-    return [(pattern, owners[buffer]) for pattern, buffer in options.tensor_rules()]
+    return [(pattern, owners[buffer]) for pattern, buffer in rules]
+
+
+def refuse_split_mode(sharing: list[Device], options: EngineOptions, hooked: bool) -> None:
+    if options.split_mode == "tensor" and hooked:
+        # The engine raises no error, but a graph that stops at nodes then computes nonsense.
+        raise OptionError("Activations cannot be read with --split-mode tensor; use layer.")
+    for device in sharing if options.split_mode == "row" else ():
+        if not device.splits_rows:
+            raise OptionError(
+                f"--split-mode row cannot work, since this build's {device.backend} backend does "
+                "not cut weights by rows; use layer."
+            )
 
 
 class Listing:

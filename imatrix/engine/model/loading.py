@@ -8,7 +8,7 @@ from imatrix.engine.abi.context import Context
 from imatrix.engine.abi.devices import available
 from imatrix.engine.abi.library import llama
 from imatrix.engine.model import devices
-from imatrix.errors import EngineError, ModelError, OptionError
+from imatrix.errors import EngineError, ModelError
 from imatrix.options.engine import EngineOptions
 
 
@@ -43,23 +43,23 @@ class Model:
         if not self.pointer:
             raise self._failure(ModelError, "llama.cpp cannot load")
 
-    def new_context(self, size: int, threads: int, **fields: Any) -> Context:
-        """A context for one sequence of `size` tokens. Keywords are llama_context_params fields."""
+    def new_context(self, size: int, threads: int, sequences: int = 1, **fields: Any) -> Context:
+        """A context for sequences of `size` tokens. Keywords are llama_context_params fields."""
         options = self.options
-        if fields.get("cb_eval") and self._offloading and options.split_mode == "tensor":
-            # The engine raises no error, but a graph that stops at nodes then computes nonsense.
-            raise OptionError("Activations cannot be read with --split-mode tensor; use layer.")
         step = min(size, options.ubatch_size or size, options.batch_size or size)
-        step = step if self.is_causal() else size
+        step = step * sequences if self.is_causal() else size
         context = Context(self.pointer, params.for_context(options, size, step, threads, **fields))
         if not context.pointer:
             raise self._failure(EngineError, f"llama.cpp cannot make a {size}-token context for")
         self._contexts.append(context)
         return context
 
-    def close(self) -> None:
+    def free_contexts(self) -> None:
         while self._contexts:
             llama.llama_free(self._contexts.pop().pointer)
+
+    def close(self) -> None:
+        self.free_contexts()
         if self.pointer:
             llama.llama_model_free(self.pointer)
             self.pointer = None

@@ -2,17 +2,15 @@
 
 import os
 import platform
-import re
-from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import numpy as np
 
 from imatrix.engine.abi.devices import Device, available
 from imatrix.engine.abi.library import llama
 from imatrix.engine.model import devices, footprint
-from imatrix.engine.model.footprint import MIB, Footprint
+from imatrix.engine.model.fitter import Fitter
+from imatrix.engine.model.footprint import Demand
+from imatrix.engine.placed import Placement, Windows
 from imatrix.options.catalog import OPTIONS
 from imatrix.options.engine import EngineOptions
 from imatrix.options.engine_values import ALL_LAYERS
@@ -24,154 +22,111 @@ _DRIVERS = (
     ("an NVIDIA GPU", "-DGGML_CUDA=on", "%SystemRoot%/System32/nvcuda.dll"),
     ("an AMD GPU", "-DGGML_HIP=on", "/dev/kfd"),
 )
-_INPUT = re.compile(r"(per_layer_)?token_embd\.|position_embd\.|token_types\.")
-_BLOCK = re.compile(r"blk\.(\d+)\.")
+
+# Tokens in a batch. Weights in host memory cross the bus once a batch, and without any, the calls
+# to our hook still cost the same for each batch.
+_ACROSS_THE_BUS, _ON_THE_CARD = 4096, 2048
+_MOST_CHUNKS = 8
 
 
-@dataclass(frozen=True)
-class Placement:
-    options: EngineOptions  # With nothing left to choose: they place the model the same way again.
-    offloading: bool  # Whether a device other than the CPU takes part.
-    notes: tuple[str, ...]
-
-
-def resolve(
-    path: str | os.PathLike[str], options: EngineOptions, size: int, *, nextn: bool = False
-) -> Placement:
-    """Places a model that will run `size` tokens at a time."""
+def resolve(path: str | os.PathLike[str], options: EngineOptions, demand: Demand) -> Placement:
     path = os.fspath(path)
     found = available(options.rpc)
     sharing = devices.chosen(found, options)
-    rules = devices.tensor_rules(found, options)
-    on_cpu = replace(options, n_gpu_layers=0, device=("none",))
     if not sharing:
-        silent = devices.gpus(found) or "none" in options.device or options.n_gpu_layers == 0
-        return Placement(on_cpu, False, () if silent else _why_no_gpu(options))
+        devices.tensor_rules(found, options)
+        silent = "none" in options.device or options.n_gpu_layers == 0 or devices.gpus(found)
+        return Placement(options.on_cpu(), notes=() if silent else _why_no_gpu(options))
+    devices.refuse_split_mode(sharing, options, demand.summing)
+    placer = _Placer(path, sharing, devices.tensor_rules(found, options), demand)
+    narrow = placer.place(options)
+    if options.ubatch_size or not (demand.summing and narrow.offloading):
+        return narrow
+    tokens = _ACROSS_THE_BUS if narrow.host_bytes else _ON_THE_CARD
+    tokens = min(tokens, options.batch_size or tokens)
+    # A power of two, so that tasks are whole batches.
+    most = min(tokens // demand.size, _MOST_CHUNKS, demand.chunks or _MOST_CHUNKS)
+    for chunks in (count for count in (8, 4, 2) if count <= most):
+        wide = placer.place(replace(options, ubatch_size=chunks * demand.size))
+        if placer.sequences == 1:
+            break
+        # Not at the price of a layer, nor of a model that was wholly on the device.
+        same = wide.options.n_gpu_layers == narrow.options.n_gpu_layers
+        if wide.offloading and placer.fits and same and (narrow.host_bytes or not wide.host_bytes):
+            return replace(wide, windows=narrow.windows)
+    return narrow
 
-    where = " and ".join(map(str, sharing))
-    asked = ALL_LAYERS if options.n_gpu_layers is None else options.n_gpu_layers
-    measured = footprint.measure(path, replace(options, n_gpu_layers=asked), size, nextn)
-    fitter = Fitter(footprint.tensor_sizes(path), measured, sharing, rules, options)
-    # Row and tensor splits cut each weight across the devices, which the Fitter does not model.
-    fitting = options.n_gpu_layers is None and options.split_mode in ("none", "layer")
-    if fitting:
-        # The compute buffers follow the placement: the logits go with the output layer, and weights
-        # left on the CPU pass through them. So plan, measure that plan, and repeat until it holds.
-        measured_as = replace(options, n_gpu_layers=measured.layers)
-        while placed := fitter.best():
-            if placed != measured_as:
-                measured, measured_as = footprint.measure(path, placed, size, nextn), placed
-            if not fitter.reserve(measured):
-                break
-    else:
+
+@dataclass
+class _Placer:
+    path: str
+    sharing: list[Device]
+    rules: list[tuple[str, Device]]
+    demand: Demand
+    # Of the last placement.
+    sequences: int = 1
+    fits: bool = True
+
+    def place(self, options: EngineOptions) -> Placement:
+        where = " and ".join(map(str, self.sharing))  # Before planning takes any memory.
+        asked = ALL_LAYERS if options.n_gpu_layers is None else options.n_gpu_layers
+        measured = footprint.measure(self.path, replace(options, n_gpu_layers=asked), self.demand)
+        sizes, total = footprint.tensor_sizes(self.path), measured.layers
+        fitter = Fitter(sizes, measured, self.sharing, self.rules, options, self.demand.summing)
         fitter.reserve(measured)
-        count = measured.layers if asked == ALL_LAYERS else min(asked, measured.layers)
-        placed = fitter.options_for(count, fitter.shares())
+        room = fitter.room()[0] + fitter.pinned[self.sharing[0].name] - measured.cache
+        # Row and tensor splits cut each weight across the devices, which the Fitter does not model.
+        fitting = options.n_gpu_layers is None and options.split_mode in ("none", "layer")
+        if fitting:
+            # The compute buffers follow the placement: any logits go with the output layer, and
+            # the CPU's weights pass through them. So plan, measure, and repeat until it holds.
+            measured_as = replace(options, n_gpu_layers=total)
+            fitter.compute = [0] * len(self.sharing)
+            while placed := fitter.best():
+                if placed != measured_as:
+                    measured, measured_as = (
+                        footprint.measure(self.path, placed, self.demand),
+                        placed,
+                    )
+                if not fitter.reserve(measured):
+                    break
+        else:
+            count = total if asked == ALL_LAYERS else min(asked, total)
+            placed = fitter.options_for(count, fitter.shares())
+        layers = (placed and placed.n_gpu_layers) or 0
+        self.sequences, self.fits = (
+            measured.sequences,
+            fitting or fitter.fits(layers, fitter.shares()),
+        )
 
-    # Even with no layers a device may hold single tensors, or multiply the CPU's weights.
-    computing = any(measured.compute.get(device.buffer) for device in sharing)
-    if not placed or not (placed.n_gpu_layers or computing):
-        note = f"Running on the CPU: too little is free on {where}; see -ub and --fit-target."
-        return Placement(on_cpu, False, (note,) if fitting else ())
-    layers = placed.n_gpu_layers or 0
-    why = ", as many as fit" if fitting and layers < measured.layers else ""
-    note = f"Offloading {layers} of {measured.layers} layers to {where}{why}."
-    if not layers:
-        note += " It still does some of the computing; --device none prevents that."
-    return Placement(placed, True, (note,))
+        unasked = fitting and not options.tensor_rules() and layers < total
+        windows = self._windows(options, room, unasked) if asked and self.demand.summing else None
+        # Even with no layers a device may hold single tensors, or multiply the CPU's weights.
+        computing = any(measured.compute.get(device.buffer) for device in self.sharing)
+        if not placed or not (layers or computing):
+            note = f"Running on the CPU: too little is free on {where}; see -ub and --fit-target."
+            return Placement(options.on_cpu(), notes=(note,) if fitting else (), windows=windows)
+        why = ", as many as fit" if fitting and layers < total else ""
+        note = f"Offloading {layers} of {total} layers to {where}{why}."
+        if placed.n_cpu_moe > options.n_cpu_moe:
+            note += f" The experts of the first {placed.n_cpu_moe} stay in the CPU's memory."
+        if not layers:
+            note += " It still does some of the computing; --device none prevents that."
+        return Placement(placed, True, (note,), fitter.left_on_host(layers), windows)
 
-
-class Fitter:
-    """Tells what each device would hold if the last n layers were offloaded."""
-
-    def __init__(
-        self,
-        sizes: dict[str, int],
-        measured: Footprint,
-        sharing: list[Device],
-        rules: list[tuple[str, Device]],
-        options: EngineOptions,
-    ) -> None:
-        self.sharing = sharing
-        self.options = options
-        blocks = measured.layers - 1
-        cache = 0 if options.no_kv_offload else measured.cache // max(blocks, 1)
-        self.layer_bytes = [cache] * blocks + [0]
-        self.pinned: Counter[str] = Counter()
-        if "output.weight" not in sizes:  # A tied head is a second copy of the embeddings.
-            self.layer_bytes[-1] += sizes.get("token_embd.weight", 0)
-        for name, nbytes in sizes.items():
-            owner = next((owner for pattern, owner in rules if re.search(pattern, name)), None)
-            if owner:
-                self.pinned[owner.name] += nbytes
-            elif not _INPUT.match(name):  # The input layer never leaves the CPU.
-                block = _BLOCK.search(name)
-                self.layer_bytes[min(int(block[1]), blocks) if block else blocks] += nbytes
-        self.compute = [0] * len(sharing)
-
-    def reserve(self, measured: Footprint) -> bool:
-        """Keeps room for these compute buffers too, and tells whether that takes more."""
-        before = self.compute
-        self.compute = [
-            max(kept, measured.compute.get(device.buffer, 0))
-            for kept, device in zip(before, self.sharing, strict=True)
-        ]
-        return self.compute != before
-
-    def room(self) -> list[int]:
-        """Bytes for layers on each device. Negative where not even the graph fits."""
-        given = self.options.fit_target  # One value serves all devices; a list may end early.
-        filler = given[0] if len(given) == 1 else EngineOptions().fit_target[0]
-        targets = [*given, *[filler] * len(self.sharing)]
-        return [
-            device.free
-            - round(targets[index] * MIB)
-            - self.compute[index]
-            - self.pinned[device.name]
-            for index, device in enumerate(self.sharing)
-        ]
-
-    def shares(self) -> list[float]:
-        given = [*self.options.tensor_split, *[0.0] * len(self.sharing)][: len(self.sharing)]
-        if any(given):
-            return given
-        # Recorded, since llama.cpp would otherwise split by what is free at each load.
-        rooms = [float(max(room, 0) // MIB) for room in self.room()]
-        return rooms if any(rooms) else [1.0] * len(rooms)
-
-    def packed(self, layers: int) -> list[float]:
-        """Layers per device if each, from the last, takes what it can hold; the first, the rest."""
-        waiting = self.layer_bytes[len(self.layer_bytes) - layers :]
-        counts = [0.0] * len(self.sharing)
-        for index, room in reversed(list(enumerate(self.room()))):
-            while waiting and (index == 0 or waiting[-1] <= room):
-                room -= waiting.pop()
-                counts[index] += 1
-        return counts
-
-    def fits(self, layers: int, shares: list[float]) -> bool:
-        """Divides the layers as llama.cpp does, in single precision."""
-        ends = np.cumsum(shares, dtype=np.float32)
-        places = np.arange(layers, dtype=np.float32) / np.float32(layers)
-        owners = np.searchsorted(ends / ends[-1], places, side="right")
-        loads = np.bincount(owners, np.array(self.layer_bytes[-layers:], float), len(shares))
-        return bool(np.all(loads <= np.maximum(self.room(), 0)))
-
-    def best(self) -> EngineOptions | None:
-        """The options that offload the most layers. None if no device holds even the graph."""
-        if max(self.room()) < 0:
-            return None
-        for layers in range(len(self.layer_bytes), 0, -1):
-            own_choice = [] if any(self.options.tensor_split) else [self.packed(layers)]
-            for shares in (self.shares(), *own_choice):
-                if self.fits(layers, shares):
-                    return self.options_for(layers, shares)
-        return self.options_for(0, self.shares())
-
-    def options_for(self, layers: int, shares: list[float]) -> EngineOptions:
-        by_layer = len(self.sharing) > 1 and self.options.split_mode == "layer"
-        split = shares if by_layer else self.options.tensor_split
-        return replace(self.options, n_gpu_layers=layers, tensor_split=split)
+    def _windows(self, options: EngineOptions, room: int, preferred: bool) -> Windows:
+        """The layers belong to the first device, and `Residence` brings their weights there."""
+        device = self.sharing[0]
+        options = replace(
+            options,
+            n_gpu_layers=ALL_LAYERS,
+            device=(device.name,),
+            split_mode="layer",
+            override_tensor=(".*=CPU",),
+            no_op_offload=True,
+            tensor_split=(),
+        )
+        return Windows(options, room, preferred, f"The model goes to {device} a window at a time.")
 
 
 def _why_no_gpu(options: EngineOptions) -> tuple[str, ...]:

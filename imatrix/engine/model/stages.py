@@ -1,4 +1,4 @@
-"""Takes one chunk through a model: its encoder, its decoder and its NextN layer, as it has them."""
+"""Takes chunks through a model: its encoder, its decoder and its NextN layer, as it has them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,30 @@ from imatrix.engine.abi.library import llama
 from imatrix.engine.model.loading import Model
 
 _EMBEDDING_POOLS = ("1", "2", "3")  # Mean, first token and last token, as a header has them.
+_MOST_SEQUENCES = 64
+
+
+def _is_paired(model: Model) -> bool:
+    pointer = model.pointer
+    return bool(llama.llama_model_has_encoder(pointer) and llama.llama_model_has_decoder(pointer))
+
+
+def sequences(model: Model, size: int, nextn: bool) -> int:
+    """The whole chunks that -b and -ub put in a batch. Only a lone decoder takes several."""
+    tokens = min(model.options.ubatch_size or size, model.options.batch_size or 1 << 31)
+    return max(1, min(tokens // size, _MOST_SEQUENCES)) if model.is_causal() and not nextn else 1
+
+
+def without_logits(model: Model, nextn: bool, head: bool) -> dict[str, Any]:
+    """The fields of a context that leave the logits out. Empty if they are needed."""
+    if _is_paired(model) or nextn or (head and not model.is_encoder()):
+        return {}
+    # Asking for fewer outputs would drop rows from the last layer. A pooled embedding keeps them
+    # all, and has no logits nor a buffer for them. Ranking is the pooling that also runs a
+    # classifier, should there be one.
+    declared = model.setting("pooling_type")
+    pooling = int(declared) if declared in _EMBEDDING_POOLS else llama.LLAMA_POOLING_TYPE_RANK
+    return {"embeddings": True, "pooling_type": pooling}
 
 
 class Stages:
@@ -18,24 +42,12 @@ class Stages:
         self, model: Model, nextn: Model | None, size: int, threads: int, head: bool, callback: Any
     ) -> None:
         """Without `head` the graph leaves the logits out, where the model allows that."""
-        self._model = model.pointer
-        self._paired = bool(
-            llama.llama_model_has_encoder(self._model)
-            and llama.llama_model_has_decoder(self._model)
-        )
+        self._model, self._paired = model.pointer, _is_paired(model)
         self.main = int(self._paired)  # The stage that ends in the output head.
-        fields: dict[str, Any] = {"cb_eval": callback}
-        self.has_logits = bool(self._paired or nextn or (head and not model.is_encoder()))
-        if not self.has_logits:
-            # Asking for fewer outputs would drop rows from the last layer. A pooled embedding
-            # keeps them all, and has no logits nor a buffer for them. Ranking is the pooling
-            # that also runs a classifier, should there be one.
-            declared = model.setting("pooling_type")
-            pooling = (
-                int(declared) if declared in _EMBEDDING_POOLS else llama.LLAMA_POOLING_TYPE_RANK
-            )
-            fields |= {"embeddings": True, "pooling_type": pooling}
-        self._context = model.new_context(size, threads, **fields)
+        self.sequences = sequences(model, size, bool(nextn))
+        fields = without_logits(model, bool(nextn), head)
+        self.has_logits = not fields
+        self._context = model.new_context(size, threads, self.sequences, cb_eval=callback, **fields)
         self._nextn = None
         if nextn:
             self._nextn = nextn.new_context(
@@ -50,6 +62,7 @@ class Stages:
         return sum(each.cache + sum(each.compute.values()) for each in buffers)
 
     def run(self, tokens: Tokens, between: Callable[[], None] = lambda: None) -> None:
+        """Takes a row of tokens for each chunk of the batch."""
         for context in self._contexts:
             context.clear()
         if self._paired:
@@ -58,11 +71,11 @@ class Stages:
             start = llama.llama_model_decoder_start_token(self._model)
             if start < 0:
                 start = llama.llama_vocab_bos(llama.llama_model_get_vocab(self._model))
-            tokens = np.insert(tokens[:-1], 0, max(start, 0))
+            tokens = np.insert(tokens[:, :-1], 0, max(start, 0), axis=1)
         self._context.process(tokens, encode=not llama.llama_model_has_decoder(self._model))
         if self._nextn:
             between()
-            self._nextn.process(tokens[1:], trunk=self._context)
+            self._nextn.process(tokens[:, 1:], trunk=self._context)
 
     def logits(self, index: int) -> NDArray[np.float32]:
         """A token's logits in the last run: a view that the next run overwrites."""

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from imatrix.errors import EngineError, ModelError
-from tests import models
+from scripts import random_models as models
 from tests.rpc import inspector, mebibytes
 
 # Lines of llama.cpp's log that show how a model and its context are set up.

@@ -3,8 +3,8 @@ import pytest
 
 import tests.rpc
 from imatrix.errors import EngineError, OptionError
+from scripts import random_models as models
 from scripts import rpc
-from tests import models
 from tests.rpc import inspector, layer_devices, mebibytes
 
 rpc_server = tests.rpc.rpc_server
@@ -55,14 +55,31 @@ def test_a_model_that_fits_is_offloaded_whole_and_the_note_says_where(engine, de
 
 
 @pytest.mark.parametrize(("budget", "size"), [(8, 64), (15, 64), (22, 64), (22, 512), (26, 1024)])
-def test_the_default_is_the_most_layers_that_fit(engine, deep_model, budget, size):
+def test_the_default_is_the_most_layers_that_fit(engine, tmp_path, budget, size):
+    deep_model = models.dense(tmp_path / "dense.gguf", layers=12)
     options = {"device": "RPC0", "fit_target": leaving(engine, budget)}
     placement, log = place(engine, deep_model, size, **options)
     layers = placement.options.n_gpu_layers
-    assert 0 < layers < 7
+    assert 0 < layers < 13
     assert "as many as fit" in placement.notes[0]
     _, one_more = place(engine, deep_model, size, device="RPC0", n_gpu_layers=layers + 1)
     assert mebibytes(log, "RPC0") <= budget < mebibytes(one_more, "RPC0")
+
+
+@pytest.mark.parametrize("budget", [8, 15, 22])
+def test_dense_weights_come_first_and_then_the_most_experts_that_fit(engine, deep_model, budget):
+    placement, log = place(engine, deep_model, device="RPC0", fit_target=leaving(engine, budget))
+    kept = placement.options.n_cpu_moe
+    assert placement.options.n_gpu_layers == 7 and 0 < kept <= 6
+    _, more = place(engine, deep_model, device="RPC0", n_gpu_layers=7, n_cpu_moe=kept - 1)
+    assert mebibytes(log, "RPC0") <= budget < mebibytes(more, "RPC0")
+
+
+def test_no_room_is_kept_for_logits_that_are_never_computed(engine, tmp_path):
+    model = models.dense(tmp_path / "wide.gguf", vocabulary_size=8192, tied=True)
+    options = {"device": "RPC0", "fit_target": leaving(engine, 27)}
+    placement = engine.call(lambda it: it.resolve(model, options, 512, head=False, summing=True))
+    assert placement.options.n_gpu_layers == 3
 
 
 def test_room_is_kept_for_the_logits_of_a_large_vocabulary(engine, tmp_path):
@@ -93,7 +110,7 @@ def test_the_parts_of_a_split_model_all_count(engine, deep_model, peer, tmp_path
     options = {"device": "RPC0", "fit_target": leaving(engine, 15)}
     whole, _ = place(engine, deep_model, **options)
     split, _ = place(engine, min(tmp_path.glob("part-*")), **options)
-    assert split.options.n_gpu_layers == whole.options.n_gpu_layers < 7
+    assert split.options.n_cpu_moe == whole.options.n_cpu_moe > 0
 
 
 def test_a_full_device_is_left_alone(engine, deep_model):

@@ -7,7 +7,7 @@ import imatrix
 from imatrix.errors import TextError
 from imatrix.workers.process import Remote
 from scripts import peer
-from tests import models
+from scripts import random_models as models
 from tests.corpus.vocabularies import Reference, reference
 
 

@@ -1,8 +1,8 @@
-"""Tiny random models that the real engine runs: `dense`, `moe` and `mla`.
+"""Random models that the real engine runs: `dense`, `moe`, `mla` and `mamba`.
 
-Each builder takes a path, the options of `build` and its own, and returns the path. Rows are 256
-or 512 long, so K-quants apply. The tokenizer gives a token per UTF-8 byte, whose id is that byte;
-the control tokens follow from 256.
+Each builder takes a path, the options of `build` and its own, and returns the path. By default
+rows are 256 or 512 long, so K-quants apply. The tokenizer gives a token per UTF-8 byte, whose id
+is that byte; the control tokens follow from 256.
 """
 
 import gguf
@@ -22,38 +22,37 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
-# Shapes are NumPy's: (rows, columns), after the experts or heads if there are any.
-ATTENTION = {
-    "attn_q": (WIDTH, WIDTH),
-    "attn_k": (WIDTH // 2, WIDTH),
-    "attn_v": (WIDTH // 2, WIDTH),
-    "attn_output": (WIDTH, WIDTH),
-}
+
+def attention(width):
+    """Shapes are NumPy's: (rows, columns), after the experts or heads if there are any."""
+    rows = {"attn_q": width, "attn_k": width // 2, "attn_v": width // 2, "attn_output": width}
+    return {name: (count, width) for name, count in rows.items()}
 
 
-def dense(path, **options):
+ATTENTION = attention(WIDTH)
+
+
+def dense(path, *, width=WIDTH, **options):
     """A Llama with grouped-query attention."""
-    shapes = ATTENTION | _feed_forward("", FEED_FORWARD)
-    return build(path, "llama", {"head_count_kv": HEADS // 2}, lambda layer: shapes, **options)
+    shapes, sizes = attention(width) | _feed_forward("", 2 * width, width), _grouped(width)
+    return build(path, "llama", sizes, lambda layer: shapes, width=width, **options)
 
 
-def moe(path, *, experts=8, used=2, **options):
+def moe(path, *, experts=8, used=2, width=WIDTH, **options):
     """A Llama whose feed-forward blocks are routed experts, like Mixtral."""
-    sizes = {
-        "head_count_kv": HEADS // 2,
-        "feed_forward_length": WIDTH,
-        "expert_count": experts,
-        "expert_used_count": used,
-    }
-    return build(path, "llama", sizes, lambda layer: ATTENTION | _experts(experts), **options)
+    inner, sizes = min(width, 512), {"expert_count": experts, "expert_used_count": used}
+    sizes |= _grouped(width) | {"feed_forward_length": inner}
+    shapes = attention(width) | _experts(experts, inner, width)
+    return build(path, "llama", sizes, lambda layer: shapes, width=width, **options)
 
 
-def mla(path, *, experts=4, used=2, **options):
+def mla(path, *, experts=4, used=2, width=WIDTH, **options):
     """A DeepSeek 2, whose attn_k_b and attn_v_b hold a matrix per head.
 
     Its first layer is dense; the others have routed experts and a shared one.
     """
-    rank, plain, rotated, value = 256, 256, 32, 64
+    rank, plain, rotated, value = min(width, 512), min(width, 256), 32, 64
+    heads, inner = _heads(width), min(width, 512)
     sizes = {
         "head_count_kv": 1,
         "q_lora_rank": rank,
@@ -67,26 +66,45 @@ def mla(path, *, experts=4, used=2, **options):
         "expert_count": experts,
         "expert_used_count": used,
         "expert_shared_count": 1,
-        "expert_feed_forward_length": WIDTH,
+        "expert_feed_forward_length": inner,
         "expert_weights_scale": 1.0,
     }
-    attention = {
-        "attn_q_a": (rank, WIDTH),
+    latent = {
+        "attn_q_a": (rank, width),
         "attn_q_a_norm": (rank,),
-        "attn_q_b": (HEADS * (plain + rotated), rank),
-        "attn_kv_a_mqa": (rank + rotated, WIDTH),
+        "attn_q_b": (heads * (plain + rotated), rank),
+        "attn_kv_a_mqa": (rank + rotated, width),
         "attn_kv_a_norm": (rank,),
-        "attn_k_b": (HEADS, rank, plain),
-        "attn_v_b": (HEADS, value, rank),
-        "attn_output": (WIDTH, HEADS * value),
+        "attn_k_b": (heads, rank, plain),
+        "attn_v_b": (heads, value, rank),
+        "attn_output": (width, heads * value),
     }
 
     def shapes(layer):
         if layer == 0:
-            return attention | _feed_forward("", FEED_FORWARD)
-        return attention | _experts(experts) | _feed_forward("_shexp", WIDTH)
+            return latent | _feed_forward("", 2 * width, width)
+        return latent | _experts(experts, inner, width) | _feed_forward("_shexp", inner, width)
 
-    return build(path, "deepseek2", sizes, shapes, **options)
+    return build(path, "deepseek2", sizes, shapes, width=width, **options)
+
+
+def mamba(path, *, width=WIDTH, **options):
+    """A recurrent model, in which the input of ssm_dt is a view with gaps between its rows."""
+    inner, state, rank = 2 * width, 16, 32
+    sizes = {"ssm_conv_kernel": 4, "ssm_inner_size": inner, "ssm_state_size": state}
+    sizes |= {"ssm_time_step_rank": rank, "head_count": 0, "feed_forward_length": 0}
+    shapes = {"ssm_in": (2 * inner, width), "ssm_conv1d": (inner, 4), "ssm_dt": (inner, rank)}
+    shapes |= {"ssm_x": (rank + 2 * state, inner), "ssm_out": (width, inner)}
+
+    def finish(tensors):
+        for name in [name for name in tensors if name.endswith("ffn_norm.weight")]:
+            del tensors[name]
+            block, ones = name.removesuffix("ffn_norm.weight"), np.ones(inner, np.float32)
+            tensors[f"{block}ssm_a"] = -np.ones((inner, state), np.float32)
+            tensors[f"{block}ssm_d"] = ones
+            tensors[f"{block}ssm_conv1d.bias"] = tensors[f"{block}ssm_dt.bias"] = ones / 10
+
+    return build(path, "mamba", sizes, lambda layer: shapes, width=width, alter=finish, **options)
 
 
 def build(
@@ -96,6 +114,7 @@ def build(
     layer_shapes,
     *,
     weight_type="F32",
+    width=WIDTH,
     layers=2,
     vocabulary_size=512,
     seed=0,
@@ -114,16 +133,16 @@ def build(
     settings: more metadata, keyed by GGUFWriter's `add_*` methods: {"add_eos_token": True}.
     alter: called with the dict of float32 tensors by name; it may change, add or delete some.
     """
-    shapes = {"token_embd": (vocabulary_size, WIDTH), "output_norm": (WIDTH,)}
+    shapes = {"token_embd": (vocabulary_size, width), "output_norm": (width,)}
     if not tied:
-        shapes["output"] = (vocabulary_size, WIDTH)
+        shapes["output"] = (vocabulary_size, width)
     for layer in range(layers):
-        block = {"attn_norm": (WIDTH,), "ffn_norm": (WIDTH,)} | layer_shapes(layer)
+        block = {"attn_norm": (width,), "ffn_norm": (width,)} | layer_shapes(layer)
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
     random = np.random.default_rng(seed)
     tensors = {f"{name}.weight": _weights(random, shape) for name, shape in shapes.items()}
     # Tokens, not the blocks' outputs, should dominate the residual, or routing collapses.
-    tensors["token_embd.weight"] *= 4 if tied else np.sqrt(WIDTH)
+    tensors["token_embd.weight"] *= 4 if tied else np.sqrt(width)
     if alter:
         alter(tensors)
 
@@ -131,9 +150,9 @@ def build(
         "name": f"tiny {architecture}",
         "block_count": layers,
         "context_length": context_length,
-        "embedding_length": WIDTH,
-        "feed_forward_length": FEED_FORWARD,
-        "head_count": HEADS,
+        "embedding_length": width,
+        "feed_forward_length": 2 * width,
+        "head_count": _heads(width),
         "layer_norm_rms_eps": 1e-5,
         "add_bos_token": add_bos,
     }
@@ -153,16 +172,24 @@ def _weights(random, shape):
     return values / np.float32(np.sqrt(shape[-1]))
 
 
-def _feed_forward(suffix, inner, *stack):
+def _heads(width):
+    return max(HEADS, width // 128)
+
+
+def _grouped(width):
+    return {"head_count_kv": _heads(width) // 2}
+
+
+def _feed_forward(suffix, inner, width, *stack):
     return {
-        f"ffn_gate{suffix}": (*stack, inner, WIDTH),
-        f"ffn_up{suffix}": (*stack, inner, WIDTH),
-        f"ffn_down{suffix}": (*stack, WIDTH, inner),
+        f"ffn_gate{suffix}": (*stack, inner, width),
+        f"ffn_up{suffix}": (*stack, inner, width),
+        f"ffn_down{suffix}": (*stack, width, inner),
     }
 
 
-def _experts(count):
-    return {"ffn_gate_inp": (count, WIDTH)} | _feed_forward("_exps", WIDTH, count)
+def _experts(count, inner, width):
+    return {"ffn_gate_inp": (count, width)} | _feed_forward("_exps", inner, width, count)
 
 
 def _tokenizer(size):
