@@ -24,7 +24,7 @@ TENSOR_TYPES = {name: number for name, (number, _, _) in _WRITABLE.items()}
 UNCONVERTIBLE = frozenset(_OTHERS)
 #: For each type's number, the values and the bytes of a block.
 BLOCKS = {number: (values, nbytes) for number, values, nbytes in _TYPES.values()}
-F32, F16, BF16, I32 = (_TYPES[name][0] for name in ("F32", "F16", "BF16", "I32"))
+F32, F16, BF16, I32, Q8_0 = (_TYPES[name][0] for name in ("F32", "F16", "BF16", "I32", "Q8_0"))
 
 #: llama-quantize's names, with their llama_ftype. A mixture stands before its alias.
 FILE_TYPES = {

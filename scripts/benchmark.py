@@ -25,7 +25,13 @@ from scripts.measure import measure
 from scripts.models import prepare
 from scripts.text import DATA, write_text
 
-CASES = {"smollm2-bf16": 32, "smollm2-f16": 32, "granite-bf16": 12, "granite-q8_0": 12}
+CASES = {
+    "smollm2-bf16": 32,
+    "smollm2-f16": 32,
+    "granite-bf16": 12,
+    "granite-q8_0": 12,
+    "granite4-bf16": 16,
+}
 CHUNK_SIZE = 512
 CHARACTERS_PER_CHUNK = 5 * CHUNK_SIZE
 TRIAL_CHUNKS = 2
@@ -54,9 +60,9 @@ def busy() -> bool:
     return psutil.cpu_percent(interval=0.5) > 20
 
 
-def job(model: Path, text: Path, output: Path, chunks: int) -> list[object]:
+def job(model: Path, text: Path, output: Path, chunks: int, size: int = CHUNK_SIZE) -> list[object]:
     """The arguments that both sides share."""
-    return ["-m", model, "-f", text, "-o", output, "-c", CHUNK_SIZE, "--chunks", chunks]
+    return ["-m", model, "-f", text, "-o", output, "-c", size, "--chunks", chunks]
 
 
 def peer_command() -> list[object]:
@@ -92,9 +98,15 @@ def best_peer_settings(model: Path, text: Path, scratch: Path) -> list[str]:
     return json.loads(found.read_text())
 
 
+def chunk_count(name: str, options: argparse.Namespace) -> int:
+    """By default as many tokens whatever the chunks' size, and a chunk for each core."""
+    usual = CASES[name] * options.times * CHUNK_SIZE // options.ctx_size
+    return options.chunks or max(usual, cores())
+
+
 def run_case(name: str, text: Path, scratch: Path, options: argparse.Namespace) -> dict[str, Any]:
     say(name)
-    model, chunks = prepare(name), options.chunks or CASES[name]
+    model, chunks = prepare(name), chunk_count(name, options)
     with model.open("rb") as file:  # Into the page cache.
         while file.read(1 << 24):
             pass
@@ -111,7 +123,9 @@ def run_case(name: str, text: Path, scratch: Path, options: argparse.Namespace) 
     for index in range(options.rounds):
         for side in sorted(commands, reverse=index % 2 == 1):
             outputs[side].unlink(missing_ok=True)
-            run = measure([*commands[side], *job(model, text, outputs[side], chunks)])
+            run = measure(
+                [*commands[side], *job(model, text, outputs[side], chunks, options.ctx_size)]
+            )
             say(f"  round {index + 1}, {side}: {run.seconds:.1f} s")
             runs[side].append(asdict(run))
 
@@ -127,11 +141,12 @@ def run_case(name: str, text: Path, scratch: Path, options: argparse.Namespace) 
     return {
         "case": name,
         "chunks": chunks,
+        "size": options.ctx_size,
         "peer_settings": settings,
         "runs": runs,
         "median_distance": comparison.median_distance,
         "max_distance": comparison.max_distance,
-        "flops": flops_per_token(read_model(model)) * chunks * CHUNK_SIZE,
+        "flops": flops_per_token(read_model(model)) * chunks * options.ctx_size,
     }
 
 
@@ -146,7 +161,7 @@ def table_row(case: dict[str, Any], peak: float) -> dict[str, str]:
 
     return {
         "Model": case["case"],
-        "Chunks": str(case["chunks"]),
+        "Chunks": f"{case['chunks']} × {case['size']:,}",
         "Speed-up (range)": f"{median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})",
         "Seconds, ours / peer": f"{median(ours):.1f} / {median(theirs):.1f}",
         "Peak MB, ours / peer": f"{memory('ours')} / {memory('peer')}",
@@ -188,7 +203,9 @@ def parse_arguments() -> argparse.Namespace:
     add("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)} (all)")
     add("--text", type=Path, help="a plain text file (documents of the built-in corpus)")
     add("--rounds", type=positive, default=3, help="runs of each side (%(default)s)")
-    add("--chunks", type=positive, help="chunks of 512 tokens (32 for SmolLM2, 12 for Granite)")
+    add("--chunks", type=positive, help="in place of each case's own number")
+    add("--times", type=positive, default=1, help="multiplies each case's own number of chunks")
+    add("-c", "--ctx-size", type=positive, default=CHUNK_SIZE, help="(%(default)s)")
     add("--peer", type=shlex.split, metavar="'ARGS'", help="llama-imatrix's settings (by trial)")
     add("--json", type=Path, default=DATA.parent / "out/benchmark.json", help="(%(default)s)")
     words = sys.argv[1:]
@@ -220,7 +237,8 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
-        longest = max(options.chunks or max(CASES.values()), TRIAL_CHUNKS)
+        most = max(chunk_count(name, options) for name in options.cases)
+        longest = max(most * options.ctx_size // CHUNK_SIZE + 1, TRIAL_CHUNKS)
         text = options.text or write_text(scratch / "text.txt", longest * CHARACTERS_PER_CHUNK)
         for name in options.cases:
             results["cases"].append(run_case(name, text, scratch, options))

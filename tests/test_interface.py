@@ -36,7 +36,7 @@ def test_every_released_keyword_is_taken_and_shown_by_help(name):
     function, keywords = getattr(imatrix, name), RELEASED["keywords"][name].split()
     documented = function.__init__ if name == "Collector" else function
     hidden = set(keywords) - inspect.signature(function).parameters.keys()
-    assert hidden <= {"n_gpu_layers", "device", "allow_requantize", "keep_split"}
+    assert hidden <= {"allow_requantize", "keep_split"}
     assert (
         accepted(dict.fromkeys(hidden, 1), name, *["refine"] * (name == "quantize")).keys()
         == hidden

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.calibration.products import Products, shortening
+from imatrix.calibration.products import Gram, Products, shortening
 from imatrix.calibration.stats import ChunkStats
 from imatrix.engine.compute import kernel
 from imatrix.formats.header import TensorInfo
@@ -42,7 +42,9 @@ class Accumulator(Protocol):
     order_matters: ClassVar[bool]
     correlates: ClassVar[bool]  # Whether it wants the `products` of totals.
 
-    def __init__(self, uses: Iterable["WeightUse"], shapes: Shapes) -> None: ...
+    def __init__(
+        self, uses: Iterable["WeightUse"], shapes: Shapes, gram: Gram | None = None
+    ) -> None: ...
 
     @staticmethod
     def nbytes(tensor: TensorInfo) -> int:
@@ -80,7 +82,9 @@ class Squares:
     order_matters: ClassVar[bool] = False
     correlates: ClassVar[bool] = False
 
-    def __init__(self, uses: Iterable["WeightUse"], shapes: Shapes) -> None:
+    def __init__(
+        self, uses: Iterable["WeightUse"], shapes: Shapes, gram: Gram | None = None
+    ) -> None:
         self.entries: dict[str, Entry] = {}
         for use in uses:
             columns, _, ne2, ne3 = shapes[use.weight]
@@ -135,9 +139,13 @@ class Correlations(Squares):
 
     order_matters = correlates = True
 
-    def __init__(self, uses: Iterable["WeightUse"], shapes: Shapes) -> None:
+    def __init__(
+        self, uses: Iterable["WeightUse"], shapes: Shapes, gram: Gram | None = None
+    ) -> None:
         super().__init__(uses, shapes)
-        self._products = {name: Products(*e.squares.shape) for name, e in self.entries.items()}
+        self._products = {
+            name: Products(e.matrices, e.columns, gram) for name, e in self.entries.items()
+        }
 
     @staticmethod
     def nbytes(tensor: TensorInfo) -> int:

@@ -1,6 +1,7 @@
 """Sums of x xᵀ: the correlations of a weight's inputs."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,11 @@ from imatrix.workers.messages import returnable
 
 _MOST_HELD = 1024
 _STRIP = 512
+_MIRRORED = 128  # A `Gram` fills at least the diagonal blocks of this size, and all above them.
 _LONGEST = 5  # Times the median length.
+
+# Adds the outer products of some rows, whose length is a multiple of 32, to a sum.
+Gram = Callable[[NDArray[np.float32], NDArray[np.float32]], None]
 
 
 def _zeros(*shape: int) -> NDArray[np.float32]:
@@ -34,7 +39,8 @@ class Products:
     They take at most half the memory of the sums.
     """
 
-    def __init__(self, matrices: int, columns: int) -> None:
+    def __init__(self, matrices: int, columns: int, gram: Gram | None = None) -> None:
+        self._gram = None if columns % 32 else gram
         self._total = _zeros(matrices, columns, columns)
         self._room = min(columns // 2, _MOST_HELD)
         self._held = _zeros(matrices, self._room, columns)
@@ -56,8 +62,9 @@ class Products:
     def total(self) -> NDArray[np.float32]:
         for matrix, total in enumerate(self._total):
             self._flush(matrix)
-            for stop in range(_STRIP, len(total), _STRIP):
-                total[stop:, stop - _STRIP : stop] = total[stop - _STRIP : stop, stop:].T
+            for stop in range(_MIRRORED, len(total), _MIRRORED):
+                strip = slice(stop - _MIRRORED, stop)
+                total[stop:, strip] = total[strip, stop:].T
         return self._total
 
     def _flush(self, matrix: int) -> None:
@@ -68,6 +75,9 @@ class Products:
     def _update(self, matrix: int, rows: NDArray[np.float32]) -> None:
         """The upper triangle alone, in strips, so that no second matrix is needed."""
         total = self._total[matrix]
+        if self._gram:
+            self._gram(total, rows)
+            return
         # A chunk that is not finite is found by its squares, and left out.
         with np.errstate(all="ignore"):
             for start in range(0, len(total), _STRIP):

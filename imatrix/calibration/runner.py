@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+CPU_STEP = 1024  # More tokens at a time take more memory, and are no faster.
+
 
 class ModelRunner:
     """Starts a model's workers. It can then tokenize, and after `load` run chunks.
@@ -151,7 +153,9 @@ class ModelRunner:
             alone = (options.workers or 1) == 1 and not streaming and not placed.offloading
             may_repack = alone and needs.resident(1) + needs.weights <= self._memory
             backends, repack = self.group.call(
-                lambda w: w.choose_matmul(self.model.samples(), options.matmul, may_repack)
+                lambda w: w.choose_matmul(
+                    self.model.samples(), options.matmul, may_repack, self.accumulator.correlates
+                )
             )
         if repack := repack and not streaming:
             plans = [Plan(1, machine.cores) for machine, _ in alive]
@@ -162,6 +166,8 @@ class ModelRunner:
             if options.engine.batch_size or options.engine.ubatch_size:
                 log.warning("-b and -ub have no effect, since a streamed chunk is computed whole.")
             engine = dataclasses.replace(engine, batch_size=None, ubatch_size=None)
+        elif not (placed.offloading or engine.ubatch_size) and self.model.size > CPU_STEP:
+            engine = dataclasses.replace(engine, ubatch_size=CPU_STEP)
         self.setup = dataclasses.replace(
             self.setup,
             engine=engine,

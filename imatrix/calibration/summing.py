@@ -11,6 +11,7 @@ from imatrix.calibration.memory import DEVICE_TASK_CHUNKS
 from imatrix.calibration.stats import Chunk, ChunkStats
 from imatrix.calibration.tasks import Setup, Task
 from imatrix.engine.abi.operations import Unfit
+from imatrix.engine.compute import gram
 from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.graph.hook import ForwardPass, Hook
 from imatrix.engine.graph.plan import Planner, Step
@@ -39,6 +40,8 @@ class Summing:
         """`plans` are by the number of chunks in a batch: 1, and perhaps one more."""
         self._setup, self._plans, self._tables, self._hook = setup, plans, tables, hook
         self._multiplier = Multiplier(threads)
+        way = setup.backends.get(gram.KIND)
+        self._gram = functools.partial(gram.add, way, self._multiplier) if way else None
         self._steps = functools.lru_cache(2)(self._plan_steps)
         on_device = setup.offloading and setup.sums != "host"
         self._device = DeviceSums(setup.accumulator.correlates) if on_device else None
@@ -111,7 +114,7 @@ class Summing:
 
     def _sum(self, task: Task, stages: Stages, width: int, device: DeviceSums | None) -> Result:
         plan, scores, carried = self._plans[1], ChunkStats(), {}
-        sums = self._setup.accumulator(plan.uses(task.window), self._setup.shapes)
+        sums = self._setup.accumulator(plan.uses(task.window), self._setup.shapes, self._gram)
         for batch in _batches(task.chunks, width):
             turn = batch[0].position // len(batch)
             arriving = _parts(task.carried.get(batch[0].position, b""), plan, task.window.start)

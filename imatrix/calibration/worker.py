@@ -54,11 +54,14 @@ class Worker:
         return self._vocabulary.tokenize(text, parse_special)
 
     def choose_matmul(
-        self, samples: Sequence[tuple[Sequence[int], float]], matmul: str, repack: bool
+        self,
+        samples: Sequence[tuple[Sequence[int], float]],
+        matmul: str,
+        repack: bool,
+        correlating: bool = False,
     ) -> tuple[dict[str, str], bool]:
-        return tuning.choose(
-            [(tuning.Sample(*shape), share) for shape, share in samples], matmul, repack
-        )
+        typical = [(tuning.Sample(*shape), share) for shape, share in samples]
+        return tuning.choose(typical, matmul, repack, correlating)
 
     def load(self, setup: Setup, threads: int) -> Graph:
         """Loads the weights, and records what the graph does with them."""

@@ -83,8 +83,8 @@ class EngineOptions(Declared):
         "Flash attention: auto (default), on or off.", "auto", llama="$FLASH_ATTN", results=True)
     ubatch_size: int | None = _engine(
         "--ubatch-size -ub N", integer(1),
-        "Tokens computed at a time: a part of a chunk, or several chunks. Default: one chunk, or "
-        "on a GPU as many as pay.",
+        "Tokens computed at a time: a part of a chunk, or several chunks. Default: one chunk up to "
+        "1,024 tokens, or on a GPU as many as pay.",
         llama="$UBATCH")
     batch_size: int | None = _engine(
         "--batch-size -b N", integer(1), "An upper limit on --ubatch-size.", llama="$BATCH")

@@ -16,7 +16,7 @@ from imatrix.options.text import TextOptions
 from imatrix.options.values import PATH, SIZE, SWITCH, FilePath, as_given, as_paths, choice, integer
 from imatrix.progress import Reporting
 
-MATMULS = ("auto", "ggml", "blas", "kernel")
+MATMULS = ("auto", "ggml", "blas", "kernel", "narrow")
 DEFAULT_TOLERANCE = 0.03
 
 
@@ -137,8 +137,9 @@ class RunOptions(Declared):
         "Stay within SIZE, such as 24G, by using fewer workers or streaming layers.")
     matmul: str = _machine(
         "--matmul WAY", choice(MATMULS),
-        "Who multiplies on the CPU: auto (the fastest, by measurement), blas, kernel, or ggml, "
-        "which reproduces llama-imatrix to rounding. Default: auto, or blas when refining.",
+        "Who multiplies on the CPU: auto (the fastest, by measurement), blas, kernel, narrow "
+        "(the kernel in 16 or 8 bits), or ggml, which reproduces llama-imatrix to rounding. "
+        "Default: auto, or narrow when refining.",
         "auto", results=True)
     sums: str = _machine(
         "--sums WHERE", choice(("auto", "host", "device")),

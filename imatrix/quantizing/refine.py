@@ -57,7 +57,7 @@ class Refinement:
 
 def refining_options(keywords: Mapping[str, Any]) -> RunOptions:
     # Not "auto", which would let the clock decide the output's bytes.
-    return RunOptions.of({"matmul": "blas", **keywords})
+    return RunOptions.of({"matmul": "narrow", **keywords})
 
 
 class Refining(Consumer):
@@ -80,9 +80,13 @@ class Refining(Consumer):
         # The head is refined too. It is never multiplied by, since only its input is needed.
         head = any(name in self._converted for name in header.head_names)
         options = dataclasses.replace(options, process_output=head)
+        self._checkpoint = Checkpoint.of(target.paths[0])
+        began = (options.resume and self._checkpoint.header) or {}
+        was = began.get("identity", {}).get("options", {}).get("matmul")
+        if (was, options.matmul) == ("blas", "narrow"):  # The default of earlier releases.
+            options = dataclasses.replace(options, matmul="blas")
         self._target, self._corpus, self._options = target, corpus, options
         self._model = ModelSpec(header.paths[0], options)
-        self._checkpoint = Checkpoint.of(target.paths[0])
         self._identity = Identity(self._model, corpus, options, recipe)
         self._state = self._identity.starting_point(self._checkpoint, options.resume)
         self._resumable = options.resume and bool(self._checkpoint.header)

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,6 +7,8 @@ from hypothesis import strategies as st
 
 from imatrix.calibration.accumulators import Correlations
 from imatrix.calibration.products import Products, shortening
+from imatrix.engine.compute import gram
+from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.graph.record import WeightUse
 from imatrix.engine.graph.routing import by_expert
 
@@ -46,3 +50,19 @@ def test_an_experts_only_row_is_shortened_in_its_correlations_and_not_in_the_ima
     sums.add(use, x, by_expert(np.array([[0], [1], [1]], np.int32), 2, 1))
     np.testing.assert_allclose(sums.stats().products["w"], [[[9, 12], [12, 16]], np.eye(2)], 1e-6)
     assert sums.entries["w"].squares.tolist() == [[360_000, 640_000], [1, 1]]
+
+
+@pytest.mark.parametrize(("backend", "within"), [("kernel", 1e-5), ("int16", 1e-3)])
+@pytest.mark.parametrize("columns", [32, 288])
+def test_the_kernel_gives_the_same_products_whatever_the_columns_sizes(backend, within, columns):
+    random = np.random.default_rng(0)
+    rows = (random.normal(size=(2300, columns)) * 10 ** random.uniform(-3, 3, columns)).astype("f4")
+    expected, totals = rows.T.astype(float) @ rows.astype(float), []
+    for threads in (1, 3):
+        products = Products(1, columns, functools.partial(gram.add, backend, Multiplier(threads)))
+        for part in np.split(rows, [5, 50, 230]):
+            products.add(0, part)
+        totals.append(products.total()[0])
+    lengths = np.sqrt(expected.diagonal())
+    assert (np.abs(totals[0] - expected) / np.outer(lengths, lengths)).max() < within
+    assert (totals[0] == totals[1]).all()

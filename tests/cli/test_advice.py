@@ -33,7 +33,7 @@ CASES = [
     (f"{QUANTIZE} --chunks 1 -c 64", "add --refine", "-c 64 > -c 64 --refine"),
     (f"{REFINE} --type F16", "leave out --refine", "--refine --chunks 1 -c 64 > "),
     (f"{REFINE} --imatrix good", "leave one of them out", "--imatrix good > "),
-    (f"{REFINE} -ngl 1", "leave out --n-gpu-layers", "-ngl 1 > "),
+    (f"{REFINE} --sums device", "--sums device needs a GPU", "--sums device > "),
     (f"{QUANTIZE} --type Q2_K_S", "give an imatrix with --imatrix", "K_S > K_S --imatrix good"),
     (f"{QUANTIZE} --token-embedding-type iq1_s", "another type with --token-emb", "iq1_s > q8_0"),
     ("quantize q8 -o out --type Q4_0", "or --allow-requantize", "Q4_0 > Q4_0 --allow-requantize"),

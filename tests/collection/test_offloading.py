@@ -87,3 +87,12 @@ def test_chunks_share_a_batch_only_where_that_changes_nothing(
     found = collect(moe_model, text_file, ubatch_size=128)
     assert ("A batch holds one chunk" in caplog.text) == (fault == "mixing")
     assert max(distances(found, expected)) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["dense", "moe"])
+def test_the_kernel_takes_several_chunks_in_a_batch(request, text_file, caplog, kind):
+    model = request.getfixturevalue(f"{kind}_model")
+    options = {"ctx_size": 64, "chunks": 4, "threads": 1, "matmul": "kernel"}
+    wide, single = (imatrix.collect(model, text_file, ubatch_size=n, **options) for n in (256, 64))
+    assert "A batch holds one chunk" not in caplog.text
+    assert max(distances(wide, single)) < 1e-6

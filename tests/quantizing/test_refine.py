@@ -78,7 +78,7 @@ def test_a_refined_model_has_the_standard_layout_and_is_closer_to_its_source(
     entries = standard(model, theirs, kind, text_file, chunks=32)
     # The head has an entry only in ours.
     found, expected = listing(ours), listing(theirs)
-    assert found.pop("quantize.refined.run")
+    assert found.pop("quantize.refined.run") and found.pop("quantize.refined.build")
     assert found == expected | {"quantize.imatrix.entries_count": entries}
 
     a, b = contents(ours), contents(theirs)
@@ -240,8 +240,7 @@ def test_a_weight_that_is_no_number_is_named_and_the_old_output_stays(text_file,
     ("options", "message"),
     [
         ({"imatrix": "imatrix.gguf"}, "takes no --imatrix"),
-        ({"n_gpu_layers": "all"}, "leave out --n-gpu-layers"),
-        ({"device": "CUDA0"}, "leave out --device"),
+        ({"device": "CUDA0"}, "no device CUDA0"),
         ({"refine": False}, "--ctx-size is only for refining"),
         ({"type": "F16"}, "nothing to refine"),
         ({"shard": "1/2"}, "no option 'shard'"),
@@ -281,8 +280,8 @@ def test_the_command_refines_on_the_built_in_corpus_and_sums_up(cli, dense_model
     found = json.loads(cli(*command, "-o", tmp_path / "out", "--json").stdout)["refinement"]
     assert (found["chunks"], found["standard"]) == (2, {EMBEDDINGS: {NO_INPUT: 1}})
     assert "Dry run: Q4_0" in cli(*command, "--dry-run").stdout
-    refused = cli(*command, "-o", tmp_path / "out", "-ngl", 99)
-    assert refused.returncode == 1 and "leave out --n-gpu-layers" in refused.stderr
+    asked = cli(*command, "-o", tmp_path / "out", "-ngl", 99)
+    assert asked.returncode == 0 and "the engine has no GPU" in asked.stderr
 
 
 @pytest.mark.parametrize(

@@ -75,12 +75,6 @@ def row_bytes(kind: int, columns: int) -> int:
     return int(llama.ggml_row_size(kind, columns))
 
 
-def to_bf16(values: Floats) -> NDArray[np.uint16]:
-    values, rounded = np.ascontiguousarray(values), np.empty(values.shape, np.uint16)
-    llama.ggml_fp32_to_bf16_row(values.ctypes.data, rounded.ctypes.data, values.size)
-    return rounded
-
-
 def encode(kind: int, values: NDArray[Any], importance: Floats | None) -> Bytes:
     """The bytes of these rows, without any check of their values."""
     values = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])

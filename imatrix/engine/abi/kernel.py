@@ -1,25 +1,51 @@
-"""The signatures of our own C functions, which are in compute/kernel.c."""
+"""The structures and signatures of our own C functions, which are in compute/kernel_source."""
 
 import ctypes
-from ctypes import c_int64, c_void_p
+from ctypes import c_float, c_int, c_int64, c_void_p
 from pathlib import Path
 
 Kernel = ctypes.CDLL
 
+_ROWS = c_void_p, c_int64  # An address and a stride.
+_KEYS = *_ROWS, c_int64
+
+
+class Weight(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *((name, c_int64) for name in ("stride", "features", "length", "unit", "unit_bytes")),
+        ("widen", c_void_p),
+    )
+
+
+class Routes(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("offsets", "bounds", "inputs", "outputs")),
+        ("matrices", c_int64),
+    )
+
+
+_PRODUCT = ctypes.POINTER(Weight), ctypes.POINTER(Routes)
+# Each function's result and arguments. An arithmetic has only those that it needs.
+_SIGNATURES = {
+    "scratch_bytes": (c_int64,),
+    "multiply": (None, *_PRODUCT, c_int64, c_int64, *_ROWS, *_ROWS, c_int, c_void_p),
+    "transposed": (None, *_KEYS, c_void_p, c_int64),
+    "narrow_bytes": (c_int64, c_int64),
+    "narrow": (None, *_ROWS, c_int64, c_int64, c_void_p),
+    "largest_error": (c_float, *_PRODUCT, c_void_p, *_ROWS, *_ROWS, c_void_p),
+    "accumulate": (None, *_ROWS, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
+    "attention_bytes": (c_int64, c_int64, c_int64, c_int64),
+    "attend": (
+        *(None, *_KEYS, c_int64, c_int64, c_int64, *_KEYS, *_KEYS),
+        *(c_void_p, c_void_p, c_float, *_KEYS, c_void_p),
+    ),
+}
+
 
 def bind(path: Path) -> Kernel:
     kernel = ctypes.CDLL(str(path))
-    rows = (c_void_p, c_int64, c_void_p)
-    weight = (c_void_p, c_int64, c_int64, c_int64, c_void_p, c_int64, c_int64)
-    kernel.multiply.argtypes = (*weight, *rows, *rows, c_int64, c_void_p)
-    kernel.accumulate.argtypes = (*rows, c_int64, c_int64, c_void_p, c_void_p)
-    kernel.multiply.restype = kernel.accumulate.restype = None
-    kernel.scratch_bytes.restype = c_int64
-    if hasattr(kernel, "attend"):
-        keys = (c_void_p, c_int64, c_int64)
-        queries = (*keys, c_int64, c_int64, c_int64)
-        how = (c_void_p, c_void_p, ctypes.c_float)
-        kernel.attend.argtypes = [*queries, *keys, *keys, *how, *keys, c_void_p]
-        kernel.attend.restype = None
-        kernel.attention_bytes.argtypes, kernel.attention_bytes.restype = [c_int64] * 3, c_int64
+    for name, (result, *arguments) in _SIGNATURES.items():
+        if function := getattr(kernel, name, None):
+            function.restype, function.argtypes = result, arguments
     return kernel

@@ -1,5 +1,7 @@
 """Computes plain attention in the engine's place: the largest cost after the weights' products."""
 
+import itertools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,7 +26,7 @@ def spans(node: Tensor) -> Spans | None:
     plain = (
         not any(node.op_params[1:3] + node.op_params[4:])  # ALiBi, a cap on scores, sparsity.
         and [(t.type, t.nb[0]) for t in sources] == [(F32, 4), (F16, 2), (F16, 2), (F16, 2)]
-        and (q.ne[3], k.ne[3], v.ne[2], mask.ne[2:]) == (1, 1, k.ne[2], [1, 1])
+        and (k.ne[3], v.ne[2:], mask.ne[2:]) == (q.ne[3], k.ne[2:], [1, q.ne[3]])
         and all(tensor.on_host for tensor in (node, *sources))
         and node.op_params[0] > 0  # The scale, since the top score is found before scaling.
         and mask.flags & INPUT
@@ -32,7 +34,9 @@ def spans(node: Tensor) -> Spans | None:
     )
     if not plain:
         return None
-    values = elements(mask)[0, 0, : q.ne[1]].view(np.uint16)
+    values, *others = elements(mask)[:, 0, : q.ne[1]].view(np.uint16)
+    if any((other != values).any() for other in others):  # Of a batch's other chunks.
+        return None
     found = []
     for start in range(0, len(values), 256):  # A long chunk's whole mask runs to gigabytes.
         seen = (some := values[start : start + 256]) == 0
@@ -53,14 +57,16 @@ def attend(node: Tensor, seen: Spans, multiplier: matmul.Multiplier) -> None:
     # The heads that share their keys go together, unless that would leave threads idle.
     step = group if k.ne[2] >= multiplier.threads else 1
 
-    def job(head: int) -> None:
+    def job(place: tuple[int, int]) -> None:
+        chunk, head = place
+        q_data, k_data, v_data, data = (t.data + chunk * t.nb[3] for t in (q, k, v, node))
         library.attend(
-            *(q.data + head * q.nb[2], q.nb[1], q.nb[2], q.ne[1], step, q.ne[0]),
-            *(k.data + head // group * k.nb[2], k.nb[1], keys),
-            *(v.data + head // group * v.nb[2], v.nb[1], v.ne[0]),
+            *(q_data + head * q.nb[2], q.nb[1], q.nb[2], q.ne[1], step, q.ne[0]),
+            *(k_data + head // group * k.nb[2], k.nb[1], keys),
+            *(v_data + head // group * v.nb[2], v.nb[1], v.ne[0]),
             *(half.to_float, seen.ctypes.data, scale),
-            *(node.data + head * node.nb[1], node.nb[2], node.nb[1]),
+            *(data + head * node.nb[1], node.nb[2], node.nb[1]),
             matmul.scratch(library.attention_bytes(keys, q.ne[0], v.ne[0])).ctypes.data,
         )
 
-    list(multiplier.map(job, range(0, q.ne[2], step)))
+    list(multiplier.map(job, itertools.product(range(q.ne[3]), range(0, q.ne[2], step))))

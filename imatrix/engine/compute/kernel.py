@@ -1,4 +1,4 @@
-"""Compiles and loads kernel.c. Without a C compiler there is no kernel, and NumPy does its work."""
+"""Compiles and loads our C kernel. Without a compiler there is none, and NumPy does its work."""
 
 import functools
 import os
@@ -12,7 +12,10 @@ from imatrix.engine import cache
 from imatrix.engine.abi.kernel import Kernel, bind
 from imatrix.errors import EngineError
 
-SOURCE = Path(__file__).with_suffix(".c")
+_PARTS = "vectors", "narrowing", "tiles", "products", "sums", "attention"
+SOURCE = b"".join(
+    (Path(__file__).with_name("kernel_source") / f"{part}.h").read_bytes() for part in _PARTS
+)
 
 _WINDOWS = sys.platform == "win32"
 # With Windows' unwind tables, GCC neither aligns the stack for AVX nor always compiles AVX-512.
@@ -33,8 +36,9 @@ def build(*defines: str) -> Kernel:
     command = compiler()
     arm = platform.machine().lower() in ("arm64", "aarch64")
     flags = ["-O3", "-mcpu=native" if arm else "-march=native", "-ffp-contract=fast", "-shared"]
+    flags.append("-fno-math-errno")  # Or a square root would need the C library.
     command += [*flags, _OF_THE_SYSTEM, *(f"-D{name}" for name in defines)]
-    path = cache.entry("kernel", command, SOURCE.read_bytes())
+    path = cache.entry("kernel", command, SOURCE)
     path = path.with_suffix(".dll" if _WINDOWS else ".so")
     try:
         if not path.exists():
@@ -42,7 +46,7 @@ def build(*defines: str) -> Kernel:
                 # By plain names, since a compiler on Windows may not take others.
                 subprocess.run(
                     [*command, "-x", "c", "-", "-o", built.name],
-                    input=SOURCE.read_bytes(),
+                    input=SOURCE,
                     cwd=built.parent,
                     check=True,
                     capture_output=True,

@@ -2,72 +2,50 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.engine.abi.blocks import TypeTraits, to_bf16, type_traits
-from imatrix.engine.abi.kernel import Kernel
+from imatrix.engine.abi.blocks import TypeTraits, type_traits
+from imatrix.engine.abi.kernel import Kernel, Routes, Weight
 from imatrix.engine.abi.tensor import Tensor, elements
 from imatrix.engine.compute import kernel
 from imatrix.engine.graph.routing import Indices, Routing
 from imatrix.errors import EngineError
-from imatrix.ggml_types import BF16, F32
+from imatrix.ggml_types import BF16, F16, F32, Q8_0
 
 # A job is this many of one matrix's values. It does not depend on the threads, nor do the results.
 _JOB_VALUES = 1 << 20
 _local = threading.local()
 
-
-class Panel(NamedTuple):
-    """Some neighbouring rows of one matrix of a weight."""
-
-    address: int
-    stride: int
-    features: int
-    length: int
-    traits: TypeTraits
-
-
 Floats = NDArray[np.float32]
-Product = Callable[[Panel, NDArray[Any], Indices, Floats, Indices], None]
+Spread = Callable[..., Iterable[Any]]
 
 
-def scratch(size: int) -> NDArray[np.uint8]:
-    """On the heap, and one for each thread."""
-    if len(getattr(_local, "scratch", ())) < size:
-        _local.scratch = np.empty(size, np.uint8)
-    return np.asarray(_local.scratch[:size])
+class Arithmetic(NamedTuple):
+    """Narrower products than float32's, for which the kernel rounds the activations."""
+
+    ready: int | None  # The type of weight that it multiplies as it is.
+    tolerance: float | None  # A product with a larger relative error is done again in float32.
 
 
-def _by_blas(panel: Panel, x: Floats, inputs: Indices, y: Floats, outputs: Indices) -> None:
-    size = panel.features * panel.length
-    weight = scratch(4 * size).view(np.float32).reshape(panel.features, -1)
-    panel.traits.decode(panel.address, weight)
-    if len(inputs) == len(x) == len(y):  # Every row, and so in order.
-        np.matmul(x, weight.T, out=y)
-    else:
-        y[outputs] = x[inputs] @ weight.T
+# BF16 rounds each value by itself, so outliers do it no harm.
+NARROW = {
+    "bf16": Arithmetic(BF16, None),
+    "int16": Arithmetic(None, 0.005),
+    "int8": Arithmetic(Q8_0, 0.1),
+}
 
 
-def _by_kernel(
-    library: Kernel,
-    panel: Panel,
-    x: NDArray[Any],
-    inputs: Indices,
-    y: Floats,
-    outputs: Indices,
-) -> None:
-    library.multiply(
-        *(panel.address, panel.stride, panel.features, panel.length),
-        *(panel.traits.to_float, panel.traits.block_size, panel.traits.block_bytes),
-        *(x.ctypes.data, x.strides[0], inputs.ctypes.data),
-        *(y.ctypes.data, y.strides[0], outputs.ctypes.data),
-        *(len(inputs), scratch(library.scratch_bytes()).ctypes.data),
-    )
+def scratch(size: int, use: str = "scratch") -> NDArray[np.uint8]:
+    """On the heap, and one for each thread and use."""
+    if len(getattr(_local, use, ())) < size:
+        whole = np.empty(size + 64, np.uint8)
+        setattr(_local, use, whole[-whole.ctypes.data % 64 :])
+    return np.asarray(getattr(_local, use)[:size])
 
 
 def require_kernel(*defines: str) -> Kernel:
@@ -80,20 +58,28 @@ def require_kernel(*defines: str) -> Kernel:
         ) from None
 
 
-def _product(backend: str) -> Product:
-    if backend == "blas":
-        return _by_blas
-    return functools.partial(_by_kernel, require_kernel(*["PAIRS"] * (backend == "bf16")))
-
-
-def backends(kind: int, length: int) -> list[str]:
-    """How this machine can multiply a weight of this type and row length, the engine aside."""
-    if not type_traits(kind):
+def backends(kind: int) -> list[str]:
+    """How this machine can multiply a weight of this type, the engine aside."""
+    if not (traits := type_traits(kind)):
         return []
-    if not (library := kernel.load()):
+    if not kernel.load():
         return ["blas"]
-    pairs = kind == BF16 and length % 2 == 0 and library.has_bf16() and kernel.load("PAIRS")
-    return ["blas", "kernel", "bf16"] if pairs else ["blas", "kernel"]
+    if traits.block_size > 1:
+        narrow = ["int8"] if _is_native("int8") else ["int16"]
+    else:
+        narrow = {BF16: ["bf16", "int16"], F16: ["int16"]}.get(kind, [])
+    return ["blas", "kernel", *filter(_is_native, narrow)]
+
+
+def narrowest(kind: int) -> str:
+    """What is usually the fastest way, found without a clock."""
+    offered = backends(kind)
+    return "bf16" if "bf16" in offered else offered[-1] if offered else "ggml"
+
+
+def _is_native(backend: str) -> bool:
+    library = kernel.load(backend.upper())
+    return bool(library and not library.is_emulated())
 
 
 def can_replace(node: Tensor) -> bool:
@@ -115,26 +101,98 @@ def can_replace(node: Tensor) -> bool:
 class Multiplier:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.map = ThreadPoolExecutor(threads).map if threads > 1 else map
+        self.map: Spread = ThreadPoolExecutor(threads).map if threads > 1 else map
 
-    def multiply(self, backend: str, node: Tensor, x: NDArray[Any], routing: Routing) -> None:
-        weight, product = node.source(0), _product(backend)
-        traits, length, features = type_traits(weight.type), weight.ne[0], weight.ne[1]
+    def multiply(self, backend: str, node: Tensor, x: Floats, routing: Routing) -> None:
+        weight = node.source(0)
+        y = elements(node).reshape(-1, weight.ne[1])
+        if routing.bounds[0]:
+            y[routing.outputs[: routing.bounds[0]]] = 0  # Slots that were sent to no expert.
+        product = _Product(weight, x, y, routing, self)
+        if backend == "blas":
+            product.by_blas()
+        elif backend == "kernel" or weight.ne[0] % 32 or not product.narrowly(backend):
+            product.by_kernel(require_kernel(), x, product.traits.to_float)
+
+
+@functools.lru_cache(maxsize=256)
+def _offsets(shape: tuple[int, int], strides: tuple[int, int]) -> Indices:
+    """Of each matrix in a weight."""
+    return (np.arange(shape[1])[:, None] * strides[1] + np.arange(shape[0]) * strides[0]).ravel()
+
+
+class _Product:
+    def __init__(self, weight: Tensor, x: Floats, y: Floats, routing: Routing, by: Multiplier):
+        traits = type_traits(weight.type)
         assert traits
-        height = max(128, _JOB_VALUES // length // 64 * 64)
-        if backend == "bf16":
-            x, traits, length = to_bf16(x).view(np.uint32), TypeTraits(1, 4, None), length // 2
-        y = elements(node).reshape(-1, features)
-        y[routing.outputs[: routing.bounds[0]]] = 0  # Slots that were sent to no expert.
-        data, (_, stride, nb2, nb3), heads = weight.data, weight.nb, weight.ne[2]
+        self.traits: TypeTraits = traits
+        self._weight, self._x, self._y, self._routing, self._by = weight, x, y, routing, by
+        self._length, self._features, *matrices = weight.ne
+        self._offsets = _offsets(tuple(matrices), tuple(weight.nb[2:]))
+        self._height = max(128, _JOB_VALUES // self._length // 64 * 64)
+
+    def by_blas(self) -> None:
+        x, weight = self._x, self._weight
 
         def job(group: tuple[int, Indices, Indices], first: int) -> None:
-            matrix, inputs, outputs = group
-            address = data + matrix // heads * nb3 + matrix % heads * nb2 + first * stride
-            panel = Panel(address, stride, min(height, features - first), length, traits)
-            product(panel, x, inputs, y[:, first : first + height], outputs)
+            (matrix, inputs, outputs), y = group, self._y[:, first : first + self._height]
+            panel = scratch(4 * y.shape[1] * self._length).view(np.float32).reshape(y.shape[1], -1)
+            address = weight.data + int(self._offsets[matrix]) + first * weight.nb[1]
+            self.traits.decode(address, panel)
+            if len(inputs) == len(x) == len(y):  # Every row, and so in order.
+                np.matmul(x, panel.T, out=y)
+            else:
+                y[outputs] = x[inputs] @ panel.T
 
-        jobs = [
-            (group, first) for group in routing.groups() for first in range(0, features, height)
-        ]
-        list(self.map(lambda arguments: job(*arguments), jobs))
+        firsts = range(0, self._features, self._height)
+        jobs = [(group, first) for group in self._routing.groups() for first in firsts]
+        list(self._by.map(lambda arguments: job(*arguments), jobs))
+
+    def by_kernel(self, library: Kernel, x: NDArray[Any], widen: int | None) -> None:
+        """How the kernel's work is cut changes no bit of it, so one thread takes it whole."""
+        weight, matrices, threads = self._described(widen), len(self._offsets), self._by.threads
+        rows = x.ctypes.data, x.strides[0], self._y.ctypes.data, self._y.strides[0]
+        wanted = 1 if threads == 1 else 4 * threads
+        some = -(-matrices // wanted)
+        height = -(-self._features * min(matrices, wanted) // wanted // 64) * 64
+
+        def job(matrix: int, first: int) -> None:
+            routes = self._routes(matrix, min(some, matrices - matrix))
+            room = scratch(library.scratch_bytes()).ctypes.data
+            library.multiply(
+                weight, routes, first, min(first + height, self._features), *rows, 0, room
+            )
+
+        jobs = [(m, n) for m in range(0, matrices, some) for n in range(0, self._features, height)]
+        list(self._by.map(lambda arguments: job(*arguments), jobs))
+
+    def narrowly(self, backend: str) -> bool:
+        """Tells whether the result is close enough to float32's, on these very activations."""
+        library, (ready, tolerance) = require_kernel(backend.upper()), NARROW[backend]
+        x, length, widen = self._x, self._length, self.traits.to_float
+        size, step = library.narrow_bytes(length), -(-len(x) // self._by.threads)
+        narrowed = scratch(size * len(x), "narrowed").reshape(-1, size)
+        source, stride, target = x.ctypes.data, x.strides[0], narrowed.ctypes.data
+
+        def narrow(row: int) -> None:
+            count = min(step, len(x) - row)
+            library.narrow(source + row * stride, stride, count, length, target + row * size)
+
+        list(self._by.map(narrow, range(0, len(x), step)))
+        self.by_kernel(library, narrowed, None if self._weight.type == ready else widen)
+        return not tolerance or tolerance >= library.largest_error(
+            *(self._described(widen), self._routes(0, len(self._offsets)), target, source, stride),
+            *(self._y.ctypes.data, self._y.strides[0], scratch(4 * length).ctypes.data),
+        )
+
+    def _described(self, widen: int | None) -> Weight:
+        weight = self._weight
+        return Weight(
+            weight.data, weight.nb[1], self._features, self._length, *self.traits[:2], widen
+        )
+
+    def _routes(self, first: int, count: int) -> Routes:
+        inputs, outputs, bounds = (array.ctypes.data for array in self._routing)
+        return Routes(
+            self._offsets.ctypes.data + 8 * first, bounds + 8 * first, inputs, outputs, count
+        )

@@ -15,7 +15,7 @@ from imatrix.engine.abi import library
 from imatrix.engine.abi.bench import Bench, encode
 from imatrix.engine.abi.blocks import type_traits
 from imatrix.engine.abi.tensor import INPUT, Tensor, elements, fill, rows
-from imatrix.engine.compute import attention, kernel, matmul
+from imatrix.engine.compute import attention, gram, kernel, matmul
 from imatrix.engine.graph.record import weight_kind
 from imatrix.engine.graph.routing import route
 from imatrix.ggml_types import F16, F32, I32
@@ -39,7 +39,7 @@ class Sample(NamedTuple):
 
 
 def choose(
-    samples: Sequence[tuple[Sample, float]], asked: str, repack: bool
+    samples: Sequence[tuple[Sample, float]], asked: str, repack: bool, correlating: bool = False
 ) -> tuple[dict[str, str], bool]:
     """The backend for each kind of weight, and whether the engine with repacked weights beats them.
 
@@ -48,6 +48,9 @@ def choose(
     chosen, best, repacked = {}, 0.0, 0.0
     for sample, work in samples:
         kind = weight_kind(sample.type, bool(sample.experts))
+        if asked == "narrow":
+            chosen[kind] = matmul.narrowest(sample.type)
+            continue
         if asked != "auto":
             chosen[kind] = asked if type_traits(sample.type) else "ggml"
             continue
@@ -60,9 +63,11 @@ def choose(
     repack = repack and repacked < _MARGIN * best
     if repack:
         chosen = dict.fromkeys(chosen, "ggml")
-    if asked == "kernel":
+    if correlating and asked in ("auto", "narrow") and kernel.load():
+        chosen[gram.KIND] = matmul.narrowest(F16)
+    if asked == "kernel" or (asked == "narrow" and kernel.load()):
         matmul.require_kernel()
-        chosen[attention.KIND] = asked
+        chosen[attention.KIND] = "kernel"
     elif asked == "auto" and kernel.load():
         chosen[attention.KIND] = _fastest(_remembered(attention.KIND, ["kernel"], _time_attention))
     return chosen, repack
@@ -74,7 +79,7 @@ def _fastest(seconds: dict[str, float]) -> str:
 
 def timings(sample: Sample) -> dict[str, float]:
     """Seconds on one core for each backend."""
-    backends = matmul.backends(sample.type, sample.columns)
+    backends = matmul.backends(sample.type)
     return _remembered(tuple(sample), backends, functools.partial(_time_matmul, sample, backends))
 
 
@@ -83,7 +88,7 @@ def _remembered(
 ) -> dict[str, float]:
     """Measured once, so that a machine's runs agree with each other."""
     engine = library.identity()
-    path = cache.entry("timings", key, backends, engine, np.__version__, kernel.SOURCE.read_bytes())
+    path = cache.entry("timings", key, backends, engine, np.__version__, kernel.SOURCE)
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
         known = {backend: float(value) for backend, value in json.loads(path.read_text()).items()}
         if "ggml" in known and known.keys() <= {"ggml", "repacked", *backends}:

@@ -19,11 +19,16 @@ class Step:
     compute: bool = False  # By the engine.
     backend: str | None = None  # By us.
     spans: "Spans | None" = None  # Attention, by us.
+    weighting: bool = False  # A product of rows and numbers, by us.
     collect: "WeightUse | None" = None
     restore: bool = False  # Its result comes from an earlier window.
     save: bool = False  # A later window needs its result.
     release: tuple[tuple[int, int], ...] = ()  # Mapped weights that it has looked rows up in.
     visit: bool = False  # Whether any of that takes a call once the node's turn has come.
+
+    @property
+    def replaced(self) -> bool:
+        return bool(self.backend or self.spans is not None or self.weighting)
 
 
 class Planner:
@@ -100,7 +105,8 @@ class Planner:
             if self._live[index] and backends.get("attention") == "kernel":
                 step.spans = node.spans
             step.release = tuple(tables[name] for name in node.weights & tables.keys())
-            step.compute = self._live[index] and not step.backend and step.spans is None
+            step.weighting = self._live[index] and node.weighting
+            step.compute = self._live[index] and not step.replaced
             if use and index in self._uses and self.owners[use.weight] == use.weight:
                 step.collect = use
         # Restoring at the writer's own turn needs no knowledge of how the engine reuses memory.
@@ -109,7 +115,7 @@ class Planner:
         for index in self.carried(window.stop):
             steps[index].save = True
         for step in steps:
-            work = step.backend or step.spans is not None or step.collect
+            work = step.replaced or step.collect
             step.visit = bool(work or step.restore or step.save or step.release)
         return steps
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from imatrix.engine.abi import paging
 from imatrix.engine.abi.tensor import COMPUTE, OUTPUT, Tensor, at, op_name, type_name
-from imatrix.engine.compute import attention, matmul
+from imatrix.engine.compute import attention, matmul, weighting
 
 _VIEWS = {"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"}
 _COPY = re.compile(r"[^#]+#(.*?)(#\d*)?")  # BACKEND#name#0, unless the name's end was cut off.
@@ -38,6 +38,7 @@ class Node:
     weights: set[str] = dataclasses.field(default_factory=set)
     use: WeightUse | None = None
     spans: attention.Spans | None = None  # Of attention that can be done in the engine's place.
+    weighting: bool = False  # Whether it is a product that `weighting` can do.
 
 
 def weight_kind(kind: int, experts: bool) -> str:
@@ -102,6 +103,7 @@ class Recorder:
             node.use = self._use(tensor, op == "MUL_MAT_ID")
         if op == "FLASH_ATTN_EXT":
             node.spans = attention.spans(tensor)
+        node.weighting = op == "MUL" and weighting.can_replace(tensor)
         self._written[storage] = index
 
     def _storage(self, tensor: Tensor) -> int:

@@ -63,5 +63,5 @@ def test_a_damaged_cache_is_measured_again(tmp_path):
 
 
 def test_a_backend_that_gives_wrong_numbers_is_never_offered(monkeypatch):
-    monkeypatch.setattr(matmul, "_by_blas", lambda *arguments: None)
+    monkeypatch.setattr(matmul._Product, "by_blas", lambda self: None)
     assert "blas" not in tuning.timings(DENSE)
