@@ -14,13 +14,14 @@ S_b is U_bb⁻¹ U_bb⁻ᵀ, and all that the paper has subtracted from block b 
     w_b = W_b + (W − Q)_earlier F_earlier,b.
 
 The output's error is then the sum of (w_b − q_b) S_b (w_b − q_b)ᵀ, so the diagonal of S_b says
-how much each column of the block matters.
+how much each column of the block matters. within.py then lowers that error further.
 
 With R for the rounding errors w − q, it follows that W − Q = R (I + F)⁻¹. So on any input x, seen
 or not, the weight errs as plain rounding would on (I + F)⁻¹ x. That is shorter than x for inputs
 like those in H, and the damping is raised until it is at most STRETCH times as long for any x.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -28,7 +29,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.analysis.coverage import RARE_ROWS
+from imatrix.engine.compute import kernel
+from imatrix.quantizing.grid import grid_of
 from imatrix.quantizing.jobs import FEW_ROWS, Bytes, Codec, Encode, Floats, Spread
+from imatrix.quantizing.within import Block
 
 # The paper's 0.01 fits the calibration text's domain at the expense of all others.
 DAMPING = 0.3
@@ -47,7 +51,8 @@ class Gptq(NamedTuple):
         if (rows := int(self.counts[matrix])) < RARE_ROWS:
             return FEW_ROWS
         feedback = prepare(self.products[matrix], rows, size, spread)
-        return lambda weights, codec: quantize(weights, feedback, codec)
+        blocks = diagonal_blocks(feedback)
+        return lambda weights, codec: quantize(weights, feedback, codec, blocks)
 
 
 class Feedback(NamedTuple):
@@ -120,8 +125,18 @@ def _is_bounded(gains: Floats, size: int) -> bool:
     return True
 
 
-def quantize(weights: Floats, feedback: Feedback, codec: Codec) -> Bytes:
+def diagonal_blocks(feedback: Feedback) -> list[Block]:
+    """For feedback within them, which takes the kernel."""
+    size = feedback.importance.shape[1]
+    parts = (slice(start, start + size) for start in range(0, len(feedback.gains), size))
+    return [Block.of(feedback.gains[part, part]) for part in parts] if kernel.load() else []
+
+
+def quantize(
+    weights: Floats, feedback: Feedback, codec: Codec, blocks: Sequence[Block] = ()
+) -> Bytes:
     """Some rows of a weight, encoded. Each row is a problem of its own."""
+    grid = grid_of(codec) if blocks else None
     rows, size = len(weights), feedback.importance.shape[1]
     errors = np.empty_like(weights)  # W − Q, in the order of encoding.
     encoded = {}
@@ -129,6 +144,10 @@ def quantize(weights: Floats, feedback: Feedback, codec: Codec) -> Bytes:
         earlier, block = slice(turn * size), slice(turn * size, (turn + 1) * size)
         original = weights[:, number * size : (number + 1) * size]
         target = original + errors[:, earlier] @ feedback.gains[earlier, block]
-        encoded[number] = codec.encode(target, feedback.importance[turn])
+        importance = feedback.importance[turn]
+        if grid:
+            encoded[number] = blocks[turn].encode(target, importance, codec, grid)
+        else:
+            encoded[number] = codec.encode(target, importance)
         errors[:, block] = original - codec.decode(encoded[number])
     return np.stack([encoded[number] for number in sorted(encoded)], axis=1).reshape(rows, -1)

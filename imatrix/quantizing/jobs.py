@@ -25,6 +25,9 @@ Outcomes = dict[str, dict[str, int]]  # By tensor: how many matrices kept it, by
 class Codec(Protocol):
     """One of ggml's types."""
 
+    kind: int
+    size: int  # Of a block, in values.
+
     def encode(self, values: Floats, importance: Floats | None) -> Bytes: ...
 
     def decode(self, data: Bytes) -> Floats: ...

@@ -146,7 +146,8 @@ def test_no_input_makes_a_refined_matrix_much_worse_than_the_standard_one(inputs
     (seen, woken), codec = inputs, Blocks(TENSOR_TYPES[name])
     weights = np.random.default_rng(0).standard_normal((64, 512), np.float32)
     prepared = gptq.prepare(seen.T @ seen, len(seen), codec.size)
-    refined = weights - codec.decode(gptq.quantize(weights, prepared, codec))
+    blocks = gptq.diagonal_blocks(prepared)
+    refined = weights - codec.decode(gptq.quantize(weights, prepared, codec, blocks))
     standard = weights - codec.decode(codec.encode(weights, np.square(seen).mean(axis=0)))
     assert np.linalg.norm(refined, 2) < 2 * np.linalg.norm(standard, 2)  # Each on its worst input.
     assert np.linalg.norm(refined @ woken.T) < 2 * np.linalg.norm(standard @ woken.T)
