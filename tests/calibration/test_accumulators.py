@@ -28,7 +28,7 @@ def reading(on_host, compiled):
     """With the copy that a device's memory needs, and with NumPy in place of the kernel."""
     library = kernel.load() if compiled else None
     with (
-        mock.patch.object(tensor, "_is_host", lambda buffer: on_host),
+        mock.patch.object(tensor.Tensor, "on_host", on_host),
         mock.patch.object(kernel, "load", lambda: library),
     ):
         yield

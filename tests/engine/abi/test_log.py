@@ -19,7 +19,8 @@ def said_during(work):
 
 @pytest.mark.parametrize("words", ["compute buffer size", ": size ="])
 def test_a_size_that_is_no_longer_logged_is_an_error(dense_model, words):
-    text = said_during(lambda: footprint.measure(str(dense_model), EngineOptions(), 512, False))
+    demand = footprint.Demand(512)
+    text = said_during(lambda: footprint.measure(str(dense_model), EngineOptions(), demand))
     # Two layers of 512 keys and values, each of 128 halves.
     assert log.buffers(text, has_cache=True).cache == 2 * 512 * 2 * 128 * 2
     with pytest.raises(EngineError, match="does not give the sizes"):
