@@ -67,15 +67,25 @@ def software_vulkan() -> dict[str, str]:
     return {"VK_DRIVER_FILES": str(SOFTWARE_DRIVERS[0]), "GGML_VK_VISIBLE_DEVICES": "0"}
 
 
-def compiled(name: str, *options: str) -> Path:
+def compiled(name: str, *options: str, target: str = "all") -> Path:
     """A CMake build folder of the installed engine's source."""
 
     def build(path: Path) -> None:
         peer.run("cmake", "-S", peer.source(), "-B", path, *_CHEAP, *options)
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or os.cpu_count()
-        peer.run("cmake", "--build", path, "--parallel", jobs)
+        peer.run("cmake", "--build", path, "--parallel", jobs, "--target", target)
 
     return _in_place(f"{peer.RELEASE}/builds/{name}", build)
+
+
+def vulkan_backend() -> Path:
+    """The installed engine's Vulkan backend, for GGML_BACKEND_PATH.
+
+    It needs Debian's glslc, libvulkan-dev and spirv-headers, and newer headers than Debian 12's.
+    """
+    os.environ["CPLUS_INCLUDE_PATH"] = str(conda("vulkan-headers", "libvulkan-headers") / "include")
+    options = "-DGGML_VULKAN=ON", "-DGGML_BACKEND_DL=ON", "-DCMAKE_CXX_FLAGS=-DNDEBUG"
+    return compiled("vulkan", *options, target="ggml-vulkan") / "bin/libggml-vulkan.so"
 
 
 def packaged(version: str) -> Path:

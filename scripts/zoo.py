@@ -1,10 +1,11 @@
 """Collects from a model of every architecture, and checks the results against llama.cpp's tools.
 
 Usage: python -m scripts.zoo [--only STEP]... [--vulkan] [NAME]...
-With --vulkan it checks only the sums on a device, with conda-forge's build on Mesa's driver.
+With --vulkan it checks only the sums on a device, on Mesa's software driver.
 """
 
 import argparse
+import collections
 import os
 import re
 import subprocess
@@ -170,17 +171,12 @@ def examine(model: Path, steps=STEPS) -> str:
 
 
 def examine_on_vulkan(model: Path, steps: object) -> str:
+    """On few tokens, since the driver is slow."""
+    options = {"ctx_size": 16, "chunks": 1, "threads": 1, "matmul": "ggml"}
     with tempfile.TemporaryDirectory() as folder:
-        text, build = (
-            write_text(Path(folder, "text"), 4000),
-            builds.conda_llama_cpp(builds.CONDA_NEWEST),
-        )
-        options = {"ctx_size": 16, "chunks": 2, "threads": 1, "matmul": "ggml", "llama_cpp": build}
-        try:
-            cpu = imatrix.collect(model, text, device="none", **options)
-        except imatrix.ImatrixError:
-            return "this build cannot run it"
+        text = write_text(Path(folder, "text.txt"), 4000)
         found, host = (imatrix.collect(model, text, sums=s, **options) for s in ("device", "host"))
+        cpu = imatrix.collect(model, text, device="none", **options)
     gaps = largest_distance(found, host), np.max([pooled_distance(found[n], cpu[n]) for n in cpu])
     assert gaps[0] < FROM_HOST and gaps[1] < FROM_CPU, f"{gaps} from the host and the CPU"
     return f"host {gaps[0]:.0e}, CPU {gaps[1]:.0e}"
@@ -194,20 +190,21 @@ def main() -> None:
     parser.add_argument("--vulkan", action="store_true")
     arguments, known = parser.parse_args(), models()
     way = examine_on_vulkan if arguments.vulkan else examine
-    os.environ.update(builds.software_vulkan() if arguments.vulkan else {})
+    if arguments.vulkan:
+        os.environ.update(builds.software_vulkan(), GGML_BACKEND_PATH=str(builds.vulkan_backend()))
 
-    def attempt(name: str) -> bool:
+    def attempt(name: str) -> str:
         try:
             print(f"ok     {name}: {way(known[name], arguments.only or STEPS)}", flush=True)
         except (AssertionError, imatrix.ImatrixError, subprocess.CalledProcessError) as error:
             print(f"FAILED {name}: {error}", flush=True)
-            return False
-        return True
+            return "failed"
+        return "passed"
 
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        passed = list(pool.map(attempt, arguments.names or known))
-    print(f"{sum(passed)} passed, {len(passed) - sum(passed)} failed")
-    sys.exit(not all(passed))
+        counts = collections.Counter(pool.map(attempt, arguments.names or known))
+    print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+    sys.exit(counts["failed"] > 0)
 
 
 if __name__ == "__main__":

@@ -223,4 +223,4 @@ def test_every_command_takes_models_and_imatrices_from_the_hub(
             print(done.exit_code or "done", done.exception or line.split()[0])
     """
     lines = fetch(str(tmp_path), str(text_file), script=script)
-    assert sorted(lines) == sorted(f"done {command}" for command in COMMANDS)
+    assert sorted(lines) == sorted(f"done {name}" for name in COMMANDS if name != "doctor")

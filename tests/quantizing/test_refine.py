@@ -58,7 +58,7 @@ def listing(path):
 
 def standard(model, output, kind, text, chunks=10, **options):
     """With the imatrix of the same chunks, whose path through llama.cpp is tested elsewhere."""
-    same = {"ctx_size": 64, "chunks": chunks, "threads": 1, "matmul": "blas"}
+    same = {"ctx_size": 64, "chunks": chunks, "threads": 1, "matmul": "narrow"}
     matrix = imatrix.collect(model, text, process_output=True, **same)
     entries = len(matrix)
     del matrix.entries["output.weight"]
