@@ -166,7 +166,9 @@ class ModelRunner:
             if options.engine.batch_size or options.engine.ubatch_size:
                 log.warning("-b and -ub have no effect, since a streamed chunk is computed whole.")
             engine = dataclasses.replace(engine, batch_size=None, ubatch_size=None)
-        elif not (placed.offloading or engine.ubatch_size) and self.model.size > CPU_STEP:
+        elif self.model.size > CPU_STEP and not (
+            placed.offloading or engine.ubatch_size or self.model.nextn_layers
+        ):
             engine = dataclasses.replace(engine, ubatch_size=CPU_STEP)
         self.setup = dataclasses.replace(
             self.setup,

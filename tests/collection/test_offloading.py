@@ -96,3 +96,13 @@ def test_the_kernel_takes_several_chunks_in_a_batch(request, text_file, caplog, 
     wide, single = (imatrix.collect(model, text_file, ubatch_size=n, **options) for n in (256, 64))
     assert "A batch holds one chunk" not in caplog.text
     assert max(distances(wide, single)) < 1e-6
+
+
+def test_a_long_chunk_is_computed_in_steps_with_the_same_sums(dense_model, text_file):
+    options = {"ctx_size": 1100, "chunks": 1, "threads": 1, "matmul": "kernel"}
+    stepped, whole = (
+        imatrix.collect(dense_model, text_file, **options, **more)
+        for more in ({}, {"ubatch_size": 1100})
+    )
+    assert stepped["blk.1.ffn_down.weight"].counts.tolist() == [1100]
+    assert max(distances(stepped, whole)) < 1e-6
