@@ -38,7 +38,7 @@ class Engine:
         if re.fullmatch(r"\d+\.\d+\.\d+", name):
             site = builds.packaged(name)
             path = os.pathsep.join([str(site), *sys.path])
-            return cls({engines.VARIABLE: "", "PYTHONPATH": path}, _tool(site))
+            return cls({engines.VARIABLE: "", "PYTHONPATH": path}, _tool(site / "llama_cpp/lib"))
         folder = builds.conda_llama_cpp(int(name)) if name.isdecimal() else Path(name)
         return cls({engines.VARIABLE: str(folder)}, _tool(folder))
 

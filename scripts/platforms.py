@@ -202,6 +202,7 @@ def try_out(platform: Platform, work: Path) -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's & would have it ignored.
     for name in sys.argv[1:] or ["windows", "aarch64"]:
         print(f"{name}:", flush=True)
         with tempfile.TemporaryDirectory(suffix=" é ж") as work:
