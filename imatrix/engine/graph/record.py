@@ -60,6 +60,7 @@ class Recorder:
         self._stage = 0
         self._made: dict[int, int] = {}  # By address, which later graphs use again.
         self._named: dict[str, set[int]] = collections.defaultdict(set)
+        self._readers: dict[str, list[int]] = collections.defaultdict(list)  # By a copy's name.
         self._views: dict[str, Tensor] = {}
         self._written: dict[int, int] = {}
         self._outputs: set[int] = set()
@@ -84,12 +85,15 @@ class Recorder:
             if tensor.label != "result_output":
                 self._outputs.add(storage)
         if op in _VIEWS:
+            self._tell_earlier_readers(tensor)
             node.reads = {storage} if node.output else set()
             if tensor.storage().label in self._weights:
                 self._views[tensor.label] = Tensor.from_buffer_copy(tensor)
             return
         for source in map(at, filter(None, tensor.src)):
             node.reads |= self._sources(source)
+            if not (owner := source.storage()).op and (copy := _COPY.fullmatch(owner.label)):
+                self._readers[copy[1]].append(index)
             if (weight := self._original(source).storage()).label in self._weights:
                 node.weights.add(weight.label)
                 if paging.is_mapped(weight):
@@ -105,6 +109,12 @@ class Recorder:
             node.spans = attention.spans(tensor)
         node.weighting = op == "MUL" and weighting.can_replace(tensor)
         self._written[storage] = index
+
+    def _tell_earlier_readers(self, view: Tensor) -> None:
+        """A backend may reorder the graph, and put a view after a node that reads a copy of it."""
+        for name in filter(view.label.startswith, self._readers):  # Its end may be cut off.
+            for reader in self._readers[name]:
+                self.nodes[reader].reads |= {s for s in self._sources(view) if 0 <= s < reader}
 
     def _storage(self, tensor: Tensor) -> int:
         owner = tensor.storage()
@@ -144,7 +154,7 @@ class Recorder:
         )
         inputs = [at(address) for address in node.src[1 : 3 if experts else 2]]
         versions = [self._written.get(storage) for t in inputs for storage in self._sources(t)]
-        layouts = [(t.data, t.shape, tuple(t.nb)) for t in inputs]
+        layouts = [(t.storage().address, t.data, t.shape, tuple(t.nb)) for t in inputs]
         identity = (*versions, *layouts, view.shape[2:], matrices, shape[2:])
         kind = weight_kind(view.type, experts)
         return WeightUse(weight.label, kind, experts, matmul.can_replace(node), matrices, identity)
