@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gguf
-import psutil
 
 import imatrix
+from imatrix.workers.machine import Machine
 from scripts import peer
 from scripts.cache import cached
 from scripts.models import prepare
@@ -153,7 +153,7 @@ def main(words=None):
     parser.add_argument("--judged", type=int, default=8, help="chunks of each text (%(default)s)")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--types", nargs="+", default=TYPES)
-    parser.add_argument("-t", "--threads", type=int, default=psutil.cpu_count(logical=False) or 1)
+    parser.add_argument("-t", "--threads", type=int, default=Machine.here().cores)
     arguments = parser.parse_args(words)
     if arguments.judged < 2:
         parser.error("a standard error takes --judged 2 or more")

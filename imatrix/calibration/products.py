@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from imatrix.engine.compute import kernel
 from imatrix.workers.messages import returnable
 
 _MOST_HELD = 1024
 _STRIP = 512
-_MIRRORED = 128  # A `Gram` fills at least the diagonal blocks of this size, and all above them.
 _LONGEST = 5  # Times the median length.
 
 # Adds the outer products of some rows, whose length is a multiple of 32, to a sum.
@@ -62,8 +62,8 @@ class Products:
     def total(self) -> NDArray[np.float32]:
         for matrix, total in enumerate(self._total):
             self._flush(matrix)
-            for stop in range(_MIRRORED, len(total), _MIRRORED):
-                strip = slice(stop - _MIRRORED, stop)
+            for stop in range(kernel.STRIP, len(total), kernel.STRIP):
+                strip = slice(stop - kernel.STRIP, stop)
                 total[stop:, strip] = total[strip, stop:].T
         return self._total
 

@@ -115,9 +115,10 @@ class Summing:
     def _sum(self, task: Task, stages: Stages, width: int, device: DeviceSums | None) -> Result:
         plan, scores, carried = self._plans[1], ChunkStats(), {}
         sums = self._setup.accumulator(plan.uses(task.window), self._setup.shapes, self._gram)
+        sizes, handed_on = plan.carried_sizes(task.window.start), plan.carried(task.window.stop)
         for batch in _batches(task.chunks, width):
             turn = batch[0].position // len(batch)
-            arriving = _parts(task.carried.get(batch[0].position, b""), plan, task.window.start)
+            arriving = _parts(task.carried.get(batch[0].position, b""), sizes)
             forward = ForwardPass(
                 self._steps(task.window, len(batch)), sums.add, self._multiplier, arriving
             )
@@ -128,7 +129,7 @@ class Summing:
             if culprit := sums.end_batch(turn):
                 # With a device, an earlier chunk or weight may have been the first.
                 raise _NotFinite(() if device else batch, culprit)
-            leaving = b"".join(arriving[index].data for index in plan.carried(task.window.stop))
+            leaving = b"".join(arriving[index].data for index in handed_on)
             for index, chunk in enumerate(batch):
                 carried[chunk.position] = leaving
                 if plan.scored and plan.scored[-1] in task.window:
@@ -151,9 +152,9 @@ def _batches(chunks: Sequence[Chunk], width: int) -> Iterator[Sequence[Chunk]]:
     yield from ([chunk] for chunk in chunks[whole:])
 
 
-def _parts(data: bytes, plan: Planner, cut: int) -> dict[int, np.typing.NDArray[np.uint8]]:
+def _parts(data: bytes, sizes: Mapping[int, int]) -> dict[int, np.typing.NDArray[np.uint8]]:
     parts, offset = {}, 0
-    for index, size in plan.carried_sizes(cut).items():
+    for index, size in sizes.items():
         parts[index] = np.frombuffer(data, np.uint8, size, offset)
         offset += size
     return parts

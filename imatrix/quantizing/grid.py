@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from imatrix.quantizing.jobs import Bytes, Codec, Floats
 
-_MOST_BITS = 6  # Beyond that, choosing again gains nothing that can be measured.
+_MOST_BITS = 6  # Wider codes have little error to pass on.
 _PROBES = 4
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from imatrix.engine.abi.kernel import Routes, Weight
+from imatrix.engine.compute.kernel import STRIP
 from imatrix.engine.compute.matmul import Floats, Multiplier, require_kernel, scratch
 
 KIND = "correlations"
-STRIP = 128
 
 
 def add(backend: str, by: Multiplier, total: Floats, rows: Floats) -> None:

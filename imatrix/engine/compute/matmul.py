@@ -17,7 +17,7 @@ from imatrix.engine.graph.routing import Indices, Routing
 from imatrix.errors import EngineError
 from imatrix.ggml_types import BF16, F16, F32, Q8_0
 
-# A job is this many of one matrix's values. It does not depend on the threads, nor do the results.
+# NumPy takes so many of a matrix's values at a time, whatever the threads, for equal results.
 _JOB_VALUES = 1 << 20
 _local = threading.local()
 
@@ -59,7 +59,7 @@ def require_kernel(*defines: str) -> Kernel:
 
 
 def backends(kind: int) -> list[str]:
-    """How this machine can multiply a weight of this type, the engine aside."""
+    """How this machine can multiply a weight of this type, the engine aside. The best is last."""
     if not (traits := type_traits(kind)):
         return []
     if not kernel.load():
@@ -67,14 +67,14 @@ def backends(kind: int) -> list[str]:
     if traits.block_size > 1:
         narrow = ["int8"] if _is_native("int8") else ["int16"]
     else:
-        narrow = {BF16: ["bf16", "int16"], F16: ["int16"]}.get(kind, [])
+        narrow = {BF16: ["int16", "bf16"], F16: ["int16"]}.get(kind, [])
     return ["blas", "kernel", *filter(_is_native, narrow)]
 
 
 def narrowest(kind: int) -> str:
     """What is usually the fastest way, found without a clock."""
     offered = backends(kind)
-    return "bf16" if "bf16" in offered else offered[-1] if offered else "ggml"
+    return offered[-1] if offered else "ggml"
 
 
 def _is_native(backend: str) -> bool:
@@ -129,13 +129,13 @@ class _Product:
         self._weight, self._x, self._y, self._routing, self._by = weight, x, y, routing, by
         self._length, self._features, *matrices = weight.ne
         self._offsets = _offsets(tuple(matrices), tuple(weight.nb[2:]))
-        self._height = max(128, _JOB_VALUES // self._length // 64 * 64)
 
     def by_blas(self) -> None:
         x, weight = self._x, self._weight
+        height = max(128, _JOB_VALUES // self._length // 64 * 64)
 
         def job(group: tuple[int, Indices, Indices], first: int) -> None:
-            (matrix, inputs, outputs), y = group, self._y[:, first : first + self._height]
+            (matrix, inputs, outputs), y = group, self._y[:, first : first + height]
             panel = scratch(4 * y.shape[1] * self._length).view(np.float32).reshape(y.shape[1], -1)
             address = weight.data + int(self._offsets[matrix]) + first * weight.nb[1]
             self.traits.decode(address, panel)
@@ -144,7 +144,7 @@ class _Product:
             else:
                 y[outputs] = x[inputs] @ panel.T
 
-        firsts = range(0, self._features, self._height)
+        firsts = range(0, self._features, height)
         jobs = [(group, first) for group in self._routing.groups() for first in firsts]
         list(self._by.map(lambda arguments: job(*arguments), jobs))
 

@@ -3,6 +3,7 @@
 import os
 import platform
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from imatrix.engine.abi.devices import Device, available
@@ -33,12 +34,12 @@ def resolve(path: str | os.PathLike[str], options: EngineOptions, demand: Demand
     path = os.fspath(path)
     found = available(options.rpc)
     sharing = devices.chosen(found, options)
+    rules = devices.tensor_rules(found, options)
     if not sharing:
-        devices.tensor_rules(found, options)
         silent = "none" in options.device or options.n_gpu_layers == 0 or devices.gpus(found)
         return Placement(options.on_cpu(), notes=() if silent else _why_no_gpu(options))
     devices.refuse_split_mode(sharing, options, demand.summing)
-    placer = _Placer(path, sharing, devices.tensor_rules(found, options), demand)
+    placer = _Placer(path, sharing, rules, demand)
     narrow = placer.place(options)
     if options.ubatch_size or not (demand.summing and narrow.offloading):
         return narrow
@@ -67,12 +68,16 @@ class _Placer:
     sequences: int = 1
     fits: bool = True
 
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return footprint.tensor_sizes(self.path)
+
     def place(self, options: EngineOptions) -> Placement:
         where = " and ".join(map(str, self.sharing))  # Before planning takes any memory.
         asked = ALL_LAYERS if options.n_gpu_layers is None else options.n_gpu_layers
         measured = footprint.measure(self.path, replace(options, n_gpu_layers=asked), self.demand)
-        sizes, total = footprint.tensor_sizes(self.path), measured.layers
-        fitter = Fitter(sizes, measured, self.sharing, self.rules, options, self.demand.summing)
+        total, summing = measured.layers, self.demand.summing
+        fitter = Fitter(self._sizes, measured, self.sharing, self.rules, options, summing)
         fitter.reserve(measured)
         room = fitter.room()[0] + fitter.pinned[self.sharing[0].name] - measured.cache
         # Row and tensor splits cut each weight across the devices, which the Fitter does not model.
@@ -100,7 +105,7 @@ class _Placer:
         )
 
         unasked = fitting and not options.tensor_rules() and layers < total
-        windows = self._windows(options, room, unasked) if asked and self.demand.summing else None
+        windows = self._windows(options, room, unasked) if asked and summing else None
         # Even with no layers a device may hold single tensors, or multiply the CPU's weights.
         computing = any(measured.compute.get(device.buffer) for device in self.sharing)
         if not placed or not (layers or computing):
