@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.calibration.products import Gram, Products, shortening
 from imatrix.calibration.stats import ChunkStats
 from imatrix.engine.compute import kernel
 from imatrix.formats.header import TensorInfo
@@ -31,20 +30,12 @@ class Totals(NamedTuple):
     squares: Rows
     sums: Rows
     counts: NDArray[np.int64]
-    products: Rows | None
 
 
 class Accumulator(Protocol):
     """Sums the inputs of some weights over the chunks of one task."""
 
-    #: Whether the sums' last bits depend on how chunks are grouped into tasks and windows. Those
-    #: are then cut by the model alone, and not by the machine or the clock.
-    order_matters: ClassVar[bool]
-    correlates: ClassVar[bool]  # Whether it wants the `products` of totals.
-
-    def __init__(
-        self, uses: Iterable["WeightUse"], shapes: Shapes, gram: Gram | None = None
-    ) -> None: ...
+    def __init__(self, uses: Iterable["WeightUse"], shapes: Shapes) -> None: ...
 
     @staticmethod
     def nbytes(tensor: TensorInfo) -> int:
@@ -79,12 +70,7 @@ def accumulate(x: Rows, rows: "Indices", squares: Floats, sums: Floats) -> None:
 class Squares:
     """Sums of x² and x: an entry for each weight, sized as the quantizer wants it."""
 
-    order_matters: ClassVar[bool] = False
-    correlates: ClassVar[bool] = False
-
-    def __init__(
-        self, uses: Iterable["WeightUse"], shapes: Shapes, gram: Gram | None = None
-    ) -> None:
+    def __init__(self, uses: Iterable["WeightUse"], shapes: Shapes) -> None:
         self.entries: dict[str, Entry] = {}
         for use in uses:
             columns, _, ne2, ne3 = shapes[use.weight]
@@ -112,7 +98,7 @@ class Squares:
     def add_totals(self, weight: str, matrices: Sequence[int], totals: Totals) -> None:
         entry = self._changed[weight] = self.entries[weight]
         assert entry.sums is not None
-        for row, squares, sums, count in zip(matrices, *totals[:3], strict=True):
+        for row, squares, sums, count in zip(matrices, *totals, strict=True):
             entry.squares[row] += squares
             entry.sums[row] += sums
             entry.counts[row] += count
@@ -131,39 +117,4 @@ class Squares:
         return None
 
     def stats(self) -> ChunkStats:
-        return self._stats
-
-
-class Correlations(Squares):
-    """Also sums of x xᵀ, in float32."""
-
-    order_matters = correlates = True
-
-    def __init__(
-        self, uses: Iterable["WeightUse"], shapes: Shapes, gram: Gram | None = None
-    ) -> None:
-        super().__init__(uses, shapes)
-        self._products = {
-            name: Products(e.matrices, e.columns, gram) for name, e in self.entries.items()
-        }
-
-    @staticmethod
-    def nbytes(tensor: TensorInfo) -> int:
-        return 4 * tensor.matrices * tensor.shape[0] ** 2
-
-    def add(self, use: "WeightUse", x: Rows, routing: "Routing") -> None:
-        super().add(use, x, routing)
-        # Over all experts together, since one of them may get nothing but the long rows.
-        factors = shortening(x)
-        for matrix, rows, _ in routing.groups():
-            self._products[use.weight].add(use.matrices[matrix], x[rows] * factors[rows, None])
-
-    def add_totals(self, weight: str, matrices: Sequence[int], totals: Totals) -> None:
-        super().add_totals(weight, matrices, totals)
-        assert totals.products is not None
-        for matrix, products in zip(matrices, totals.products, strict=True):
-            self._products[weight].add_total(matrix, products)
-
-    def stats(self) -> ChunkStats:
-        self._stats.products = {name: each.total() for name, each in self._products.items()}
         return self._stats

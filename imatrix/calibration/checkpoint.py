@@ -111,6 +111,12 @@ class Checkpoint:
         with self._writing():
             return f"{kind}-{secrets.token_hex(8)}"
 
+    def touch(self, kind: str) -> Path:
+        """An empty file there, which lasts until the next `tidy` unless a state names it."""
+        with self._writing():
+            (path := self.folder / self.new_file(kind)).touch()
+        return path
+
     def free_bytes(self) -> int:
         with self._writing():
             return shutil.disk_usage(self.folder).free
@@ -175,7 +181,6 @@ class Checkpoint:
 def _flatten(stats: ChunkStats, prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
     """What JSON can hold of them. The rest goes into `arrays`."""
     plain = {**vars(stats), "left_out": list(stats.left_out.items())}
-    del plain["products"]
     for part, fields in _ARRAYS.items():
         matrix: Imatrix = getattr(stats, part)
         entries = [[name, entry.per_head] for name, entry in matrix.items()]

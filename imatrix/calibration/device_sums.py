@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.calibration.accumulators import Accumulator, Totals
-from imatrix.calibration.products import shortening
 from imatrix.engine.abi.operations import Operations, Resident, Unfit, device_of
 from imatrix.engine.abi.tensor import Tensor, elements, rows
 from imatrix.engine.compute import sums
@@ -24,8 +23,7 @@ _Key = tuple[str, tuple[int, ...], int, int]  # A weight, its matrices, a device
 class DeviceSums:
     """Raises `Unfit` if a device cannot sum, or disagrees with the host on a first chunk."""
 
-    def __init__(self, correlate: bool) -> None:
-        self._correlate = correlate
+    def __init__(self) -> None:
         self._devices: dict[int, Operations] = {}
         self._totals: dict[_Key, Resident] = {}
         self._rows: collections.Counter[_Key] = collections.Counter()  # Of those that hold sums.
@@ -36,30 +34,24 @@ class DeviceSums:
         x = node.source(1)
         if (device := device_of(x)) not in self._devices:
             self._devices[device] = Operations(device)
-        ops, key = (
-            self._devices[device],
-            (use.weight, use.matrices, device, parity * (not self._correlate)),
-        )
+        ops, key = self._devices[device], (use.weight, use.matrices, device, parity)
         layout = device, use.experts, len(use.matrices), x.type, x.shape, tuple(x.nb)
-        routes = _routes(ops, node) if self._correlate or layout not in self._checked else None
-        gathered = self._gathered(ops, x, routes) if routes and self._correlate else None
+        routes = None if layout in self._checked else _routes(ops, node, use.experts)
         ops.begin()
         parts = sums.by_expert(ops, node) if use.experts else sums.by_matrix(ops, node)
-        if gathered:
-            parts["products"] = sums.correlations(ops, x, *gathered)
         if key not in self._totals:
             self._totals[key] = ops.zeros({name: part.shape for name, part in parts.items()})
         totals = self._totals[key].tensors
         results = [ops.add_inplace(ops.alias(totals[name]), part) for name, part in parts.items()]
         self._rows[key] += math.prod(x.ne[1:]) // len(use.matrices) or 1
 
-        if not routes or layout in self._checked:
+        if not routes:
             ops.compute(*results)
             return
         sample = sums.first_columns(ops, x, min(_CHECKED_COLUMNS, x.ne[0]))
         ops.compute(*parts.values(), sample, *results)
         if np.isfinite(values := rows(sample)).all():  # Else the chunk will be left out.
-            if not _agree(values, routes, parts, gathered):
+            if not _agree(values, routes, parts):
                 raise Unfit(f"{ops.name} disagrees with the host on the sums for {use.weight}")
             self._checked.add(layout)
 
@@ -77,7 +69,6 @@ class DeviceSums:
                         found["squares"].reshape(shape),
                         found["sums"].reshape(shape),
                         np.rint(counts).astype(np.int64).ravel(),
-                        found["products"][0] if self._correlate else None,
                     ),
                 )
                 self._totals[key].clear()
@@ -92,28 +83,10 @@ class DeviceSums:
         while self._devices:
             self._devices.popitem()[1].close()
 
-    def _gathered(
-        self, ops: Operations, x: Tensor, routes: routing.Routing
-    ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """Each matrix's rows with their shortening factors, padded by factors of 0.
 
-        The host chooses them, from the experts' ids and the rows' lengths.
-        """
-        ops.begin()
-        ops.compute(lengths := sums.squared_lengths(ops, x))
-        with np.errstate(invalid="ignore"):
-            shortened = shortening(np.sqrt(rows(lengths)))
-        sizes = np.diff(routes.bounds)
-        taken = np.zeros((len(sizes), max(1, sizes.max())), np.int32)
-        factors = np.zeros(taken.shape, np.float32)
-        for matrix, inputs, _ in routes.groups():
-            taken[matrix, : len(inputs)], factors[matrix, : len(inputs)] = inputs, shortened[inputs]
-        return taken, factors
-
-
-def _routes(ops: Operations, node: Tensor) -> routing.Routing:
+def _routes(ops: Operations, node: Tensor, experts: bool) -> routing.Routing:
     """The experts' ids are a view with room for all experts, so they are gathered first."""
-    if not node.src[2]:
+    if not experts:
         return routing.route(node)
     ops.begin()
     ops.compute(ids := sums.first_columns(ops, node.source(2), node.source(2).ne[0]))
@@ -128,7 +101,6 @@ def _agree(
     sample: NDArray[np.float32],
     routes: routing.Routing,
     parts: Mapping[str, Tensor],
-    gathered: tuple[NDArray[np.int32], NDArray[np.float32]] | None,
 ) -> bool:
     """Whether the device's sums for the first columns are those that the host finds."""
     found, width = {name: _values(part) for name, part in parts.items()}, sample.shape[1]
@@ -144,8 +116,4 @@ def _agree(
         (found["sums"][0, 0, :, :width] - totals) / np.sqrt(scale * np.maximum(counts, 1)[:, None]),
         found.get("counts", counts).ravel() - counts,
     ]
-    if gathered:
-        taken = x[gathered[0]] * gathered[1][..., None]
-        products = found["products"][0, :, :width, :width] - taken.transpose(0, 2, 1) @ taken
-        gaps.append(products / np.sqrt(scale[:, None] * scale[..., None]))
     return all(np.abs(gap).max() <= TOLERANCE for gap in gaps)

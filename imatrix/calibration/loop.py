@@ -11,8 +11,9 @@ import itertools
 import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from imatrix.calibration import memory
 from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.runner import ModelRunner
@@ -31,6 +32,15 @@ _SMALL_SUMS = 100 << 20  # These go back after each chunk, so that no clock can 
 _TRANSFER_RATE = 500e6  # Bytes of sums a second, from a worker into the total.
 
 
+class Passage(NamedTuple):
+    """Some chunks' way through a window, with the files of what they carried in and out."""
+
+    window: range
+    chunks: Sequence[Chunk]
+    source: Path | None
+    target: Path
+
+
 class Consumer:
     """What a run does with its sums. By default it only lets them add up in the state's total."""
 
@@ -41,7 +51,7 @@ class Consumer:
     def advance(self, chunks: float) -> None:
         """Hears of progress. A chunk counts in parts as it goes through the windows."""
 
-    def take_window(self, window: range, stats: ChunkStats) -> None:
+    def take_window(self, passage: Passage, stats: ChunkStats) -> None:
         """Gets a pass's sums for one window. What it leaves in `stats` goes into the total."""
 
     def forget_pass(self, left_out: Mapping[int, str]) -> None:
@@ -67,7 +77,7 @@ class Loop:
         self._runner, self._state, self._lock = runner, state, lock
         self._checkpoint, self._consumer = checkpoint, consumer
         # Then all chunks make one pass, and its tasks are the same whichever chunks are bad.
-        self._ordered = runner.accumulator.order_matters
+        self._ordered = runner.setup.replays
         self._worthwhile = 0.0  # Chunks that take ten times as long as sending their sums back.
 
     def run(self, chunks: Iterator[Chunk]) -> None:
@@ -138,7 +148,9 @@ class Loop:
                 )
                 windows = runner.windows()
                 continue
-            consumer.take_window(window, stats)
+            folder = self._checkpoint.folder
+            source = folder / done.carry if done.carry else None
+            consumer.take_window(Passage(window, good, source, folder / carry), stats)
             stats.add(done.stats)  # Not the other way: an interruption may still save `done`.
             done = dataclasses.replace(done, cut=window.stop, carry=carry, stats=stats)
             if windows:
@@ -180,9 +192,10 @@ class Loop:
         for first in source:
             # Tasks grow with the work done, so that no worker is left with a long one at the end.
             size = 1 + min(int(self._worthwhile * workers), given // (4 * workers))
+            size = 1 if self._ordered else size
             if fixed := self._runner.graph.task_chunks:
                 size = fixed - first.position % fixed  # So that a resumed run has the same batches.
-            size = memory.TASK_CHUNKS if self._ordered else self._until_stop(first, size)
+            size = self._until_stop(first, size)
             given += size
             yield [first, *itertools.islice(source, size - 1)]
 

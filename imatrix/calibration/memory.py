@@ -18,10 +18,9 @@ from imatrix.workers.resources import Needs, Plan
 PROCESS = 75 << 20  # Python, NumPy and the engine's code.
 _PER_TOKEN = 300  # Of the vocabulary.
 
-# Where order matters. Each window costs a walk over the whole graph, so none is cut too small.
+# For a consumer that replays. A window costs walks over the whole graph, so none is cut too small.
 SMALL_WINDOW = 128 << 20
 FEWEST_WINDOWS = 8
-TASK_CHUNKS = 8  # Enough that sending the sums back is a small part of a task.
 
 # Totals come back from a device once a task. This is seldom enough to cost nothing, and often
 # enough that float32 does not drift.
@@ -35,9 +34,8 @@ def costs(
 
     Sums are held three times: in the worker, on their way, and in the window's total.
     """
-    copies = 3 if accumulator.order_matters else 3 * workers
     return {
-        name: tensor.nbytes + (name in summed) * copies * accumulator.nbytes(tensor)
+        name: tensor.nbytes + (name in summed) * 3 * workers * accumulator.nbytes(tensor)
         for name, tensor in model.tensors.items()
     }
 
@@ -46,13 +44,14 @@ def needs(
     model: ModelSpec,
     survey: Survey,
     accumulator: type[Accumulator],
-    consumer: int = 0,
+    consumer: int | None = None,
     carried: int | None = None,
 ) -> Needs:
-    """With `consumer` bytes for what takes the sums, and `carried` for a chunk between windows."""
+    """With the bytes of a `consumer` that replays, and `carried` for a chunk between windows."""
     vocabulary, matrices = survey.vocabulary["size"], [model.tensors[n] for n in model.matrices]
     logits = 4 * model.size * vocabulary if survey.has_logits else 0
-    caller, worker = PROCESS + consumer, PROCESS + _PER_TOKEN * vocabulary + survey.buffers + logits
+    caller = PROCESS + (consumer or 0)
+    worker = PROCESS + _PER_TOKEN * vocabulary + survey.buffers + logits
     each = costs(model, accumulator, model.matrices).values()
     if carried is None:
         carried = (
@@ -62,14 +61,14 @@ def needs(
         )
     # A task's carry is held on its way in and out, at both ends, and once more to be sent.
     carried *= 5
-    if not accumulator.order_matters:
-        worker += DEVICE_TASK_CHUNKS * carried * survey.placement.offloading
-        sums = [0, *map(accumulator.nbytes, matrices)]
+    worker += DEVICE_TASK_CHUNKS * carried * survey.placement.offloading
+    sums = [0, *map(accumulator.nbytes, matrices)]
+    if consumer is None:
         return Needs(model.nbytes, sum(sums), caller, worker, max(each), 3 * max(sums))
-    # Half as much again as the dearest weight is a whole layer in most models.
+    # Half as much again as the dearest weight is a whole feed-forward block in most dense models.
     window = max(max(each) * 3 // 2, min(SMALL_WINDOW, sum(each) // FEWEST_WINDOWS))
-    worker += TASK_CHUNKS * carried
-    return Needs(model.nbytes, 0, caller, worker, window, 2 * window // 3, fixed_windows=True)
+    worker += 2 * carried + logits
+    return Needs(model.nbytes, sum(sums), caller, worker, window, 3 * max(sums), fixed_windows=True)
 
 
 def settle(placed: Placement, needs: Needs, memory: int) -> Placement:

@@ -2,14 +2,14 @@
 
 import dataclasses
 import logging
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from imatrix.calibration import memory
 from imatrix.calibration.accumulators import Accumulator, Squares
 from imatrix.calibration.model import ModelSpec
-from imatrix.calibration.tasks import Outcome, Task
+from imatrix.calibration.stats import Chunk
+from imatrix.calibration.tasks import Effect, Outcome, Replay, Task, Trial
 from imatrix.corpus.tokenizer import Tokenizer
 from imatrix.corpus.windows import Tokens
 from imatrix.errors import MismatchError, ModelError, OptionError, doing
@@ -35,7 +35,8 @@ class ModelRunner:
     """Starts a model's workers. It can then tokenize, and after `load` run chunks.
 
     `recorded` holds the `settings` of an earlier part of the same run, which are then kept.
-    `consumer_bytes` gives the memory that the sums' consumer needs with so many cores.
+    `consumer_bytes` is for a consumer that replays, and gives its memory with so many cores. The
+    model then goes through in windows that follow from it alone, and not from the machine.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class ModelRunner:
         options: RunOptions,
         recorded: Mapping[str, Any] | None = None,
         accumulator: type[Accumulator] = Squares,
-        consumer_bytes: Callable[[int], int] = lambda cores: 0,
+        consumer_bytes: Callable[[int], int] | None = None,
     ) -> None:
         self.model, self.options, self.accumulator = model, options, accumulator
         self._recorded, self._consumer_bytes = recorded or {}, consumer_bytes
@@ -68,14 +69,10 @@ class ModelRunner:
 
     def _start(self) -> None:
         """All start now, since that takes as long as what the first has to do meanwhile."""
-        options, per_task = (
-            self.options,
-            memory.TASK_CHUNKS if self.accumulator.order_matters else 1,
-        )
-        tasks = options.chunks and math.ceil(options.chunks / per_task)
+        options = self.options
         for index, found in enumerate(self._launcher.machines):
             cores = options.threads or min(found.cores, self._recorded.get("threads", found.cores))
-            count = options.workers or wanted_workers(cores, tasks)
+            count = options.workers or wanted_workers(cores, options.chunks)
             workers = list(self._launcher.start("imatrix.calibration.worker:Worker", index, count))
             self.group.workers += workers
             self._machines.append((Machine(cores, options.max_memory or found.memory), workers))
@@ -86,7 +83,10 @@ class ModelRunner:
         if engine.n_gpu_layers is None and self._recorded.get("offload"):
             engine = EngineOptions(**{**self._recorded["offload"], **engine.given()})
         self.setup = dataclasses.replace(
-            self.model.setup, engine=engine, accumulator=self.accumulator
+            self.model.setup,
+            engine=engine,
+            accumulator=self.accumulator,
+            replays=bool(self._consumer_bytes),
         )
         with doing(f"opening {path}"):
             self.survey = self.group.call(lambda worker: worker.survey(self.setup))
@@ -153,9 +153,7 @@ class ModelRunner:
             alone = (options.workers or 1) == 1 and not streaming and not placed.offloading
             may_repack = alone and needs.resident(1) + needs.weights <= self._memory
             backends, repack = self.group.call(
-                lambda w: w.choose_matmul(
-                    self.model.samples(), options.matmul, may_repack, self.accumulator.correlates
-                )
+                lambda w: w.choose_matmul(self.model.samples(), options.matmul, may_repack)
             )
         if repack := repack and not streaming:
             plans = [Plan(1, machine.cores) for machine, _ in alive]
@@ -204,7 +202,7 @@ class ModelRunner:
         }
 
     def needs(self, carried: int | None = None) -> Needs:
-        consumer = self._consumer_bytes(self.cores)
+        consumer = self._consumer_bytes(self.cores) if self._consumer_bytes else None
         return memory.needs(self.model, self.survey, self.accumulator, consumer, carried)
 
     def allow_for(self, carried: int) -> None:
@@ -219,20 +217,27 @@ class ModelRunner:
         """Each window of the graph from `start` on, with the bytes that a chunk carries out."""
         if (room := self._room) is None:
             return [(range(start, self.graph.nodes), 0)]
-        workers = min(len(self.group.workers), self._most_workers)
+        workers = 1 if self.setup.replays else min(len(self.group.workers), self._most_workers)
         costs = memory.costs(self.model, self.accumulator, set(self.graph.owners.values()), workers)
         return self.group.call(lambda worker: worker.windows(costs, room, start))
 
     def run(self, tasks: Iterable[Task]) -> Iterator[Outcome]:
         """In the tasks' order. `Needs` allows for the results that wait behind a slow task."""
-        depth = 1 if self.accumulator.order_matters else 2
         with doing(f"running {self.model.paths[0]}"):
-            for outcome in self.group.map(lambda worker, task: worker.run(task), tasks, depth):
+            for outcome in self.group.map(lambda worker, task: worker.run(task), tasks):
                 self.device_bytes += outcome.device_bytes
                 for note in (note for note in outcome.notes if note not in self._said):
                     self._said.add(note)
                     log.warning("%s", note)
                 yield outcome
+
+    def replay(
+        self, chunks: Sequence[Chunk], window: range, trials: Sequence[Trial]
+    ) -> list[list[Effect]]:
+        """For each chunk, each trial's effect. The files that the trials write must exist."""
+        replays = (Replay(chunk, n, len(chunks), window, trials) for n, chunk in enumerate(chunks))
+        with doing(f"running {self.model.paths[0]}"):
+            return list(self.group.map(lambda worker, replay: worker.replay(replay), replays))
 
     def close(self) -> None:
         self.group.close()

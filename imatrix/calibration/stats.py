@@ -33,8 +33,6 @@ class ChunkStats:
     # A sample of the sums of the even and of the odd chunks, whose difference shows the error.
     even: Imatrix = dataclasses.field(default_factory=Imatrix)
     odd: Imatrix = dataclasses.field(default_factory=Imatrix)
-    # From `Correlations` alone: sums of x xᵀ, shaped (matrices, columns, columns).
-    products: dict[str, NDArray[np.float32]] = dataclasses.field(default_factory=dict)
     loss: float = 0.0  # Negative log-likelihood, summed over `scored` tokens.
     scored: int = 0
     # The chunks that were not finite: their number, and the first weight that showed it.
@@ -46,11 +44,6 @@ class ChunkStats:
         self.matrix.add(later.matrix)
         self.even.add(later.even)
         self.odd.add(later.odd)
-        for name, product in later.products.items():
-            if name in self.products:
-                self.products[name] += product
-            else:
-                self.products[name] = product  # Taken over, since they are too large to copy.
         self.loss += later.loss
         self.scored += later.scored
         self.left_out |= later.left_out
@@ -59,7 +52,7 @@ class ChunkStats:
 
     def drop_sums(self) -> None:
         """Frees them at once, since generators hold on to what they last gave."""
-        self.matrix, self.even, self.odd, self.products = Imatrix(), Imatrix(), Imatrix(), {}
+        self.matrix, self.even, self.odd = Imatrix(), Imatrix(), Imatrix()
 
     @property
     def good(self) -> int:

@@ -11,7 +11,6 @@ from imatrix.calibration.memory import DEVICE_TASK_CHUNKS
 from imatrix.calibration.stats import Chunk, ChunkStats
 from imatrix.calibration.tasks import Setup, Task
 from imatrix.engine.abi.operations import Unfit
-from imatrix.engine.compute import gram
 from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.graph.hook import ForwardPass, Hook
 from imatrix.engine.graph.plan import Planner, Step
@@ -35,16 +34,14 @@ class Summing:
         plans: dict[int, Planner],
         tables: Mapping[str, tuple[int, int]],
         hook: Hook,
-        threads: int,
+        multiplier: Multiplier,
     ) -> None:
         """`plans` are by the number of chunks in a batch: 1, and perhaps one more."""
         self._setup, self._plans, self._tables, self._hook = setup, plans, tables, hook
-        self._multiplier = Multiplier(threads)
-        way = setup.backends.get(gram.KIND)
-        self._gram = functools.partial(gram.add, way, self._multiplier) if way else None
+        self._multiplier = multiplier
         self._steps = functools.lru_cache(2)(self._plan_steps)
         on_device = setup.offloading and setup.sums != "host"
-        self._device = DeviceSums(setup.accumulator.correlates) if on_device else None
+        self._device = DeviceSums() if on_device else None
         self.notes: list[str] = []
 
     @property
@@ -114,18 +111,18 @@ class Summing:
 
     def _sum(self, task: Task, stages: Stages, width: int, device: DeviceSums | None) -> Result:
         plan, scores, carried = self._plans[1], ChunkStats(), {}
-        sums = self._setup.accumulator(plan.uses(task.window), self._setup.shapes, self._gram)
+        sums = self._setup.accumulator(plan.uses(task.window), self._setup.shapes)
         sizes, handed_on = plan.carried_sizes(task.window.start), plan.carried(task.window.stop)
         for batch in _batches(task.chunks, width):
             turn = batch[0].position // len(batch)
-            arriving = _parts(task.carried.get(batch[0].position, b""), sizes)
+            arriving = unpacked(task.carried.get(batch[0].position, b""), sizes)
             forward = ForwardPass(
                 self._steps(task.window, len(batch)), sums.add, self._multiplier, arriving
             )
             if device:
                 forward.on_device = functools.partial(device.add, turn % 2)
             with self._hook.following(forward):
-                stages.run(np.stack([chunk.tokens for chunk in batch]))
+                stages.run(np.stack([chunk.tokens for chunk in batch]), stop=task.window.stop)
             if culprit := sums.end_batch(turn):
                 # With a device, an earlier chunk or weight may have been the first.
                 raise _NotFinite(() if device else batch, culprit)
@@ -152,19 +149,20 @@ def _batches(chunks: Sequence[Chunk], width: int) -> Iterator[Sequence[Chunk]]:
     yield from ([chunk] for chunk in chunks[whole:])
 
 
-def _parts(data: bytes, sizes: Mapping[int, int]) -> dict[int, np.typing.NDArray[np.uint8]]:
-    parts, offset = {}, 0
+def unpacked(data: bytes, sizes: Mapping[int, int]) -> dict[int, np.typing.NDArray[np.uint8]]:
+    """What a chunk carries, by the node that wrote it."""
+    found, offset = {}, 0
     for index, size in sizes.items():
-        parts[index] = np.frombuffer(data, np.uint8, size, offset)
+        found[index] = np.frombuffer(data, np.uint8, size, offset)
         offset += size
-    return parts
+    return found
 
 
 def _score(stages: Stages, place: int, chunk: Chunk, stats: ChunkStats) -> None:
     """The second half only, as in llama.cpp: there each token has some context."""
     tokens = chunk.tokens
     for index in range(len(tokens) // 2, len(tokens) - 1):
-        logits = stages.logits(place * len(tokens) + index)
+        logits = stages.logits(place * len(tokens) + index)[0]
         shifted = logits - logits.max()
         stats.loss += float(np.log(np.exp(shifted).sum(dtype=float)) - shifted[tokens[index + 1]])
         stats.scored += 1

@@ -1,24 +1,27 @@
 """In a worker: encodes tensors from a model's file into their places in others."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from imatrix.engine.abi import blocks, container, library
 from imatrix.engine.abi.blocks import Blocks
+from imatrix.engine.compute.gram import Gram
 from imatrix.errors import ModelError, OutputError, WeightError
 from imatrix.formats.reading import opened
 from imatrix.quantizing import jobs
-from imatrix.quantizing.jobs import Conversion, Encode, Job, Outcomes
+from imatrix.quantizing.jobs import Conversion, Encode, Job, Outcomes, Rounding, Tools
 from imatrix.workers.serving import report
 
 
 class Encoder:
     def __init__(self) -> None:
         library.start()
+        self._grams: dict[tuple[str, str | None], Gram] = {}
 
     def headers(
         self,
@@ -34,14 +37,29 @@ class Encoder:
         """Reports the bytes of the source as it gets through them."""
         work = [(job, m) for job in given for m in range(job.conversions[0].source.matrices)]
         outcomes: Outcomes = {}
+        fitted = (job.conversions[0].source for job in given if job.rounding)
+        at_once = min((jobs.fitted_at_once(tensor, threads) for tensor in fitted), default=threads)
         # Two pools, since a matrix waits for its slabs.
-        with ThreadPoolExecutor(threads) as self._slabs, ThreadPoolExecutor(threads) as matrices:
+        with ThreadPoolExecutor(threads) as self._slabs, ThreadPoolExecutor(at_once) as matrices:
             for reasons in matrices.map(lambda item: self._matrix(*item), work):
                 for name, reason in reasons.items():
                     counts = outcomes.setdefault(name, {})
                     if reason:
                         counts[reason] = counts.get(reason, 0) + 1
         return outcomes
+
+    def device_failure(self) -> str | None:
+        """Why products that were meant for a device are summed on the host, if they are."""
+        return next((gram.failure for gram in self._grams.values() if gram.failure), None)
+
+    def _tools(self, rounding: Rounding) -> Tools:
+        def spread(*arguments: Any) -> Iterable[None]:
+            return self._slabs.map(*arguments)
+
+        key = rounding.matmul, rounding.device
+        return Tools(
+            spread, self._grams.get(key) or self._grams.setdefault(key, Gram(spread, *key))
+        )
 
     def _matrix(self, job: Job, matrix: int) -> dict[str, str | None]:
         """Does one matrix of each tensor. For those converted: why by the standard way, if so."""
@@ -67,7 +85,7 @@ class Encoder:
         if size == 1 or not job.rounding:
             return [jobs.NO_BLOCKS if size == 1 else jobs.NO_INPUT] * len(conversions)
         try:
-            encode = job.rounding.prepare(matrix, size, self._slabs.map)
+            encode = job.rounding.prepare(matrix, size, self._tools(job.rounding))
         except (FloatingPointError, np.linalg.LinAlgError):
             encode = jobs.FAILED
         if isinstance(encode, str):
@@ -86,7 +104,9 @@ class Encoder:
         source, given = conversion.source, conversion.importances
         importance = None if given is None else given[matrix]
         try:
-            _finish(self._start(conversion, matrix, lambda w, codec: codec.encode(w, importance)))
+            _finish(
+                self._start(conversion, matrix, lambda w, codec, _: codec.encode(w, importance))
+            )
         except FloatingPointError as error:
             raise WeightError(
                 f"{source.path} cannot be quantized: in {source.name}, {error}; "
@@ -121,7 +141,9 @@ def _convert(conversion: Conversion, encode: Encode | None, rows: range) -> None
             f"{source.path} has NaN or infinity in {source.name}; fetch or convert it again."
         )
     if encode:
-        data = encode(Blocks(source.type).decode(data), Blocks(conversion.type))
+        first = rows.start % source.shape[1]
+        values, within = Blocks(source.type).decode(data), slice(first, first + len(rows))
+        data = encode(values, Blocks(conversion.type), within)
     for path, offset in conversion.places:
         try:
             with path.open("r+b") as output:

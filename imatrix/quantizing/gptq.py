@@ -28,37 +28,24 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.analysis.coverage import RARE_ROWS
 from imatrix.engine.compute import kernel
-from imatrix.quantizing.grid import grid_of
-from imatrix.quantizing.jobs import FEW_ROWS, Bytes, Codec, Encode, Floats, Spread
+from imatrix.quantizing.grid import GRIDS
+from imatrix.quantizing.jobs import Bytes, Codec, Floats, Spread
 from imatrix.quantizing.within import Block
 
 # The paper's 0.01 fits the calibration text's domain at the expense of all others.
-DAMPING = 0.3
+DAMPING = 0.15
 STRETCH = 4  # Trained models reach 2 to 10 without it, and quiet inputs thousands.
 _ITERATIONS = 8
 _STRIP = 1024  # Rows of a job. It does not depend on the threads, so neither do the results.
-
-
-class Gptq(NamedTuple):
-    """A `Rounding` for weights with these inputs. Each expert or head has its own slice."""
-
-    products: Floats  # Sums of x xᵀ.
-    counts: NDArray[np.int64]
-
-    def prepare(self, matrix: int, size: int, spread: Spread) -> Encode | str:
-        if (rows := int(self.counts[matrix])) < RARE_ROWS:
-            return FEW_ROWS
-        feedback = prepare(self.products[matrix], rows, size, spread)
-        blocks = diagonal_blocks(feedback)
-        return lambda weights, codec: quantize(weights, feedback, codec, blocks)
+_SOLVED = 256
 
 
 class Feedback(NamedTuple):
     order: NDArray[np.intp]  # The blocks, heaviest first. The rest is in this order.
     gains: Floats  # F, above the diagonal blocks.
     importance: Floats  # The diagonal of S, shaped (blocks, block size).
+    scale: np.float32  # The unit of H in all this.
 
 
 def damping(diagonal: Floats, rows: int) -> Floats:
@@ -85,7 +72,7 @@ def prepare(products: Floats, rows: int, size: int, spread: Spread = map) -> Fee
         if _is_bounded(h, size):
             # The extra is to tame F alone, and must not level the importances.
             importance = np.maximum(h.diagonal() - extra, usual)
-            return Feedback(order, h, importance.reshape(-1, size))
+            return Feedback(order, h, importance.reshape(-1, size), scale)
         extra = max(1, 4 * extra)
         del h  # Before the next is made.
 
@@ -125,18 +112,46 @@ def _is_bounded(gains: Floats, size: int) -> bool:
     return True
 
 
-def diagonal_blocks(feedback: Feedback) -> list[Block]:
-    """For feedback within them, which takes the kernel."""
+def shift(feedback: Feedback, sums: Floats, spread: Spread = map) -> Floats:
+    """Turns the sum of e xᵀ, in place, into the matrix that best gives e from x: the sum times H⁻¹.
+
+    A column that is quiet on the calibration text could get any values, and so none gets over
+    STRETCH times those of the columns that count.
+    """
+    gains, size = feedback.gains, feedback.importance.shape[1]
+    columns = (feedback.order[:, None] * size + np.arange(size)).ravel()
+    blocks = [slice(start, start + size) for start in range(0, len(gains), size)]
+    inverses, back = [np.linalg.inv(gains[block, block]) for block in blocks], np.argsort(columns)
+
+    def solve(first: int) -> None:
+        z = sums[first : first + _SOLVED].take(columns, axis=1) / feedback.scale
+        for block in reversed(blocks):
+            z[:, block] -= z[:, block.stop :] @ gains[block, block.stop :].T
+        for block, inverse in zip(blocks, inverses, strict=True):
+            earlier = slice(block.start)
+            z[:, block] = z[:, block] @ inverse - z[:, earlier] @ gains[earlier, block]
+        sums[first : first + _SOLVED] = z.take(back, axis=1)
+
+    list(spread(solve, range(0, len(sums), _SOLVED)))
+    squares = np.einsum("ij,ij->j", sums, sums)
+    if limit := STRETCH**2 * np.average(squares[columns], weights=feedback.importance.ravel()):
+        sums *= np.sqrt(limit / np.maximum(squares, limit))
+    return sums
+
+
+def diagonal_blocks(feedback: Feedback, kind: int) -> list[Block]:
+    """For feedback within them, which takes a type with a grid, and the kernel."""
+    if kind not in GRIDS or not kernel.load():
+        return []
     size = feedback.importance.shape[1]
     parts = (slice(start, start + size) for start in range(0, len(feedback.gains), size))
-    return [Block.of(feedback.gains[part, part]) for part in parts] if kernel.load() else []
+    return [Block.of(feedback.gains[part, part], GRIDS[kind].group) for part in parts]
 
 
 def quantize(
     weights: Floats, feedback: Feedback, codec: Codec, blocks: Sequence[Block] = ()
 ) -> Bytes:
     """Some rows of a weight, encoded. Each row is a problem of its own."""
-    grid = grid_of(codec) if blocks else None
     rows, size = len(weights), feedback.importance.shape[1]
     errors = np.empty_like(weights)  # W − Q, in the order of encoding.
     encoded = {}
@@ -144,10 +159,8 @@ def quantize(
         earlier, block = slice(turn * size), slice(turn * size, (turn + 1) * size)
         original = weights[:, number * size : (number + 1) * size]
         target = original + errors[:, earlier] @ feedback.gains[earlier, block]
-        importance = feedback.importance[turn]
-        if grid:
-            encoded[number] = blocks[turn].encode(target, importance, codec, grid)
-        else:
-            encoded[number] = codec.encode(target, importance)
+        encoded[number] = codec.encode(target, feedback.importance[turn])
+        if blocks:
+            blocks[turn].improve(target, encoded[number], codec, GRIDS[codec.kind])
         errors[:, block] = original - codec.decode(encoded[number])
     return np.stack([encoded[number] for number in sorted(encoded)], axis=1).reshape(rows, -1)

@@ -1,88 +1,119 @@
-"""The values that a block's weights can take once its scales are fixed, and how to store a choice.
+"""Where the codes and the scales lie in a block, for the types whose weights lie on a grid.
 
-No type's layout is written down here. It is found by flipping each bit of a block and seeing which
-values the decoder then changes: a bit that changes exactly one belongs to that weight's code.
+In these types a weight is `scale · level + min`. Each weight has a code, which names its level, and
+a group of 16 or 32 weights shares a scale and perhaps a min. The layouts are those of
+ggml-common.h, and a test holds them against the gguf package's decoding.
 """
 
-import contextlib
+import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.quantizing.jobs import Bytes, Codec, Floats
+from imatrix.ggml_types import TENSOR_TYPES
+from imatrix.quantizing.jobs import Floats
 
-_MOST_BITS = 6  # Wider codes have little error to pass on.
-_PROBES = 4
+Places = NDArray[np.uint16]  # For each number, the place in the block of each bit, lowest first.
+Indices = NDArray[np.intp]
+
+
+class Field(NamedTuple):
+    """A stored n stands for `((n ^ flip) − zero)` times the half at the byte `unit`.
+
+    A field of 15 bits is that half's own magnitude.
+    """
+
+    places: Places
+    unit: int = 0
+    zero: int = 0
+    flip: int = 0
 
 
 class Grid(NamedTuple):
-    """A weight with the code `codes[i]` is low + (high − low) · `levels[i]`."""
+    levels: Floats
+    codes: Field
+    scales: Field
+    steps: NDArray[np.int32]  # The pairs of steps from ggml's scale and min that are worth trying.
+    mins: Field = Field(np.zeros((0, 0), np.uint16))
+    sign: int = 0  # Of the mins.
 
-    places: NDArray[np.intp]  # For each bit of a code, from the lowest: where each weight's lies.
-    levels: Floats  # Ascending.
-    codes: Bytes
-
-    def ends(self, data: Bytes, codec: Codec) -> tuple[Floats, Floats]:
-        """Low and high, which are the values for the code of zeros and that of ones."""
-        bits = np.zeros(8 * data.shape[1], bool)
-        bits[self.places] = True
-        mask = np.packbits(bits, bitorder="little")
-        return codec.decode(data & ~mask), codec.decode(data | mask)
-
-    def holding(self, data: Bytes, chosen: Bytes) -> Bytes:
-        """Blocks with the scales of `data`, and for each weight the level that is `chosen`."""
-        bits = np.ascontiguousarray(np.unpackbits(data, axis=1, bitorder="little").T)
-        codes = np.ascontiguousarray(self.codes[chosen].T)
-        for bit, places in enumerate(self.places):
-            bits[places] = codes >> bit & 1
-        return np.packbits(np.ascontiguousarray(bits.T), axis=1, bitorder="little")
+    @property
+    def group(self) -> int:
+        return len(self.codes.places) // len(self.scales.places)
 
 
-_known: dict[int, Grid | None] = {}
+def _bits(*pieces: tuple[Indices | int, Indices | int, int]) -> Places:
+    """Each piece is a byte, a shift and a width."""
+    places = [8 * byte + shift + bit for byte, shift, width in pieces for bit in range(width)]
+    return np.ascontiguousarray(np.array(places, np.uint16).reshape(len(places), -1).T)
 
 
-def grid_of(codec: Codec) -> Grid | None:
-    """None for a type that has no such grid, as those with codebooks."""
-    if codec.kind not in _known:
-        _known[codec.kind] = _discover(codec)
-    return _known[codec.kind]
+def _packed(start: int, width: int, run: int, count: int = 256) -> tuple[Indices, Indices, int]:
+    """Numbers that fill the low bits of `run` bytes, then their next bits, then the next bytes."""
+    turn, byte = np.divmod(np.arange(count), run)
+    return start + turn // (8 // width) * run + byte, turn % (8 // width) * width, width
 
 
-def _discover(codec: Codec) -> Grid | None:
-    random, size = np.random.default_rng(0), codec.size
-    data = codec.encode(random.standard_normal((_PROBES, size), np.float32), np.ones(size, "f4"))
-    flips = np.packbits(np.eye(8 * data.shape[1], dtype=bool), axis=1, bitorder="little")
-    with np.errstate(all="ignore"), contextlib.suppress(ValueError):
-        changed = np.any([codec.decode(b ^ flips) != codec.decode(b[None]) for b in data], axis=0)
-        own = changed & (changed.sum(axis=1, keepdims=True) == 1)
-        places = np.array([np.flatnonzero(column) for column in own.T]).T  # Raises if ragged.
-        if not 2 <= len(places) <= _MOST_BITS:
-            return None
-        grid = _with_levels(_by_significance(places, data[:1], codec), data[:1], codec)
-        chosen = random.integers(len(grid.levels), size=(_PROBES, size), dtype=np.uint8)
-        low, high = grid.ends(data, codec)
-        found = codec.decode(grid.holding(data, chosen))
-        if np.allclose(found, low + (high - low) * grid.levels[chosen], atol=1e-4):
-            return grid
-    return None
+def _half(byte: int) -> Field:
+    return Field(_bits((byte, 0, 15)), byte)
 
 
-def _values(places: NDArray[np.intp], codes: Bytes, block: Bytes, codec: Codec) -> Floats:
-    """A row for each code, with every weight of the block set to it."""
-    plain = Grid(places, np.zeros(0, np.float32), codes)
-    chosen = np.repeat(np.arange(len(codes), dtype=np.uint8)[:, None], places.shape[1], axis=1)
-    return codec.decode(plain.holding(np.repeat(block, len(codes), axis=0), chosen))
+def _six(start: int, shift: int) -> Places:
+    """The scales or the mins of Q4_K and Q5_K."""
+    four = np.arange(4)
+    later = _bits((12 + four, shift, 4), (start + four, 6, 2))
+    return np.concatenate([_bits((start + four, 0, 6)), later])
 
 
-def _by_significance(places: NDArray[np.intp], block: Bytes, codec: Codec) -> NDArray[np.intp]:
-    single = np.array([0, *(1 << bit for bit in range(len(places)))], np.uint8)
-    values = _values(places, single, block, codec)
-    return np.take_along_axis(places, np.argsort(np.abs(values[1:] - values[0]), axis=0), axis=0)
+def _even(count: int, first: int = 0) -> Floats:
+    return np.arange(first, first + count, dtype=np.float32)
 
 
-def _with_levels(places: NDArray[np.intp], block: Bytes, codec: Codec) -> Grid:
-    values = _values(places, np.arange(1 << len(places), dtype=np.uint8), block, codec)[:, 0]
-    levels = (values - values[0]) / (values[-1] - values[0])
-    codes = np.argsort(levels, kind="stable")
-    return Grid(places, levels[codes], codes.astype(np.uint8))
+def _steps(scales: Iterable[int], mins: Iterable[int] = (0,)) -> NDArray[np.int32]:
+    pairs = np.array(list(itertools.product(scales, mins)), np.int32)
+    return np.resize(pairs, (len(pairs) + -len(pairs) % 4, 2))  # The kernel takes four at a time.
+
+
+_UNEVEN = np.array(
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32
+)
+# fmt: off
+_GRIDS = {
+    "Q4_0": Grid(
+        _even(16, -8), Field(_bits(_packed(2, 4, 16, 32))), _half(0), _steps(range(-224, 256, 24))),
+    "IQ4_NL": Grid(
+        _UNEVEN, Field(_bits(_packed(2, 4, 16, 32))), _half(0), _steps(range(-240, 336, 24))),
+    "Q5_0": Grid(
+        _even(32, -16), Field(_bits(_packed(6, 4, 16, 32), _packed(2, 1, 1, 32))), _half(0),
+        _steps(range(-120, 168, 12))),
+    "Q4_1": Grid(
+        _even(16), Field(_bits(_packed(4, 4, 16, 32))), _half(0),
+        _steps(range(-120, 121, 40), range(-120, 121, 40)), _half(2), 1),
+    "Q5_1": Grid(
+        _even(32), Field(_bits(_packed(8, 4, 16, 32), _packed(4, 1, 1, 32))), _half(0),
+        _steps(range(-60, 61, 20), range(-60, 61, 20)), _half(2), 1),
+    "Q2_K": Grid(
+        _even(4), Field(_bits(_packed(16, 2, 32))), Field(_bits((np.arange(16), 0, 4)), 80),
+        _steps(range(-2, 3), range(-3, 4)), Field(_bits((np.arange(16), 4, 4)), 82), -1),
+    "Q3_K": Grid(
+        _even(8, -4), Field(_bits(_packed(32, 2, 32), _packed(0, 1, 32))),
+        Field(_bits(_packed(96, 4, 8, 16), _packed(104, 2, 4, 16)), 108, 32), _steps(range(-5, 7))),
+    "Q4_K": Grid(
+        _even(16), Field(_bits(_packed(16, 4, 32))), Field(_six(4, 0)),
+        _steps(range(-3, 4), range(-4, 5)), Field(_six(8, 4), 2), -1),
+    "Q5_K": Grid(
+        _even(32), Field(_bits(_packed(48, 4, 32), _packed(16, 1, 32))), Field(_six(4, 0)),
+        _steps(range(-2, 4), range(-3, 5)), Field(_six(8, 4), 2), -1),
+    "Q6_K": Grid(
+        _even(64, -32), Field(_bits(_packed(0, 4, 64), _packed(128, 2, 32))),
+        Field(_bits(_packed(192, 8, 16, 16)), 208, 128, 128), _steps(range(-10, 14))),
+    "IQ4_XS": Grid(
+        _UNEVEN, Field(_bits(_packed(8, 4, 16))),
+        Field(_bits(_packed(4, 4, 1, 8), _packed(2, 2, 1, 8)), 0, 32), _steps(range(-5, 7))),
+}
+# fmt: on
+
+#: By the type's number. Q8_0 is left out, since it has little error to pass on.
+GRIDS = {TENSOR_TYPES[name]: grid for name, grid in _GRIDS.items()}

@@ -33,13 +33,29 @@ class Codec(Protocol):
     def decode(self, data: Bytes) -> Floats: ...
 
 
-Encode = Callable[[Floats, Codec], Bytes]  # Of some whole rows.
+Encode = Callable[[Floats, Codec, slice], Bytes]  # Of these rows of a matrix.
+
+
+class Tools(NamedTuple):
+    """What the encoder lends to a rounding."""
+
+    spread: Spread
+    # The sum of aᵀ b over the batches (a, b) that its argument gives. a may be b.
+    products: Callable[[Callable[[], Iterable[tuple[Floats, Floats]]]], Floats]
 
 
 class Rounding(Protocol):
     """A way to encode that does better than ggml's standard one."""
 
-    def prepare(self, matrix: int, size: int, spread: Spread) -> Encode | str:
+    @property
+    def matmul(self) -> str:
+        """Who sums its products on the CPU, as in --matmul."""
+
+    @property
+    def device(self) -> str | None:
+        """Where they are summed instead, if anywhere."""
+
+    def prepare(self, matrix: int, size: int, tools: Tools) -> Encode | str:
         """How to encode this expert or head in blocks of `size`, or why that cannot be done.
 
         A FloatingPointError, here or while encoding, also leaves it to the standard encoding.
@@ -65,3 +81,13 @@ class Job(NamedTuple):
 def slab_rows(columns: int) -> int:
     """A matrix is encoded so many rows at a time, whatever the number of threads."""
     return max(256, (1 << 19) // columns)
+
+
+def fitting_bytes(tensor: TensorInfo) -> int:
+    """The memory that a rounding takes for one matrix: its correlations, their factors, a shift."""
+    columns, rows = tensor.shape[:2]
+    return 8 * columns * (columns + min(rows, columns)) + 24_000 * columns
+
+
+def fitted_at_once(tensor: TensorInfo, threads: int) -> int:
+    return max(1, min(threads, tensor.matrices, (2 << 30) // fitting_bytes(tensor)))

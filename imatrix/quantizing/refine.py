@@ -1,5 +1,6 @@
 """Refining: the loop's consumer that encodes each window's weights from their inputs."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -13,17 +14,17 @@ import numpy as np
 
 from imatrix import interrupts
 from imatrix.calibration import memory
-from imatrix.calibration.accumulators import Correlations
 from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.calibration.identity import Identity
-from imatrix.calibration.loop import Consumer, Loop
+from imatrix.calibration.loop import Consumer, Loop, Passage
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.runner import ModelRunner
 from imatrix.calibration.selection import select
 from imatrix.calibration.stats import Chunk, ChunkStats
+from imatrix.calibration.tasks import Copy
 from imatrix.checking.choosing import at_the_ends
 from imatrix.corpus.chunks import Corpus
-from imatrix.errors import ModelError, OptionError, OutputError
+from imatrix.errors import EngineError, ModelError, OptionError, OutputError
 from imatrix.formats import provenance
 from imatrix.formats.model import ModelHeader, read_model
 from imatrix.formats.writing import on_disk
@@ -31,8 +32,16 @@ from imatrix.matrix import Entry, Imatrix
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
 from imatrix.progress import Progress
-from imatrix.quantizing.gptq import Gptq
-from imatrix.quantizing.jobs import Job, Outcomes, Rounding, slab_rows
+from imatrix.quantizing.fitting import Fit
+from imatrix.quantizing.following import Follower
+from imatrix.quantizing.jobs import (
+    Job,
+    Outcomes,
+    Rounding,
+    fitted_at_once,
+    fitting_bytes,
+    slab_rows,
+)
 from imatrix.quantizing.targets import Target, staging
 from imatrix.quantizing.writer import Writer, importances_of
 
@@ -99,7 +108,7 @@ class Refining(Consumer):
             stack.callback(self._checkpoint.tidy)
             stack.enter_context(interrupts.deferred())
             self._runner = runner = ModelRunner(
-                self._model, options, state.settings, Correlations, self._encoder_bytes
+                self._model, options, state.settings, consumer_bytes=self._encoder_bytes
             )
             stack.callback(runner.close)
             self._writer = stack.enter_context(
@@ -110,6 +119,8 @@ class Refining(Consumer):
                 log.info("%s is finished already.", self._target.paths[0])
                 return done
             runner.load()
+            on_device = runner.setup.offloading and options.sums != "host"
+            self._device = runner.setup.engine.device[0] if on_device else None
             state.settings = runner.settings
             del state.settings["threads"]  # The bytes do not depend on them.
             self._chunks = self._as_disk_allows(text)
@@ -126,8 +137,13 @@ class Refining(Consumer):
         return self._summary()
 
     def _encoder_bytes(self, cores: int) -> int:
-        widths = {self._model.tensors[name].shape[0] for name in self._model.matrices}
-        return memory.PROCESS + 16 * cores * max(width * slab_rows(width) for width in widths)
+        tensors = [self._model.tensors[name] for name in self._model.matrices]
+        slabs = 16 * cores * max(t.shape[0] * slab_rows(t.shape[0]) for t in tensors)
+        return (
+            memory.PROCESS
+            + slabs
+            + max(fitting_bytes(t) * fitted_at_once(t, cores) for t in tensors)
+        )
 
     def _mark(self, chunks: Sequence[Chunk]) -> str:
         return f"{len(chunks)} {chunks[-1].digest} {self._identity.digest()}"
@@ -152,8 +168,15 @@ class Refining(Consumer):
     def _as_disk_allows(self, text: Iterator[Chunk]) -> list[Chunk]:
         """All chunks go through a window before any goes on, so all wait on disk together."""
         windows, sizes = zip(*self._runner.windows(), strict=True)
-        self._cuts, carried = [window.stop for window in windows], sum(sorted(sizes)[-2:])
-        self._runner.allow_for(carried // 2)
+        self._cuts = [window.stop for window in windows]
+        self._runner.allow_for(max(sizes))
+        # Both models' carry at both ends of a window, and at each site the inputs and a carry.
+        sites = self._runner.graph.sites
+        carried = 4 * max(sizes) + max(
+            sum(3 * site.nbytes for site in sites if site.node in window) for window in windows
+        )
+        uses = collections.Counter(site.weight for site in sites)
+        carried += sum(site.nbytes for site in sites if uses[site.weight] > 1)
         output, free = sum(c.nbytes for c in self._target.tensors), self._checkpoint.free_bytes()
         most = max(0, free - output) // (carried + 1)
         chunks = list(text if self._resumable else itertools.islice(text, most + 1))
@@ -176,13 +199,15 @@ class Refining(Consumer):
 
     def _work(self) -> None:
         state = self._state
-        if state.pending or state.total.taken:
+        if resumed := bool(state.pending or state.total.taken):
             log.info("Resuming after %d tensors.", len(self._outcomes))
             self._lay_out((state.pending.stats if state.pending else state.total).left_out)
         else:
-            self._begin({})
+            state.notes["outcomes"] = {}
         self._bar.total = self._model.nbytes - self._encoded_bytes()
         with self._bar:
+            if not resumed:
+                self._begin({})
             if not state.total.taken:
                 Loop(self._runner, state, self._checkpoint, self).run(iter(self._chunks))
             self._bar.show("")
@@ -194,6 +219,9 @@ class Refining(Consumer):
         self._state.files = {f"part {index}": self._checkpoint.new_file("part") for index in parts}
         self._state.notes["outcomes"] = {}
         self._lay_out(left_out)
+        # First, so that the layers can make up for their error.
+        tables = self._converted & self._runner.graph.tables - self._runner.graph.owners.keys()
+        self._write([self._job([name]) for name in sorted(tables)])
 
     def _lay_out(self, left_out: Mapping[int, str]) -> None:
         count, folder = len(self._chunks) - len(left_out), self._checkpoint.folder
@@ -206,48 +234,63 @@ class Refining(Consumer):
         self._parts = [folder / name for name in names]
         with on_disk(folder):
             self._writer.lay_out([dataclasses.replace(self._target, paths=self._parts, keys=keys)])
+        quantized = (c.name for c in self._target.tensors if c.converted and c.block_size > 1)
+        conversions = self._writer.job(quantized, {}).conversions
+        self._places = {c.source.name: Copy(*c.places[0], c.type) for c in conversions}
 
     def advance(self, chunks: float) -> None:
         cut = self._state.pending.cut if self._state.pending else 0
         self._bar.show(f"part {1 + sum(stop <= cut for stop in self._cuts)} of {len(self._cuts)}")
         self._bar.advance(0)
 
-    def take_window(self, window: range, stats: ChunkStats) -> None:
-        graph, files, jobs = self._runner.graph, self._state.files, []
-        for owner, products in stats.products.items():
-            names = [n for n, its in graph.owners.items() if its == owner and n in self._converted]
-            if not names:
+    def take_window(self, passage: Passage, stats: ChunkStats) -> None:
+        graph, state = self._runner.graph, self._state
+        follower = Follower(self._runner, self._checkpoint, state.files, passage, self._copies)
+        for site in (site for site in graph.sites if site.node in passage.window):
+            sharing = [name for name, owner in graph.owners.items() if owner == site.weight]
+            if not (names := [name for name in sharing if name in self._converted]):
                 continue
-            entry, role = stats.matrix[owner], f"inputs of {owner}"
-            arrays = {"products": products, "squares": entry.squares, "counts": entry.counts}
-            if role in files:
-                self._add_saved(files.pop(role), arrays)
-            if graph.last_use[owner] in window:
-                jobs.append(self._job(names, entry, Gptq(products, entry.counts)))
-            else:  # A later window multiplies by this weight again.
-                files[role] = self._save(arrays)
-        self._write(jobs)
+            # Embeddings that are also the head must stay what the first layer was fitted to.
+            shifted = not graph.tables.intersection(names) and not (site.join and sharing[1:])
+            if inputs := follower.observe(site, shifted):
+                entry = self._all_sums(site.weight, stats)
+                older = state.files.pop(f"inputs of {site.weight}", None)
+                fit = Fit(inputs, self._options.matmul, self._device)
+                fit = fit._replace(earlier=self._checkpoint.folder / older) if older else fit
+                self._write([self._job(names, entry, fit)])
+                self._heed_device()
+        follower.finish()
+        unfinished = {name for name in stats.matrix if graph.last_use[name] >= passage.window.stop}
+        kept = {name: stats.matrix[name] for name in unfinished}
         stats.drop_sums()
+        stats.matrix = Imatrix(kept)
+
+    def _all_sums(self, name: str, stats: ChunkStats) -> Entry:
+        """With those of earlier windows, for a weight that is multiplied by more than once."""
+        total, pending = Imatrix(), self._state.pending
+        for matrix in (stats.matrix, pending.stats.matrix if pending else {}):
+            if name in matrix:
+                total.add(Imatrix({name: matrix[name]}))
+        return total[name]
+
+    def _copies(self) -> dict[str, Copy]:
+        return {name: copy for name, copy in self._places.items() if name in self._outcomes}
+
+    def _heed_device(self) -> None:
+        if self._device and (reason := self._writer.device_failure()):
+            if self._options.sums == "device":
+                raise EngineError(f"--sums device cannot work: {reason}; leave it out.")
+            log.warning("Summing correlations on the host, which is slower, since %s.", reason)
+            self._device = None
 
     def forget_pass(self, left_out: Mapping[int, str]) -> None:
         self._bar.advance(-self._encoded_bytes())
+        self._state.pending = None
         self._begin(left_out)
 
     def state_changed(self) -> None:
         self._checkpoint.save(self._state)
         self._resumable = True
-
-    def _save(self, arrays: Mapping[str, Any]) -> str:
-        name, folder = self._checkpoint.new_file("inputs"), self._checkpoint.folder
-        with on_disk(folder), (folder / name).open("wb") as file:
-            np.savez(file, **arrays)
-        return name
-
-    def _add_saved(self, name: str, arrays: Mapping[str, Any]) -> None:
-        with self._checkpoint.reading(), (self._checkpoint.folder / name).open("rb") as file:
-            saved = np.load(file, allow_pickle=False)
-            for field, array in arrays.items():
-                array += saved[field]
 
     def _job(
         self, names: Sequence[str], entry: Entry | None = None, rounding: Rounding | None = None

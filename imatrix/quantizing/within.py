@@ -1,7 +1,8 @@
-"""Error feedback within a block, for the types whose weights lie on a regular grid.
+"""Error feedback within a block, for the types whose weights lie on a grid.
 
-ggml's encoder fixes the block's scales. The codes are then chosen again, a column at a time, as
-gptq.py does with whole blocks. A row keeps ggml's own codes unless the new ones err less.
+ggml's encoder makes a first block. Then each group of weights tries the scales and mins around
+ggml's. For each it chooses the codes a column at a time, as gptq.py does with whole blocks, and it
+keeps the try that errs least after that feedback. A row keeps ggml's block unless ours errs less.
 """
 
 from typing import NamedTuple
@@ -9,39 +10,43 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from imatrix.engine.abi import kernel as abi
 from imatrix.engine.compute import kernel
 from imatrix.quantizing.grid import Grid
 from imatrix.quantizing.jobs import Bytes, Codec, Floats
 
 
 class Block(NamedTuple):
-    """A block's part S of the correlations. In `order` it is (I + gains) D (I + gains)ᵀ."""
+    """A block's part S of the correlations. In `order` it is (I + gains)ᵀ · costs · (I + gains)."""
 
-    order: NDArray[np.int64]  # Heaviest first.
-    gains: Floats
-    root: Floats  # S is this times its transpose, in the columns' own order.
+    order: NDArray[np.int64]  # The heaviest group first, and in each the heaviest column.
+    gains: Floats  # Strictly lower.
+    costs: Floats
 
     @classmethod
-    def of(cls, correlations: Floats) -> "Block":
-        order = np.argsort(-correlations.diagonal(), kind="stable").astype(np.int64)
-        backwards = np.ix_(order[::-1], order[::-1])
-        upper = np.linalg.cholesky(correlations[backwards])[::-1, ::-1]
-        gains, back = np.triu(upper / upper.diagonal(), 1), np.argsort(order)
-        return cls(order, np.ascontiguousarray(gains), upper[back])
+    def of(cls, correlations: Floats, group: int) -> "Block":
+        diagonal = correlations.diagonal().reshape(-1, group)
+        groups = np.argsort(-diagonal.sum(axis=1), kind="stable")
+        inner = np.argsort(-diagonal[groups], axis=1, kind="stable")
+        order = (groups[:, None] * group + inner).ravel().astype(np.int64)
+        upper = np.linalg.cholesky(correlations[order[::-1]][:, order[::-1]])[::-1, ::-1]
+        gains = np.ascontiguousarray(np.triu(upper / upper.diagonal(), 1).T)
+        return cls(order, gains, upper.diagonal() ** 2)
 
-    def encode(self, values: Floats, importance: Floats, codec: Codec, grid: Grid) -> Bytes:
-        library, data = kernel.load(), codec.encode(values, importance)
-        assert library
-        chosen = np.empty(values.shape, np.uint8)
-        arrays = np.ascontiguousarray(values), *grid.ends(data, codec), chosen
-        library.round_in_turn(
-            *(*values.shape, self.order.ctypes.data, self.gains.ctypes.data),
-            *(grid.levels.ctypes.data, len(grid.levels), *(array.ctypes.data for array in arrays)),
+    def improve(self, values: Floats, data: Bytes, codec: Codec, grid: Grid) -> None:
+        """Changes `data`, which holds a block for each row of `values`."""
+        fields = (
+            abi.Field(f.places.ctypes.data, f.places.shape[1], f.unit, f.flip, f.zero)
+            for f in (grid.codes, grid.scales, grid.mins)
         )
-        ours = grid.holding(data, chosen)
-        better = self._errors(values, ours, codec) < self._errors(values, data, codec)
-        return np.where(better[:, None], ours, data)
-
-    def _errors(self, values: Floats, data: Bytes, codec: Codec) -> Floats:
-        weighted = (values - codec.decode(data)) @ self.root
-        return np.asarray(np.einsum("ij,ij->i", weighted, weighted))
+        is_even = bool(np.ptp(grid.levels) == len(grid.levels) - 1)
+        sizes = codec.size, grid.group, data.shape[1]
+        arrays = np.ascontiguousarray(values), codec.decode(data), data
+        library = kernel.load()
+        assert library
+        library.round_blocks(
+            abi.Grid(*sizes, is_even, grid.sign, grid.levels.ctypes.data, *fields),
+            abi.Feedback(*(array.ctypes.data for array in self)),
+            *(len(grid.steps), grid.steps.ctypes.data, len(values)),
+            *(array.ctypes.data for array in arrays),
+        )

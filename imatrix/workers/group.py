@@ -76,13 +76,11 @@ class WorkerGroup(Generic[T]):
             raise self._nobody_left()
         return [future.result() for future in calls]
 
-    def map(
-        self, request: Callable[[T, Task], R], tasks: Iterable[Task], depth: int = 2
-    ) -> Iterator[R]:
+    def map(self, request: Callable[[T, Task], R], tasks: Iterable[Task]) -> Iterator[R]:
         """In order, so that sums are added the same way every time.
 
         A failure, of a task or of making one, is raised after the results that precede it.
-        At most `depth` tasks for each worker are under way or waiting for a slower one.
+        At most two tasks for each worker are under way or waiting for a slower one.
         """
         source = iter(tasks)
         queue: collections.deque[_Job] = collections.deque()
@@ -93,7 +91,7 @@ class WorkerGroup(Generic[T]):
                 ended = True
             for job in queue:
                 self._start(job)
-            while not ended and self._idle() and len(queue) < depth * len(self.workers):
+            while not ended and self._idle() and len(queue) < 2 * len(self.workers):
                 try:
                     queue.append(_Job(_call(request, next(source))))
                 except Exception as error:

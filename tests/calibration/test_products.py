@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from imatrix.calibration.products import Products, shortening
 
 from imatrix.calibration.accumulators import Correlations
-from imatrix.calibration.products import Products, shortening
 from imatrix.engine.compute import gram
 from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.graph.record import WeightUse

@@ -38,7 +38,7 @@ def as_in_the_paper(weights, x, size, codec):
     """Algorithm 1, with the Cholesky factor of the inverse, in float64."""
     h = x.T.astype(float) @ x.astype(float)
     diagonal = h.diagonal().copy()
-    h += np.diag(0.3 * np.median(diagonal) + (0.3 + len(h) / len(x)) * diagonal)
+    h += np.diag(0.15 * np.median(diagonal) + (0.15 + len(h) / len(x)) * diagonal)
     starts = sorted(range(0, len(h), size), key=lambda s: -diagonal[s : s + size].sum())
     order = [column for start in starts for column in range(start, start + size)]
     u = np.linalg.cholesky(np.linalg.inv(h[order][:, order])).T
@@ -146,7 +146,7 @@ def test_no_input_makes_a_refined_matrix_much_worse_than_the_standard_one(inputs
     (seen, woken), codec = inputs, Blocks(TENSOR_TYPES[name])
     weights = np.random.default_rng(0).standard_normal((64, 512), np.float32)
     prepared = gptq.prepare(seen.T @ seen, len(seen), codec.size)
-    blocks = gptq.diagonal_blocks(prepared)
+    blocks = gptq.diagonal_blocks(prepared, codec.kind)
     refined = weights - codec.decode(gptq.quantize(weights, prepared, codec, blocks))
     standard = weights - codec.decode(codec.encode(weights, np.square(seen).mean(axis=0)))
     assert np.linalg.norm(refined, 2) < 2 * np.linalg.norm(standard, 2)  # Each on its worst input.

@@ -25,6 +25,25 @@ class Routes(ctypes.Structure):
     )
 
 
+class Field(ctypes.Structure):
+    _fields_ = (
+        ("places", c_void_p),
+        *((name, c_int64) for name in ("bits", "unit", "flip", "zero")),
+    )
+
+
+class Grid(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("size", "group", "nbytes", "is_even", "sign")),
+        ("levels", c_void_p),
+        *((name, Field) for name in ("codes", "scales", "mins")),
+    )
+
+
+class Feedback(ctypes.Structure):
+    _fields_ = tuple((name, c_void_p) for name in ("order", "gains", "costs"))
+
+
 _PRODUCT = ctypes.POINTER(Weight), ctypes.POINTER(Routes)
 # Each function's result and arguments. An arithmetic has only those that it needs.
 _SIGNATURES = {
@@ -35,7 +54,10 @@ _SIGNATURES = {
     "narrow": (None, *_ROWS, c_int64, c_int64, c_void_p),
     "largest_error": (c_float, *_PRODUCT, c_void_p, *_ROWS, *_ROWS, c_void_p),
     "accumulate": (None, *_ROWS, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
-    "round_in_turn": (None, c_int64, c_int64, *[c_void_p] * 3, c_int64, *[c_void_p] * 4),
+    "round_blocks": (
+        *(None, ctypes.POINTER(Grid), ctypes.POINTER(Feedback)),
+        *(c_int64, c_void_p, c_int64, *[c_void_p] * 3),
+    ),
     "attention_bytes": (c_int64, c_int64, c_int64, c_int64),
     "attend": (
         *(None, *_KEYS, c_int64, c_int64, c_int64, *_KEYS, *_KEYS),

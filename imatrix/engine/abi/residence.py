@@ -6,7 +6,10 @@ bytes at all. The scheduler then sees a model that is wholly on the device, and 
 """
 
 import contextlib
-from collections.abc import Container
+from collections.abc import Callable, Container
+
+import numpy as np
+from numpy.typing import NDArray
 
 from imatrix.engine.abi import paging
 from imatrix.engine.abi.devices import Device
@@ -56,6 +59,14 @@ class Residence(contextlib.ExitStack):
             paging.prefetch([span])
             llama.ggml_backend_tensor_set(tensor.address, span[0], 0, span[1])
             paging.release([span])
+
+    def replace(self, name: str, data: Callable[[int], NDArray[np.uint8]] | None) -> None:
+        """Gives a weight that is held other bytes, made for its type, or else its own again."""
+        for tensor in map(at, self._homes.keys() - self._staying):
+            if tensor.label == name:
+                other = data(tensor.type) if data else None
+                address = self._homes[tensor.address] if other is None else other.ctypes.data
+                llama.ggml_backend_tensor_set(tensor.address, address, 0, tensor.nbytes)
 
     def _allocate(self, size: int, owner: contextlib.ExitStack) -> int:
         buffer: int = llama.ggml_backend_buft_alloc_buffer(self._device.buffer_handle, size)

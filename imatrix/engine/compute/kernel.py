@@ -17,8 +17,6 @@ SOURCE = b"".join(
     (Path(__file__).with_name("kernel_source") / f"{part}.h").read_bytes() for part in _PARTS
 )
 
-STRIP = 128  # Sums of x xᵀ fill their diagonal blocks of this size, and all above them.
-
 _WINDOWS = sys.platform == "win32"
 # With Windows' unwind tables, GCC neither aligns the stack for AVX nor always compiles AVX-512.
 _OF_THE_SYSTEM = "-fno-asynchronous-unwind-tables" if _WINDOWS else "-fPIC"

@@ -103,8 +103,11 @@ class Multiplier:
         self.threads = threads
         self.map: Spread = ThreadPoolExecutor(threads).map if threads > 1 else map
 
-    def multiply(self, backend: str, node: Tensor, x: Floats, routing: Routing) -> None:
-        weight = node.source(0)
+    def multiply(
+        self, backend: str, node: Tensor, x: Floats, routing: Routing, weight: Tensor | None = None
+    ) -> None:
+        """By the node's own weight, unless another of its shape is given."""
+        weight = node.source(0) if weight is None else weight
         y = elements(node).reshape(-1, weight.ne[1])
         if routing.bounds[0]:
             y[routing.outputs[: routing.bounds[0]]] = 0  # Slots that were sent to no expert.

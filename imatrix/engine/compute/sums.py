@@ -7,11 +7,10 @@ So each column is first scaled to fit, and is then split into two parts that hal
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
 from imatrix.engine.abi.operations import Operations, Unfit
 from imatrix.engine.abi.tensor import Tensor
-from imatrix.ggml_types import F16, F32, I32
+from imatrix.ggml_types import F16, F32
 
 _NORM = 128.0  # Of a scaled column, so that its squares add up to 16,384.
 _SHIFT = 1024.0  # Lifts what half has lost into the range where half is precise.
@@ -59,22 +58,18 @@ def by_expert(ops: Operations, node: Tensor) -> Parts:
     }
 
 
-def squared_lengths(ops: Operations, x: Tensor) -> Tensor:
-    return ops.sum_rows(ops.sqr(_flat(ops, x)))
+def outer_products(ops: Operations, a: Tensor, b: Tensor) -> Tensor:
+    """The sum of aᵀ b over their rows, shaped [columns of b, columns of a]."""
 
+    def prepared(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        scaled, unit = _scaled(ops, _across(ops, rows))
+        return *_split(ops, scaled), unit
 
-def correlations(
-    ops: Operations, x: Tensor, rows: NDArray[np.int32], factors: NDArray[np.float32]
-) -> Tensor:
-    """Sums of x xᵀ. For each matrix, the arrays list its rows and a factor for each of them."""
-    columns, (matrices, count) = x.ne[0], rows.shape
-    taken = ops.get_rows(_flat(ops, x), ops.given(I32, rows.ravel()))
-    taken = ops.mul(taken, ops.given(F32, factors.reshape(-1, 1)))
-    scaled, unit = _scaled(ops, _across(ops, ops.reshape_3d(taken, columns, count, matrices)))
-    high, low = _split(ops, scaled)
-    mixed = ops.add(ops.product(high, low), ops.product(low, high))
-    total = ops.add(ops.product(high, high), ops.scale(mixed, 1 / _SHIFT))
-    return ops.mul(ops.mul(total, unit), ops.reshape_3d(unit, columns, 1, matrices))
+    b_high, b_low, b_unit = same = prepared(b)
+    a_high, a_low, a_unit = same if a is b else prepared(a)
+    mixed = ops.add(ops.product(b_high, a_low), ops.product(b_low, a_high))
+    total = ops.add(ops.product(b_high, a_high), ops.scale(mixed, 1 / _SHIFT))
+    return ops.mul(ops.mul(total, a_unit), ops.reshape_2d(b_unit, b.ne[0], 1))
 
 
 def first_columns(ops: Operations, x: Tensor, count: int) -> Tensor:

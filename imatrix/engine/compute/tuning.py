@@ -15,7 +15,7 @@ from imatrix.engine.abi import library
 from imatrix.engine.abi.bench import Bench, encode
 from imatrix.engine.abi.blocks import type_traits
 from imatrix.engine.abi.tensor import INPUT, Tensor, elements, fill, rows
-from imatrix.engine.compute import attention, gram, kernel, matmul
+from imatrix.engine.compute import attention, kernel, matmul
 from imatrix.engine.graph.record import weight_kind
 from imatrix.engine.graph.routing import route
 from imatrix.ggml_types import F16, F32, I32
@@ -39,7 +39,7 @@ class Sample(NamedTuple):
 
 
 def choose(
-    samples: Sequence[tuple[Sample, float]], asked: str, repack: bool, correlating: bool = False
+    samples: Sequence[tuple[Sample, float]], asked: str, repack: bool
 ) -> tuple[dict[str, str], bool]:
     """The backend for each kind of weight, and whether the engine with repacked weights beats them.
 
@@ -63,8 +63,6 @@ def choose(
     repack = repack and repacked < _MARGIN * best
     if repack:
         chosen = dict.fromkeys(chosen, "ggml")
-    if correlating and asked in ("auto", "narrow") and kernel.load():
-        chosen[gram.KIND] = matmul.narrowest(F16)
     if asked == "kernel" or (asked == "narrow" and kernel.load()):
         matmul.require_kernel()
         chosen[attention.KIND] = "kernel"

@@ -59,6 +59,8 @@ class ForwardPass:
             attention.attend(node, step.spans, self.multiplier)
         if step.weighting:
             weighting.multiply(node, self.multiplier)
+        for extra in step.extras:
+            extra(node)
         if step.release:
             paging.release(step.release)
         if step.save:

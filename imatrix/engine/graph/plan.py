@@ -5,10 +5,11 @@ A plan covers a window of the nodes, which is all of them unless the model is st
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from imatrix.engine.abi.tensor import Tensor
     from imatrix.engine.compute.attention import Spans
     from imatrix.engine.graph.record import Node, WeightUse
 
@@ -24,6 +25,7 @@ class Step:
     restore: bool = False  # Its result comes from an earlier window.
     save: bool = False  # A later window needs its result.
     release: tuple[tuple[int, int], ...] = ()  # Mapped weights that it has looked rows up in.
+    extras: "tuple[Callable[[Tensor], None], ...]" = ()  # Called before its result is saved.
     visit: bool = False  # Whether any of that takes a call once the node's turn has come.
 
     @property
@@ -37,26 +39,26 @@ class Planner:
     ) -> None:
         """Sums the weights that are `wanted` in a stage. `scored_stage` must yield its logits."""
         self.nodes = nodes
-        self._uses = {
+        self.summed = {
             index: node.use
             for index, node in enumerate(nodes)
             if node.use and wanted(node.use.weight, node.stage)
         }
         inputs: dict[str, list[object]] = {}
-        for use in self._uses.values():
+        for use in self.summed.values():
             inputs.setdefault(use.weight, []).append(use.input)
         first: dict[object, str] = {}
         # q, k and v take the same rows, as do gate and up: the first is summed for them all.
         self.owners = {name: first.setdefault(tuple(same), name) for name, same in inputs.items()}
 
-        self.last_use = {use.weight: index for index, use in self._uses.items()}
+        self.last_use = {use.weight: index for index, use in self.summed.items()}
         self.scored = [i for i, n in enumerate(nodes) if n.output and n.stage == scored_stage]
         roots, needed = set(self.scored), set[int]()
-        self._live = [False] * len(nodes)
+        self.live = [False] * len(nodes)
         self._last_read: dict[int, int] = {}
         for index, node in reversed(list(enumerate(nodes))):
-            self._live[index] = index in roots or node.writes in needed
-            if self._live[index] or index in self._uses:
+            self.live[index] = index in roots or node.writes in needed
+            if self.live[index] or index in self.summed:
                 needed |= node.reads
                 for storage in node.reads:
                     self._last_read.setdefault(storage, index)
@@ -65,17 +67,17 @@ class Planner:
         """The multiplications in a window whose rows are summed."""
         return [
             use
-            for index, use in self._uses.items()
+            for index, use in self.summed.items()
             if index in window and self.owners[use.weight] == use.weight
         ]
 
     def weights(self, window: range) -> set[str]:
         """The weights that computing a window reads."""
-        return set().union(*(self.nodes[i].weights for i in window if self._live[i]))
+        return set().union(*(self.nodes[i].weights for i in window if self.live[i]))
 
     def idle(self) -> set[str]:
         """The weights of which a chunk reads nothing, or only a few rows."""
-        busy = (self.nodes[i].use for i, live in enumerate(self._live) if live)
+        busy = (self.nodes[i].use for i, live in enumerate(self.live) if live)
         every = set().union(*(node.weights for node in self.nodes))
         return every - {use.weight for use in busy if use}
 
@@ -84,7 +86,7 @@ class Planner:
         writers = {
             node.writes: index
             for index, node in enumerate(self.nodes[:cut])
-            if self._live[index] and node.writes is not None
+            if self.live[index] and node.writes is not None
         }
         return sorted(
             i for storage, i in writers.items() if self._last_read.get(storage, -1) >= cut
@@ -94,37 +96,47 @@ class Planner:
         return {index: self.nodes[index].size for index in self.carried(cut)}
 
     def steps(
-        self, window: range, backends: Mapping[str, str], tables: Mapping[str, tuple[int, int]]
+        self,
+        window: range,
+        backends: Mapping[str, str],
+        tables: Mapping[str, tuple[int, int]],
+        cut: int | None = None,
     ) -> list[Step]:
+        """With a `cut` inside the window, what is saved is what a chunk carries there."""
         steps = [Step(node.op) for node in self.nodes]
         for index in window:
             step, node = steps[index], self.nodes[index]
-            if (use := node.use) and self._live[index] and use.replaceable:
+            if (use := node.use) and self.live[index] and use.replaceable:
                 chosen = backends.get(use.kind, "ggml")
                 step.backend = None if chosen == "ggml" else chosen
-            if self._live[index] and backends.get("attention") == "kernel":
+            if self.live[index] and backends.get("attention") == "kernel":
                 step.spans = node.spans
             step.release = tuple(tables[name] for name in node.weights & tables.keys())
-            step.weighting = self._live[index] and node.weighting
-            step.compute = self._live[index] and not step.replaced
-            if use and index in self._uses and self.owners[use.weight] == use.weight:
+            step.weighting = self.live[index] and node.weighting
+            step.compute = self.live[index] and not step.replaced
+            if use and index in self.summed and self.owners[use.weight] == use.weight:
                 step.collect = use
         # Restoring at the writer's own turn needs no knowledge of how the engine reuses memory.
         for index in self.carried(window.start):
             steps[index].restore = True
-        for index in self.carried(window.stop):
+        for index in self.carried(window.stop if cut is None else cut):
             steps[index].save = True
         for step in steps:
             work = step.replaced or step.collect
             step.visit = bool(work or step.restore or step.save or step.release)
         return steps
 
-    def windows(self, costs: Mapping[str, int], room: int, start: int = 0) -> list[range]:
-        """Windows from `start` on whose weights' costs fit `room`, cut where little is carried."""
+    def windows(
+        self, costs: Mapping[str, int], room: int, start: int = 0, ends: Container[int] = ()
+    ) -> list[range]:
+        """Windows from `start` on whose weights' costs fit `room`, cut where little is carried.
+
+        A window that has multiplied by a weight goes no further than the next node in `ends`.
+        """
         crossing = [0] * (len(self.nodes) + 1)
         seen = set()
         for index, node in enumerate(self.nodes):
-            if self._live[index] and node.writes is not None and node.writes not in seen:
+            if self.live[index] and node.writes is not None and node.writes not in seen:
                 seen.add(node.writes)
                 crossing[index + 1] += node.size
                 crossing[max(index, self._last_read.get(node.writes, 0)) + 1] -= node.size
@@ -140,6 +152,9 @@ class Planner:
                 held |= added
                 cost += sum(costs[name] for name in added)
                 candidates.append((cost, stop))
+                if stop - 1 in ends and not self.summed.keys().isdisjoint(range(start, stop)):
+                    candidates = candidates[-1:]
+                    break
             else:
                 return [*windows, range(start, len(self.nodes))]
             # By the bytes carried for the weights got through: one short window may bring all
@@ -153,4 +168,4 @@ class Planner:
         return windows
 
     def _touched(self, index: int) -> set[str]:
-        return self.nodes[index].weights if self._live[index] or index in self._uses else set()
+        return self.nodes[index].weights if self.live[index] or index in self.summed else set()

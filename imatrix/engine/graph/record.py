@@ -2,7 +2,10 @@
 
 import collections
 import dataclasses
+import enum
+import math
 import re
+import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -25,6 +28,16 @@ class WeightUse(NamedTuple):
     input: tuple[object, ...]  # Equal where two multiplications take the same rows the same way.
 
 
+class Role(enum.Enum):
+    """What a node does to a row that passes through it on its way to the residual stream."""
+
+    LINEAR = enum.auto()  # Adds a bias, multiplies by a constant, or takes all rows in order.
+    SUM = enum.auto()  # Adds a row of the same shape.
+    GATE = enum.auto()  # Multiplies each row by a number of its own.
+    NORM = enum.auto()
+    LOOKUP = enum.auto()  # Takes rows from a weight, and so begins the stream.
+
+
 @dataclasses.dataclass
 class Node:
     """Storage is named by a number: a node's index if a node made it, else a negative one."""
@@ -35,15 +48,31 @@ class Node:
     writes: int | None = None
     size: int = 0  # Of the whole storage that it writes.
     output: bool = False
+    input_values: int = 0  # Of a weight's use.
     weights: set[str] = dataclasses.field(default_factory=set)
     use: WeightUse | None = None
     spans: attention.Spans | None = None  # Of attention that can be done in the engine's place.
     weighting: bool = False  # Whether it is a product that `weighting` can do.
+    role: Role | None = None
+    factor: float = 1.0  # Of a node that is LINEAR.
 
 
 def weight_kind(kind: int, experts: bool) -> str:
     """Weights of one kind are multiplied the same way."""
     return f"{type_name(kind)} experts" if experts else type_name(kind)
+
+
+def _role(node: Tensor, op: str, reads_weight: bool) -> Role | None:
+    if op in ("NORM", "RMS_NORM"):
+        return Role.NORM
+    if op == "GET_ROWS" and reads_weight:
+        return Role.LOOKUP
+    if op == "ADD" and node.source(1).shape == node.shape and not reads_weight:
+        return Role.SUM
+    if op == "MUL" and node.source(1).shape == (1, *node.shape[1:]):
+        return Role.GATE
+    whole = op == "GET_ROWS" and node.source(0).shape == node.shape
+    return Role.LINEAR if whole or op in ("ADD", "ADD_ID", "SCALE") else None
 
 
 class Recorder:
@@ -105,9 +134,13 @@ class Recorder:
             node.reads.add(storage)
         if op in ("MUL_MAT", "MUL_MAT_ID") and min(tensor.ne):
             node.use = self._use(tensor, op == "MUL_MAT_ID")
+            node.input_values = math.prod(tensor.source(1).ne)
         if op == "FLASH_ATTN_EXT":
             node.spans = attention.spans(tensor)
         node.weighting = op == "MUL" and weighting.can_replace(tensor)
+        node.role = _role(tensor, op, bool(node.weights))
+        if op == "SCALE":
+            [node.factor] = struct.unpack_from("f", tensor.op_params)
         self._written[storage] = index
 
     def _tell_earlier_readers(self, view: Tensor) -> None:

@@ -47,6 +47,9 @@ class Stages:
         self.sequences = sequences(model, size, bool(nextn))
         fields = without_logits(model, bool(nextn), head)
         self.has_logits = not fields
+        #: Up to this node, the graph is the same if only the last token's logits are asked for.
+        #: The engine copies all that are asked for, even if the head was skipped.
+        self.same_until = -1
         self._context = model.new_context(size, threads, self.sequences, cb_eval=callback, **fields)
         self._nextn = None
         if nextn:
@@ -61,8 +64,10 @@ class Stages:
         buffers = [context.buffers() for context in self._contexts]
         return sum(each.cache + sum(each.compute.values()) for each in buffers)
 
-    def run(self, tokens: Tokens, between: Callable[[], None] = lambda: None) -> None:
-        """Takes a row of tokens for each chunk of the batch."""
+    def run(
+        self, tokens: Tokens, between: Callable[[], None] = lambda: None, stop: int | None = None
+    ) -> None:
+        """Takes a row of tokens for each chunk of the batch. No node from `stop` on is wanted."""
         for context in self._contexts:
             context.clear()
         if self._paired:
@@ -72,11 +77,13 @@ class Stages:
             if start < 0:
                 start = llama.llama_vocab_bos(llama.llama_model_get_vocab(self._model))
             tokens = np.insert(tokens[:, :-1], 0, max(start, 0), axis=1)
-        self._context.process(tokens, encode=not llama.llama_model_has_decoder(self._model))
+        first = tokens.size - 1 if stop is not None and stop <= self.same_until else 0
+        encode = not llama.llama_model_has_decoder(self._model)
+        self._context.process(tokens, encode=encode, first_output=first)
         if self._nextn:
             between()
             self._nextn.process(tokens[:, 1:], trunk=self._context)
 
-    def logits(self, index: int) -> NDArray[np.float32]:
-        """A token's logits in the last run: a view that the next run overwrites."""
-        return self._context.logits(index, 1).ravel()
+    def logits(self, first: int, count: int = 1) -> NDArray[np.float32]:
+        """A row for each of these tokens of the last run: a view that the next run overwrites."""
+        return self._context.logits(first, count)

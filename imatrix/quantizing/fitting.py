@@ -1,0 +1,59 @@
+"""Fits a weight to the inputs that it gets in the model as quantized so far.
+
+Those inputs x̃ are not the original's x, so before it is rounded the weight W is shifted by the
+matrix that best gives, from x̃, what its result would otherwise lack. For a weight that writes to
+the residual stream this is the stream's whole drift, and for any other W (x − x̃). The idea is that
+of Qronos (arXiv:2505.11695) and QEP (arXiv:2504.09629).
+"""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from imatrix.analysis.coverage import RARE_ROWS
+from imatrix.calibration.observations import Observations
+from imatrix.quantizing import gptq
+from imatrix.quantizing.jobs import FEW_ROWS, Bytes, Codec, Encode, Floats, Tools
+
+Pairs = Iterator[tuple[Floats, Floats]]
+
+
+class Fit(NamedTuple):
+    """A `Rounding` for weights with these inputs. Each expert or head is fitted by itself."""
+
+    inputs: Observations
+    matmul: str = "narrow"
+    device: str | None = None
+    earlier: Path | None = None  # Correlations that a checkpoint of version 1 had summed so far.
+
+    def prepare(self, matrix: int, size: int, tools: Tools) -> Encode | str:
+        inputs = self.inputs
+        if (count := inputs.count(matrix)) < RARE_ROWS:
+            return FEW_ROWS
+
+        def pairs(gaps: bool) -> Pairs:
+            for x, gap in inputs.batches(matrix, gaps):
+                yield x if gap is None else gap, x
+
+        products = tools.products(lambda: pairs(False))
+        if self.earlier:
+            with self.earlier.open("rb") as file, np.load(file, allow_pickle=False) as saved:
+                products += saved["products"][matrix]
+                count += saved["counts"][matrix]
+        feedback = gptq.prepare(products, count, size, tools.spread)
+        del products
+        drifts, shift = inputs.has_drift(), None
+        if drifts or inputs.has_original():
+            shift = gptq.shift(feedback, tools.products(lambda: pairs(True)), tools.spread)
+            shift *= count / (count + shift.shape[1])  # With few rows, much of it is chance.
+        blocks = functools.cache(functools.partial(gptq.diagonal_blocks, feedback))
+
+        def encode(weights: Floats, codec: Codec, rows: slice) -> Bytes:
+            if shift is not None:
+                weights = weights + (shift[rows] if drifts else weights @ shift)
+            return gptq.quantize(weights, feedback, codec, blocks(codec.kind))
+
+        return encode
