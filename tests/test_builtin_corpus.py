@@ -12,6 +12,7 @@ DATA = Path(__file__).parent.parent / "data"
 FILES = sorted(DATA.glob("corpus-*.jsonl"))
 RECORDS = [json.loads(line) for path in FILES for line in path.read_bytes().splitlines()]
 CONVERSATIONS = [record for record in RECORDS if record["kind"] == "conversation"]
+TRACES = [json.loads(line) for line in (DATA / "reasoning.jsonl").read_bytes().splitlines()]
 EVALUATION = (DATA / "evaluation.txt").read_text(encoding="utf-8")
 
 # Percent of UTF-8 bytes, which need no tokenizer. English has more bytes to a token than the
@@ -40,7 +41,7 @@ def text_of(record):
         return record["text"]
     parts = [json.dumps(tool["function"], ensure_ascii=False) for tool in record.get("tools", [])]
     for message in record["messages"]:
-        parts.append(message["content"])
+        parts += filter(None, [message.get("reasoning_content"), message["content"]])
         parts += [call["function"]["arguments"] for call in message.get("tool_calls", [])]
     return "\n".join(parts)
 
@@ -94,12 +95,12 @@ def test_each_record_is_a_text_or_a_conversation_of_a_known_kind():
 
 
 def test_texts_hold_no_control_codes_or_damaged_characters():
-    for text in [*map(text_of, RECORDS), EVALUATION]:
+    for text in [*map(text_of, RECORDS + TRACES), EVALUATION]:
         assert not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff\ufffd]", text), text[:60]
 
 
 def test_turns_alternate_as_chat_templates_demand():
-    for record in CONVERSATIONS:
+    for record in CONVERSATIONS + TRACES:
         turns = " ".join(m["role"] + "!" * ("tool_calls" in m) for m in record["messages"]) + " "
         assert re.fullmatch(r"(system )?(user (assistant! (tool )+)*assistant )+", turns)
         for message in record["messages"]:
@@ -108,7 +109,7 @@ def test_turns_alternate_as_chat_templates_demand():
 
 
 def test_tool_calls_fit_their_declarations_and_are_answered():
-    for record in CONVERSATIONS:
+    for record in CONVERSATIONS + TRACES:
         messages = record["messages"]
         declared = {tool["function"]["name"]: tool["function"] for tool in record.get("tools", [])}
         calls = [call for message in messages for call in message.get("tool_calls", [])]
@@ -121,6 +122,12 @@ def test_tool_calls_fit_their_declarations_and_are_answered():
             assert set(schema["required"]) <= set(arguments) <= set(schema["properties"])
             # Mistral's chat templates refuse any other form of id.
             assert re.fullmatch(r"[A-Za-z0-9]{9}", call["id"])
+
+
+def test_every_answer_in_the_traces_has_its_reasoning():
+    answers = [m for record in TRACES for m in record["messages"] if m["role"] == "assistant"]
+    assert len(answers) >= len(TRACES) > 10
+    assert all(len(answer["reasoning_content"]) > 100 for answer in answers)
 
 
 def test_about_half_of_the_conversations_use_tools():
@@ -144,7 +151,7 @@ def test_prose_is_written_in_the_script_of_its_language():
 
 def test_no_passage_occurs_twice():
     # Tool declarations share JSON Schema's keywords by necessity.
-    texts = (text_of({**record, "tools": []}) for record in RECORDS)
+    texts = (text_of({**record, "tools": []}) for record in RECORDS + TRACES)
     counts = Counter(passage for text in texts for passage in passages(text))
     assert [passage for passage, count in counts.items() if count > 1] == []
 
@@ -163,4 +170,4 @@ def test_each_part_has_every_kind_in_about_its_share(start, end):
 def test_the_evaluation_text_shares_no_passage_with_the_corpus():
     held_out = set(passages(EVALUATION))
     assert len(held_out) > 3_500
-    assert held_out & {p for record in RECORDS for p in passages(text_of(record))} == set()
+    assert held_out & {p for record in RECORDS + TRACES for p in passages(text_of(record))} == set()

@@ -15,7 +15,8 @@ from imatrix.calibration.runner import ModelRunner
 from imatrix.calibration.state import RunState
 from imatrix.calibration.stats import numbered
 from imatrix.collection.result import assemble, detached
-from imatrix.corpus.chunks import Cutter
+from imatrix.corpus.cutter import Feed
+from imatrix.corpus.rendering import read_template
 from imatrix.corpus.windows import Tokens
 from imatrix.errors import OptionError, TextError, doing
 from imatrix.formats.writing import scratch_folder
@@ -38,6 +39,8 @@ class Collector:
     def __init__(self, model: FilePath, **options: Unpack[CollectorKeywords]) -> None:
         """Takes the options of `collect` that concern the model and the machine."""
         self._options = RunOptions.of(accepted(options, "Collector"))
+        if template := self._options.text.chat_template_file:
+            read_template(template)  # A bad one is refused before the model loads.
         self._model = ModelSpec(model, self._options)
         self._state = RunState()
         self._adding, self._changing = threading.Lock(), threading.Lock()
@@ -47,12 +50,12 @@ class Collector:
         runner = self._loaded()
         self._owners = runner.graph.owners
         tokenizer = dataclasses.replace(runner.tokenizer, tokenize=self._tokenize)
-        self._cutter = Cutter(tokenizer, self._model.size, runner.survey.encoder)
+        self._cutter = Feed(tokenizer, self._model.size, runner.survey.encoder, self._options.text)
 
     def add_text(self, text: Any) -> None:
         """Adds a document, or a conversation. What does not fill a chunk waits for more."""
         with self._adding:
-            self._add(self._cutter.add_text(text, self._options.text.parse_special))
+            self._add(self._cutter.add_text(text))
 
     def add_tokens(self, ids: Iterable[int]) -> None:
         """Adds token ids as they are. What does not fill a chunk waits for more."""

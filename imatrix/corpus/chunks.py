@@ -1,98 +1,29 @@
 """Sources -> chunks of tokens."""
 
 import hashlib
-import itertools
 import json
 import logging
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from pathlib import Path
+from typing import Any
 
 from imatrix.corpus import sources
-from imatrix.corpus.conversations import Conversation
-from imatrix.corpus.notes import Notes
-from imatrix.corpus.records import Document, Fields
+from imatrix.corpus.cutter import Cutter
+from imatrix.corpus.mixing import in_turns
+from imatrix.corpus.reading import Passage, Reading
+from imatrix.corpus.rendering import SourceReport
 from imatrix.corpus.streams import find_encoding
 from imatrix.corpus.tokenizer import Tokenizer
 from imatrix.corpus.windows import Tokens
-from imatrix.errors import OptionError, SpellingError, TextError, doing
+from imatrix.errors import TextError
+from imatrix.formats.provenance import SourceRecord
 from imatrix.options.text import TextOptions
-
-if TYPE_CHECKING:
-    from imatrix.corpus.chat import Chat
 
 log = logging.getLogger(__name__)
 
-
-class Cutter:
-    """Joins tokens and cuts them into chunks. What does not fill a chunk waits for more.
-
-    A `framed` chunk, for an encoder, has the vocabulary's opening and closing tokens around it.
-    Otherwise each document has them, and BOS overwrites a chunk's first token as in llama-imatrix.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, size: int, framed: bool = False) -> None:
-        self._tokenizer = tokenizer
-        self._framed = framed
-        self._opening = np.array(tokenizer.opening, np.int32)
-        self._closing = np.array(tokenizer.closing, np.int32)
-        frame = len(self._opening) + len(self._closing) if framed else 0
-        if size <= frame:
-            raise OptionError(f"A chunk of {size} tokens holds no text; raise --ctx-size.")
-        #: Tokens of text in a chunk.
-        self.room = size - frame
-        #: Tokens that no chunk has taken yet.
-        self.waiting: Tokens = np.empty(0, np.int32)
-        self._notes = Notes("the added records")
-
-    def add_text(self, text: Any, parse_special: bool = False) -> Iterator[Tokens]:
-        """Add one document: a string, a list of messages or a record."""
-        documents = list(Fields((), self._notes).documents([("The text", text)]))
-        self._notes.tell_fields()
-        return self.add_documents(documents, parse_special)
-
-    def add_tokens(self, ids: Iterable[int]) -> Iterator[Tokens]:
-        """Add token ids as they are. If any is invalid, none is added."""
-        return self._cut(_valid_tokens(ids, self._tokenizer.size))
-
-    def add_documents(
-        self, documents: Iterable[Document], parse_special: bool, lenient: bool = False
-    ) -> Iterator[Tokens]:
-        for document in documents:
-            if isinstance(document, Conversation):
-                parts = _chat(self._tokenizer).tokens(document, parse_special, lenient)
-            else:
-                parts = self._tokenizer.stream(document, parse_special)
-            for tokens in self._enclosed(parts, isinstance(document, Conversation)):
-                yield from self._cut(tokens)
-
-    def _enclosed(self, parts: Iterable[Tokens], templated: bool) -> Iterator[Tokens]:
-        """With the opening and closing tokens, unless a template has written them itself."""
-        last = None
-        for tokens in filter(len, parts):
-            if last is None and not self._framed and not (templated and tokens[0] in self._opening):
-                yield self._opening
-            yield tokens
-            last = tokens[-1]
-        if last is not None and not self._framed and not (templated and last in self._closing):
-            yield self._closing
-
-    def _cut(self, tokens: Tokens) -> Iterator[Tokens]:
-        self.waiting = np.concatenate([self.waiting, tokens])
-        return self._whole_chunks()
-
-    def _whole_chunks(self) -> Iterator[Tokens]:
-        while len(self.waiting) >= self.room:
-            chunk, self.waiting = self.waiting[: self.room].copy(), self.waiting[self.room :]
-            if self._framed:
-                chunk = np.concatenate([self._opening, chunk, self._closing])
-            elif self._tokenizer.bos is not None:
-                chunk[0] = self._tokenizer.bos
-            yield chunk
+#: Counts the changes to the tokens that a text gives. Checkpoints of the first do not record it.
+EDITION = 2
 
 
 class Corpus:
@@ -112,15 +43,53 @@ class Corpus:
         self._sources = sources.from_names(files, self.options)
         if texts is not None:
             self._sources.append(sources.from_texts(texts, self.options))
-        self._sources = self._sources or [sources.built_in()]
+        self._built_in = not self._sources
+        self._sources = self._sources or [sources.built_in(self.options)]
         #: Dataset names, one for each source.
         self.names = [source.name for source in self._sources]
-        #: The files that will be read.
-        self.paths = [path for source in self._sources for path in source.paths]
+        weights = [source.options.weight for source in self._sources]
+        self._weights = [weight or 1.0 for weight in weights] if any(weights) else None
+        self._first_edition = False
         self._cutting: tuple[Tokenizer, int] | None = None
-        self._given = 0
-        self._ended = False
+        self._readings: list[Reading] = []
+        self._origins: list[int] = []  # The source of each chunk so far.
+        self._ended = self._told = False
         self._digest: str | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that will be read, with the chat templates."""
+        templates = dict.fromkeys(source.options.chat_template_file for source in self._sources)
+        texts = [path for source in self._sources for path in source.paths]
+        return [*map(Path, filter(None, templates)), *texts]
+
+    @property
+    def reports(self) -> list[SourceReport]:
+        """Of each source, as far as it has been read."""
+        return [reading.report for reading in self._readings]
+
+    def read_as_first_edition(self) -> None:
+        """For a run that an earlier release began, whose tokens and header must stay the same."""
+        self._first_edition = True
+        if self._built_in:
+            self._sources = [sources.built_in(self.options, with_reasoning=False)]
+
+    def particulars(self) -> list[Any]:
+        """What sets its sources apart besides their files: their own options and Hub commits."""
+        shared = self.options.affecting_results()
+        found = [
+            [source.commit and f"{source.name} {source.commit}", options != shared and options]
+            for source in self._sources
+            for options in [source.options.affecting_results()]
+        ]
+        return found if any(map(any, found)) else []
+
+    def records(self, chunks: Iterable[int] | None = None) -> list[SourceRecord]:
+        """Names and contents of all sources, or of those that gave the chunks of these numbers."""
+        if self._first_edition:
+            return [{"name": name, "content": []} for name in self.names]
+        used = range(len(self._sources)) if chunks is None else {self._origins[n] for n in chunks}
+        return [self._sources[index].record for index in sorted(used)]
 
     def content_digest(self) -> str:
         """Tells pipes and `texts` apart by their first million characters; "" if there are none."""
@@ -132,62 +101,75 @@ class Corpus:
 
     def chunks(self, tokenizer: Tokenizer, size: int, *, framed: bool = False) -> Iterator[Tokens]:
         """Chunks of `size` tokens, from each source in turn. Each call starts from the top."""
-        if self.names == [sources.BUILT_IN]:
-            tokenizer = tokenizer.forgiving()
+        cutter = Cutter(tokenizer, size, framed)
+        for _, passage in self.passages(tokenizer, size, framed):
+            yield cutter.chunk(passage.tokens)
+        self.tell_losses()
+
+    def passages(
+        self, tokenizer: Tokenizer, size: int, framed: bool, whole: bool = False
+    ) -> Iterator[tuple[int, Passage]]:
+        """The text of each chunk, with its source's index. `whole` adds what fills no chunk."""
+        tokenizer = tokenizer.forgiving() if self._built_in else tokenizer
         self._cutting = tokenizer, Cutter(tokenizer, size, framed).room
-        self._given, self._ended = 0, False
-        short: list[tuple[int, str]] = []
-        for chunk in _in_turns(self._cut(s, tokenizer, size, framed, short) for s in self._sources):
-            self._given += 1
-            if short and self._given + len(short) >= len(self._sources):  # All have had a turn.
-                log.warning("%s", _shortfall(short, size, len(self._sources)))
-                short.clear()
-            yield chunk
+        self._origins, self._ended, self._told = [], False, False
+        readings = [Reading(s, tokenizer, size, framed, self._first_edition) for s in self._sources]
+        self._readings, unheard = readings, list(readings)
+        for index, passage in in_turns([each.passages(whole) for each in readings], self._weights):
+            self._origins.append(index)
+            while unheard and (unheard[-1].ended or unheard[-1].report.tokens):
+                unheard.pop()
+                if not unheard:  # All have had a turn.
+                    self._tell_short(readings, size)
+            yield index, passage
         self._ended = True
-        if not self._given:
-            raise TextError(_shortfall(short, size, len(self._sources)))
-        if short:
-            log.warning("%s", _shortfall(short, size, len(self._sources)))
+        if not self._origins:
+            losses = "".join(f" Records: {loss}." for r in self.reports for loss in r.losses()[:1])
+            raise TextError(_shortfall(_short(readings), size, len(readings)) + losses)
+        if unheard:
+            self._tell_short(readings, size)
+        if not all(reading.ended for reading in readings):
+            first = next(r.report.name for r in readings if r.ended and r.report.tokens)
+            log.info("The text ends with %s, since more would upset the weights.", first)
+
+    def tell_losses(self) -> None:
+        """Says once how many records have been skipped, or have lost a piece."""
+        for report in () if self._told or self._built_in else self.reports:
+            if losses := report.losses():
+                total = report.documents + report.skipped
+                log.warning(
+                    "Of %d records read from %s: %s.", total, report.name, "; ".join(losses[:5])
+                )
+        self._told = True
 
     def estimate_chunks(self) -> int | None:
         """About how many chunks there are in all; None if that cannot be told, or not yet."""
         if self._ended:
-            return self._given
+            return len(self._origins)
         sizes = [source.characters for source in self._sources]
         if self._cutting is None or None in sizes:
             return None
         tokenizer, room = self._cutting
         if (rate := tokenizer.tokens_per_character) is None:
             return None
-        return max(self._given, sum(int((size or 0) * rate / room) for size in sizes))
+        counts = [int((size or 0) * rate / room) for size in sizes]
+        total = sum(counts)
+        if weights := self._weights:
+            rounds = (
+                count / weight for count, weight in zip(counts, weights, strict=True) if count
+            )
+            total = min(total, int(min(rounds, default=0) * sum(weights)))
+        return max(len(self._origins), total)
 
-    def _cut(
-        self,
-        source: sources.Source,
-        tokenizer: Tokenizer,
-        size: int,
-        framed: bool,
-        short: list[tuple[int, str]],
-    ) -> Iterator[Tokens]:
-        """One source's chunks. If there is none, its tokens and name are added to `short`."""
-        cutters = [Cutter(tokenizer, size, framed) for _ in source.lanes]
-        lanes = _in_turns(
-            cutter.add_documents(lane(), self.options.parse_special, source.lenient)
-            for cutter, lane in zip(cutters, source.lanes, strict=True)
-        )
-        # A folder is one source, and so drops one remainder, however many lanes it has.
-        rests = (chunk for other in cutters[1:] for chunk in cutters[0].add_tokens(other.waiting))
-        chunk = None
-        try:
-            with doing(f"tokenizing {source.name}"):
-                for chunk in itertools.chain(lanes, rests):
-                    source.tell_fields()
-                    yield chunk
-        except SpellingError as error:
-            raise TextError(f"{source.name}: {error}") from None
-        source.tell_fields()
-        if chunk is None:
-            short.append((len(cutters[0].waiting), source.name))
+    def _tell_short(self, readings: list[Reading], size: int) -> None:
+        if short := _short(readings):
+            log.warning("%s", _shortfall(short, size, len(self._sources)))
+
+
+def _short(readings: list[Reading]) -> list[tuple[int, str]]:
+    """The tokens and the name of each source that ended without a chunk."""
+    found = (each for each in readings if each.ended and not each.report.tokens)
+    return [(len(each.cutters[0].waiting), each.report.name) for each in found]
 
 
 def _shortfall(short: list[tuple[int, str]], size: int, sources: int) -> str:
@@ -198,37 +180,3 @@ def _shortfall(short: list[tuple[int, str]], size: int, sources: int) -> str:
         f"{name} has too few tokens ({tokens}) for one chunk of {size}{others}; "
         f"{remedy if sources > 1 else 'give more text'}, or lower --ctx-size."
     )
-
-
-def _in_turns(iterators: Iterable[Iterator[Tokens]]) -> Iterator[Tokens]:
-    queue = deque(iterators)
-    while queue:
-        iterator = queue.popleft()
-        if (chunk := next(iterator, None)) is not None:
-            yield chunk
-            queue.append(iterator)
-
-
-@lru_cache(maxsize=1)
-def _chat(tokenizer: Tokenizer) -> "Chat":
-    from imatrix.corpus.chat import Chat  # Plain text need not wait for jinja2 to load.
-
-    return Chat(tokenizer)
-
-
-def _valid_tokens(ids: Any, size: int) -> Tokens:
-    refusal = TextError("Token ids must be one flat sequence of integers; for text, use add_text.")
-    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-        raise refusal
-    try:
-        tokens = np.asarray(ids if hasattr(ids, "__array__") else list(ids))
-    except (ValueError, TypeError):
-        raise refusal from None
-    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
-        raise refusal
-    if len(outside := np.flatnonzero((tokens < 0) | (tokens >= size))):
-        raise TextError(
-            f"Token id {tokens[outside[0]]} at index {outside[0]} is outside the vocabulary "
-            f"(0 to {size - 1}); use this model's own tokenizer."
-        )
-    return tokens.astype(np.int32)

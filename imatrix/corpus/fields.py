@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from imatrix.corpus.conversations import is_conversation, to_json
+from imatrix.corpus.conversations import is_conversation
+from imatrix.corpus.serialized import to_json
 
 Record = Mapping[Any, Any]
 
@@ -89,6 +90,9 @@ class Survey:
         classes = len(values) > 10 * len(set(values)) and not self._prose(name)
         named_as_text = name in self.plain or name.rpartition(".")[2].lower() in USUAL_FIELDS
         return name if named_as_text and not (codes or classes) else None
+
+    def is_prose(self, name: str | None) -> bool:
+        return name is not None and _mostly(len(v) >= _SENTENCE for v in self._filled(name))
 
     def _filled(self, name: str) -> list[str]:
         return [value for value in self.values[name] if value.strip()]

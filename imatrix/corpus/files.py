@@ -5,17 +5,18 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 
-from imatrix.corpus import json_values
+from imatrix.corpus import csv_rows, json_values, tables
 from imatrix.corpus.conversations import Conversation
+from imatrix.corpus.faults import Fault, Sample
 from imatrix.corpus.notes import Notes
-from imatrix.corpus.parquet import Table
 from imatrix.corpus.records import Document, Fields
-from imatrix.corpus.streams import Cursor, Disk, NoTextError, Pipe, decode, reading
+from imatrix.corpus.streams import Cursor, NoTextError, Store, decode, reading
 from imatrix.corpus.tokenizer import pieces
 from imatrix.options.text import TextOptions
 
-_PACKED = (".gz", ".gzip", ".xz", ".bz2")
+_PACKED = (".gz", ".gzip", ".xz", ".bz2", ".zst", ".zstd")
 _JSON = (".json", ".jsonl", ".ndjson", ".jsonlines", ".jl")
+_CSV = (".csv", ".tsv")
 # These keep the check quick where records are tiny, or hold mostly other things than text.
 _CHECKED_RECORDS = 5000
 _CHECKED_BYTES = 4 << 20
@@ -23,9 +24,9 @@ _LOOKS_LIKE_RECORDS = re.compile(r'\s*([\[{]\s*)+"')
 
 
 class TextFile:
-    """`label` is for messages, and its suffix tells JSON from plain text."""
+    """`label` is for messages, and its suffix tells JSON and CSV from plain text."""
 
-    def __init__(self, store: Disk | Pipe, label: str, options: TextOptions, notes: Notes) -> None:
+    def __init__(self, store: Store, label: str, options: TextOptions, notes: Notes) -> None:
         self.store = store
         self.label = label
         self._options = options
@@ -33,16 +34,17 @@ class TextFile:
         #: About how much text there is; None for a pipe that has not ended.
         self.characters: float | None = store.size
 
-    def documents(self) -> Iterator[Document]:
-        return self._open(Fields(self._options.fields, self.notes))[0]
+    def documents(self, seed: int | None = None) -> Iterator[Document]:
+        """With a `seed`, a file that can be read in any order is read in a random one."""
+        return self._open(Fields(self._options, self.notes), seed)[0]
 
     def check(self, characters: int) -> None:
         """Read about that much text, so that faults show early, and estimate the rest."""
-        fields = Fields(self._options.fields, self.notes)
+        fields, sample = Fields(self._options, self.notes), Sample()
         documents, share_read = self._open(fields)
         seen = 0
         blank = True
-        for count, piece in enumerate(said(documents)):
+        for count, piece in enumerate(said(_sampled(documents, sample))):
             seen += len(piece)
             blank = blank and not piece.strip()
             share = share_read()
@@ -50,28 +52,50 @@ class TextFile:
             enough = seen >= characters or read > _CHECKED_BYTES or count > _CHECKED_RECORDS
             if enough and not fields.waiting:
                 self.characters = seen / share if share else None
-                return
-        if blank:
-            raise NoTextError(f"{self.label} has no text in it; give a file that has.")
-        self.characters = seen
+                break
+        else:
+            self.characters = seen
+            if blank and not sample.skipped:
+                raise NoTextError(f"{self.label} has no text in it; give a file that has.")
+        sample.require_few(self._options.max_faulty, NoTextError)
 
-    def _open(self, fields: Fields) -> tuple[Iterator[Document], Callable[[], float | None]]:
-        cursor = Cursor(self.store)
+    def _open(
+        self, fields: Fields, seed: int | None = None
+    ) -> tuple[Iterator[Document], Callable[[], float | None]]:
+        cursor, options = Cursor(self.store), self._options
         name = PurePath(self.label.lower())
         suffix = PurePath(name.stem).suffix if name.suffix in _PACKED else name.suffix
         with reading(self.label):
             head = cursor.head()
-        if head.startswith(b"PAR1\x15") or (head and name.suffix == ".parquet"):
-            table = Table(cursor, self.label)
+        if kind := tables.kind_of(head, name.suffix):
+            table = tables.Table(cursor, self.label, kind, seed)
             return fields.documents(table.records()), table.share_read
-        text = decode(cursor, self.label, self._options.encoding, self.notes)
+        text = decode(cursor, self.label, options.encoding, self.notes)
         first = next(text)
         text = itertools.chain([first], text)
-        # A .txt file is never second-guessed, unless --field says that there are records.
-        open_to_doubt = not suffix or self._options.field is not None
-        if suffix in _JSON or (open_to_doubt and _LOOKS_LIKE_RECORDS.match(first)):
+        named = [*options.fields, *(column for _, column in options.columns)]
+        # A .txt file is never second-guessed, unless an option says that there are records.
+        if suffix in _JSON or ((named or not suffix) and _LOOKS_LIKE_RECORDS.match(first)):
             return fields.documents(json_values.values(text, self.label)), cursor.share_read
+        if suffix in _CSV or (named and not suffix):
+            if header := csv_rows.find_header(first, suffix, named):
+                rows = csv_rows.records(text, self.label, header)
+                return fields.documents(rows), cursor.share_read
+            if suffix:
+                self.notes.inform(
+                    "Reading CSV as plain text, since no column is plainly the text;",
+                    f"--field can name one of {self.label}.",
+                )
         return iter([_without_final_newline(text)]), cursor.share_read
+
+
+def _sampled(documents: Iterable[Document], sample: Sample) -> Iterator[Document]:
+    for document in documents:
+        if isinstance(document, Fault):
+            sample.add(document, usable=False)
+        else:
+            sample.add(document.loss if isinstance(document, Conversation) else None)
+        yield document
 
 
 def _without_final_newline(text: Iterable[str]) -> Iterator[str]:
@@ -83,6 +107,11 @@ def _without_final_newline(text: Iterable[str]) -> Iterator[str]:
 
 
 def said(documents: Iterable[Document]) -> Iterator[str]:
-    """Their text in pieces, without a template."""
+    """Their text in pieces, without a template. A record that cannot be used gives an empty one."""
     for document in documents:
-        yield from [document.plain()] if isinstance(document, Conversation) else pieces(document)
+        if isinstance(document, Fault):
+            yield ""
+        elif isinstance(document, Conversation):
+            yield document.plain()
+        else:
+            yield from pieces(document)

@@ -1,68 +1,86 @@
 """Other ways to put a conversation, for a template that rejects it or cuts it short."""
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from imatrix.corpus.conversations import Message, in_words, to_json
+from imatrix.corpus.conversations import Message, in_words
+from imatrix.corpus.marks import USUAL_ROLES
+from imatrix.corpus.serialized import to_json
 
-USUAL_ROLES = ("system", "user", "assistant")
 
-
-class Form(NamedTuple):
-    """What a template is given."""
-
-    #: Whether each content becomes a list of parts.
-    in_parts: bool
-    tools: list[Any] | None
+class Wording(NamedTuple):
     messages: list[Message]
+    tools: list[Any]
+    #: What a template that needs this wording lacks, and what is done about it.
+    lacks: tuple[str, ...] = ()
 
 
-def forms(messages: list[Message], tools: list[Any]) -> Iterator[Form]:
-    """The shapes in which templates expect the same conversation, the most common first."""
-    serialized = _with_serialized_arguments(messages)
-    choices = [messages] if serialized == messages else [messages, serialized]
-    definitions: list[list[Any] | None] = [tools] if tools else [None, []]
-    return itertools.starmap(Form, itertools.product([False, True], definitions, choices))
-
-
-def rewordings(messages: list[Message]) -> Iterator[tuple[list[Message], list[str]]]:
-    """The messages, then ever greater changes, each with what a template that needs it lacks."""
+def rewordings(given: Wording, has_calls: bool, has_definitions: bool) -> Iterator[Wording]:
+    """The conversation, then ever greater changes. Those that cannot suffice are passed over."""
     tried = []
-    for (first, lack), (second, other) in itertools.product(_FOR_SYSTEM, _FOR_TOOLS):
-        if (changed := second(first(messages))) not in tried:
-            tried.append(changed)
-            yield changed, list(filter(None, [lack, other]))
+    for for_tools in _FOR_TOOLS if has_calls else _FOR_TOOLS[-2:]:
+        for defined in [given, _defined_in_words(given)][not has_definitions :]:
+            for changes in itertools.product([(), (_AS_USER,)], [(), (_IN_TURNS,)]):
+                wording = defined
+                for change, lack in itertools.chain(for_tools, *changes):
+                    if (messages := change(wording.messages)) != wording.messages:
+                        wording = Wording(messages, wording.tools, (*wording.lacks, lack))
+                if wording[:2] not in tried:
+                    tried.append(wording[:2])
+                    yield wording
 
 
-def _with_serialized_arguments(messages: list[Message]) -> list[Message]:
-    messages = copy.deepcopy(messages)
-    for message in messages:
-        for call in message.get("tool_calls", ()):
-            if not isinstance(arguments := call["function"]["arguments"], str):
-                call["function"]["arguments"] = to_json(arguments)
-    return messages
+def _defined_in_words(given: Wording) -> Wording:
+    if not given.tools:
+        return given
+    messages = list(given.messages)
+    words = "\n".join(["Tools:", *(to_json(tool["function"]) for tool in given.tools)])
+    system = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+    messages.insert(0, {"role": "system", "content": f"{system}\n\n{words}".lstrip()})
+    return Wording(
+        messages, [], ("form for such tool definitions, so the system gives them as JSON",)
+    )
+
+
+def _one_call_at_a_time(messages: list[Message]) -> list[Message]:
+    """Each call in a message of its own, followed by its result."""
+    result, rest = [], list(messages)
+    while rest:
+        message = rest.pop(0)
+        if len(calls := message.get("tool_calls", ())) < 2:
+            result.append(message)
+            continue
+        for call in calls:
+            result.append(message | {"tool_calls": [call]})
+            message = {"role": message["role"], "content": ""}
+            answers = itertools.takewhile(lambda m: m["role"] == "tool", rest)
+            for answer in [m for m in answers if m.get("tool_call_id") == call["id"]][:1]:
+                rest.remove(answer)
+                result.append(answer)
+    return result
 
 
 def _with_words_before_calls(messages: list[Message]) -> list[Message]:
     result = []
     for message in messages:
         if "tool_calls" in message and message["content"].strip():
-            result.append({"role": message["role"], "content": message["content"]})
-            message = message | {"content": ""}
+            result.append(_without_calls(message))
+            message = {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}
         result.append(message)
     return result
 
 
 def _with_calls_as_text(messages: list[Message]) -> list[Message]:
-    return [
-        {"role": m["role"], "content": in_words(m)} if "tool_calls" in m else m for m in messages
-    ]
+    return [_without_calls(m) | {"content": in_words(m)} for m in messages]
+
+
+def _without_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
 def _with_usual_roles(messages: list[Message]) -> list[Message]:
-    return _as_user(_with_calls_as_text(messages), lambda role: role not in USUAL_ROLES)
+    return _as_user(messages, lambda role: role not in USUAL_ROLES)
 
 
 def _without_system(messages: list[Message]) -> list[Message]:
@@ -83,14 +101,40 @@ def _as_user(messages: list[Message], replaced: Callable[[str], bool]) -> list[M
     return result
 
 
-_Changes = list[tuple[Callable[[list[Message]], list[Message]], str]]
-_FOR_SYSTEM: _Changes = [
-    (list, ""),
-    (_without_system, "place for such system messages, so the user says their words"),
-]
-_FOR_TOOLS: _Changes = [
-    (list, ""),
-    (_with_words_before_calls, "place for words beside a tool call, so they are said before it"),
-    (_with_calls_as_text, "form for tool calls like these, so the assistant says them, as JSON"),
-    (_with_usual_roles, "role for tools or other speakers here, so the user says their words"),
+def _in_turns(messages: list[Message]) -> list[Message]:
+    """The user comes first, if only with no words, and nobody speaks twice in a row."""
+    result: list[Message] = []
+    for message in messages:
+        role, last = message["role"], result[-1] if result else {"role": "system"}
+        if role == "assistant" and last["role"] == "system":
+            result.append({"role": "user", "content": ""})
+        elif result and role == last["role"] and role in USUAL_ROLES and "tool_calls" not in last:
+            message = _joined(result.pop(), message)
+        result.append(message)
+    return result
+
+
+def _joined(first: Message, second: Message) -> Message:
+    both = first | second
+    both["content"] = "\n\n".join(filter(None, [first["content"], second["content"]]))
+    if "reasoning" in first and "reasoning" in second:
+        text = f"{first['reasoning'].text}\n\n{second['reasoning'].text}"
+        both["reasoning"] = first["reasoning"]._replace(text=text)
+    return both
+
+
+_Change = tuple[Callable[[list[Message]], list[Message]], str]
+_AS_USER: _Change = _without_system, "place for such system messages, so the user says their words"
+_IN_TURNS: _Change = _in_turns, "place for roles in this order, so they are made to take turns"
+_SINGLE = _one_call_at_a_time, "form for several tool calls at once, so they are made one by one"
+_BEFORE = _with_words_before_calls, "place for words beside a tool call, so they are said before it"
+_TEXT = _with_calls_as_text, "form for tool calls like these, so the assistant says them, as JSON"
+_ROLES = _with_usual_roles, "role for tools or other speakers here, so the user says their words"
+_FOR_TOOLS: list[tuple[_Change, ...]] = [
+    (),
+    (_SINGLE,),
+    (_BEFORE,),
+    (_SINGLE, _BEFORE),
+    (_TEXT,),
+    (_TEXT, _ROLES),
 ]

@@ -5,8 +5,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from imatrix.corpus import columns
 from imatrix.corpus.ahead import Ahead
-from imatrix.corpus.conversations import Conversation, is_conversation, parsed, read_conversation
+from imatrix.corpus.conversations import Conversation, is_conversation, read_conversation
+from imatrix.corpus.faults import Fault, RecordError
 from imatrix.corpus.fields import (
     COMPANIONS,
     CONVERSATION_FIELDS,
@@ -17,11 +19,13 @@ from imatrix.corpus.fields import (
     usual,
 )
 from imatrix.corpus.notes import Notes, quoted
+from imatrix.corpus.serialized import parsed
 from imatrix.corpus.streams import NoTextError
 from imatrix.errors import TextError
+from imatrix.options.text import TextOptions
 
-#: A conversation, a text, or a text in pieces.
-Document = Conversation | str | Iterator[str]
+#: A conversation, a record's text, a plain text file in pieces, or a record that cannot be used.
+Document = Conversation | str | Iterator[str] | Fault
 
 # A field that is neither named nor usual is judged by this many records, or fewer large ones.
 _JUDGED_RECORDS, _JUDGED_CHARACTERS = 256, 1 << 18
@@ -31,8 +35,9 @@ _MISSING = object()
 class Fields:
     """Finds the documents in the records of one file, and leaves their fields in `notes`."""
 
-    def __init__(self, named: Sequence[str], notes: Notes) -> None:
-        self._named = named
+    def __init__(self, options: TextOptions, notes: Notes) -> None:
+        self._named, self._columns = options.fields, options.columns
+        self._borrowed = options.borrowed
         self._notes = notes
         self._survey = Survey([])
         self._inferred: str | None = None
@@ -47,16 +52,59 @@ class Fields:
             if self._in_doubt(first[1]):
                 batch = self._judged(itertools.chain(batch, records))
             for place, record in batch:
-                if not isinstance(record, Mapping):
-                    yield from self._read(record, {}, place)
-                elif inner := self._wrapped(record):
-                    yield from self.documents(_items(inner, place))
-                else:
-                    for field in self._choose(record, place):
-                        yield from self._read_field(field, record, place)
+                try:
+                    yield from self._record(record, place)
+                except RecordError as error:
+                    yield error.fault
+
+    def _record(self, record: Any, place: str) -> Iterator[Document]:
+        if isinstance(record, Fault):
+            yield record
+        elif not isinstance(record, Mapping):
+            yield from self._read(record, {}, place)
+        elif layout := self._layout(record):
+            yield from self._read_columns(layout, record, place)
+        elif inner := self._wrapped(record):
+            yield from self.documents(_items(inner, place))
+        elif self._columns:
+            missing = [name for _, name in self._columns if name not in record]
+            raise self._refusal(place, f"has no column {quoted(missing)}", record, "--column")
+        elif (chosen := self._choose(record, place)) is None:
+            yield Fault(place, "has no text field", "add one, or remove it", grave=False)
+        else:
+            for field in chosen:
+                yield from self._read_field(field, record, place)
+
+    def _layout(self, record: Record) -> columns.Layout | None:
+        """How its columns make a conversation, unless a field holds its document."""
+        if self._columns:
+            named = (name in record for _, name in self._columns)
+            enough = any(named) if self._started else all(named)
+            return columns.layout(record, self._columns) if enough else None
+        if self._named or any(not _is_blank(record[key]) for key in usual(record)):
+            return None
+        return columns.layout(record)
+
+    def _read_columns(
+        self, layout: columns.Layout, record: Record, place: str
+    ) -> Iterator[Document]:
+        self._started = True
+        if conversation := columns.conversation(record, layout, place):
+            for name in itertools.chain(*layout.values()):
+                if not _is_blank(record.get(name)):
+                    self._notes.fields.setdefault(name, False)
+            yield conversation
 
     def _in_doubt(self, record: Any) -> bool:
-        if self._named or self._started or self._inferred or not isinstance(record, Mapping):
+        if self._started or self._inferred or not isinstance(record, Mapping):
+            return False
+        if self._borrowed and not self._wrapped(record):
+            self._borrowed = False
+            if all(_get(record, name) is _MISSING for name in self._named) and (
+                self._named or not self._layout(record)
+            ):
+                self._named, self._columns = (), []
+        if self._named or self._columns or self._layout(record):
             return False
         return all(is_stamp(record[key]) for key in usual(record)) and not self._wrapped(record)
 
@@ -66,13 +114,16 @@ class Fields:
         least = _JUDGED_CHARACTERS // _JUDGED_RECORDS
         ahead = Ahead(copies, lambda item: max(characters(item[1]), least), _JUDGED_CHARACTERS)
         self.waiting = ahead.items
-        self._survey = Survey(record for _, record in ahead.items if isinstance(record, Mapping))
-        if not usual(dict.fromkeys(self._survey.candidates)):
+        judged = [record for _, record in ahead.items if isinstance(record, Mapping)]
+        self._survey = Survey(judged)
+        if 2 * sum(bool(self._layout(record)) for record in judged) > len(judged):
+            self._started = True  # It is the first record that is odd.
+        elif not usual(dict.fromkeys(self._survey.candidates)):
             self._inferred = self._survey.obvious()
         return ahead
 
-    def _choose(self, record: Record, place: str) -> list[str]:
-        """The fields of `record` to read; none if the record is blank."""
+    def _choose(self, record: Record, place: str) -> list[str] | None:
+        """The fields of `record` to read: none if it is blank, and None if it has only labels."""
         if present := [name for name in self._named if _get(record, name) is not _MISSING]:
             return present
         if not (self._named or self._inferred) and (keys := usual(record)):
@@ -81,24 +132,25 @@ class Fields:
         candidates = Survey([record]).candidates
         if self._inferred:
             if rivals := [name for name in candidates if name not in self._survey.values]:
-                raise self._refusal(f"{place} has a second text field", [self._inferred, *rivals])
+                raise TextError(
+                    f"{place} has a second text field (it has {quoted([self._inferred, *rivals])})"
+                    "; mend or remove it, or give a --field for each to read."
+                )
             if _get(record, self._inferred) is not _MISSING:
                 return [self._inferred]
         if not candidates and (not record or any(map(_is_null, record.values()))):
             return []
         if not candidates and (self._named or self._started or self._survey.candidates):
-            self._notes.warn("Leaving out records without a text field,", f"first at {place}.")
-            return []
+            return None
         if self._named:
-            raise self._refusal(f"{place} has no field {quoted(self._named)}", record)
+            raise self._refusal(place, f"has no field {quoted(self._named)}", record)
         if self._survey.candidates and not self._started:
-            names = dict.fromkeys([*self._survey.candidates, *record])
-            raise self._refusal(f"{place} has no obvious text field", names, "the records have")
-        raise self._refusal(f"{place} has no obvious text field", record)
+            record = dict.fromkeys([*self._survey.candidates, *record])
+        raise self._refusal(place, "has no obvious text field", record)
 
     def _wrapped(self, record: Record) -> list[Any] | None:
         """The records of a file such as {"version": 1, "data": [...]}."""
-        if self._started or usual(record):
+        if self._started or usual(record) or self._layout(record):
             return None
         if any(_get(record, name) is not _MISSING for name in self._named):
             return None
@@ -116,31 +168,35 @@ class Fields:
             self._notes.fields.setdefault(field, False)
         if _is_table(value) and not is_conversation(value) and not usual({field: value}):
             self._started = True
-            return Fields((), self._notes).documents(_items(value, place))
+            return Fields(TextOptions(), self._notes).documents(_items(value, place))
         return self._read(value, record, place)
 
     def _read(self, value: Any, record: Record, place: str) -> Iterator[Document]:
         if _is_null(value):
             return
         if is_conversation(value):
-            yield read_conversation(value, record, place)
+            yield read_conversation(columns.with_chosen(value, record), record, place)
         elif isinstance(value, str):
             yield value
         elif isinstance(value, list) and all(isinstance(item, str) for item in value):
             yield from value
         else:
-            kind = TextError if self._started else NoTextError
-            raise kind(
-                f"{place} holds {type(value).__name__}, not a text or a list of messages with "
-                '"role" and "content"; remove it, or name another field with --field.'
+            raise RecordError(
+                place,
+                f"holds {type(value).__name__}, not a text or a list of messages with "
+                '"role" and "content"',
+                "remove it, or name another field with --field",
             )
         self._started = True
 
-    def _refusal(self, problem: str, names: Iterable[Any], owner: str = "it has") -> TextError:
-        problem += f" ({owner} {quoted(names) or 'none'})"
+    def _refusal(self, place: str, cause: str, names: Iterable[Any], flag: str = "") -> TextError:
+        """A file's first record decides for the file, and a later one only for itself."""
+        cause += f" (it has {quoted(names) or 'none'})"
+        remedy = "give a --field for each to read, or --column user=NAME --column assistant=NAME"
+        remedy = f"give {flag} one of those" if flag else remedy
         if self._started:
-            return TextError(f"{problem}; mend or remove it, or give a --field for each to read.")
-        return NoTextError(f"{problem}; give a --field for each to read.")
+            return RecordError(place, cause, f"mend or remove it, or {remedy}")
+        return NoTextError(f"{place} {cause}; {remedy}.")
 
 
 def _items(records: list[Any], place: str) -> Iterator[tuple[str, Any]]:

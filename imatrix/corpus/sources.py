@@ -1,15 +1,17 @@
-"""What the user names -> sources: a file, a folder, a pipe, strings, or the built-in corpus."""
+"""What the user names -> sources: files, folders, pipes, datasets, strings or our own corpus."""
 
+import contextlib
 import itertools
 import logging
 import os
+import random
 import re
 import stat
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -17,11 +19,14 @@ from typing import Any
 from imatrix.corpus.ahead import Ahead
 from imatrix.corpus.conversations import is_conversation
 from imatrix.corpus.files import TextFile, said
+from imatrix.corpus.mixing import SHUFFLED_CHARACTERS, shuffled
 from imatrix.corpus.notes import Notes
 from imatrix.corpus.records import Document, Fields
-from imatrix.corpus.streams import BLOCK, Disk, NoTextError, Pipe, reading
+from imatrix.corpus.rendering import read_template
+from imatrix.corpus.streams import BLOCK, Disk, NoTextError, Pipe, Store, find_encoding, reading
 from imatrix.errors import TextError
-from imatrix.options.text import TextOptions
+from imatrix.formats import hub_datasets, provenance
+from imatrix.options.text import LOCATING, TextOptions, TextSource
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +39,12 @@ _OPENING, _LEAST = 1 << 20, 100
 # Files of a folder take turns from this many bytes, about eight chunks; smaller ones are joined.
 _LARGE_FILE = 16384
 _MOST_LANES = 32
+_REMOTE_LANES = 4  # Each costs a download before the run starts.
+_DIGESTED_FILES = 8
 _ABOUT_THE_FOLDER = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?", re.IGNORECASE)
+_ABOUT_A_DATASET = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+Lane = Callable[[], Iterator[Document]]
 
 
 @dataclass
@@ -42,7 +52,8 @@ class Source:
     """Each lane gives documents whose tokens are joined. The lanes share the source's turns."""
 
     name: str
-    lanes: list[Callable[[], Iterator[Document]]]
+    options: TextOptions
+    lanes: list[Lane]
     notes: Notes | None
     files: list[TextFile] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
@@ -50,6 +61,30 @@ class Source:
     lenient: bool = False
     #: Gives the start of the text and keeps it for the run, where no regular file holds it.
     opening: Callable[[], Iterable[str]] | None = None
+    #: The documents of its first files, by which its content is known.
+    parts: list[Lane] = field(default_factory=list)
+    #: Of a dataset on the Hub.
+    commit: str = ""
+
+    def __post_init__(self) -> None:
+        name = self.options.chat_template_file
+        self.template = read_template(name) if name else None
+        self.parts = self.parts or [file.documents for file in self.files[:_DIGESTED_FILES]]
+
+    @cached_property
+    def record(self) -> provenance.SourceRecord:
+        content = []
+        for part in self.parts:
+            with contextlib.suppress(TextError):  # That shows when the run gets there, if it does.
+                content.append(provenance.digest(said(part())))
+        return {"name": self.name, "content": content}
+
+    def documents(self) -> list[Iterator[Document]]:
+        """Those of each lane, from the top."""
+        if (seed := self.options.shuffle) is None:
+            return [lane() for lane in self.lanes]
+        room = SHUFFLED_CHARACTERS // len(self.lanes)
+        return [shuffled(lane(), seed, room) for lane in self.lanes]
 
     def tell_fields(self) -> None:
         if self.notes:
@@ -61,21 +96,33 @@ class Source:
         return sum(known) if known and len(known) == len(self.files) else None
 
 
-def from_names(names: Sequence[str | os.PathLike[str]], options: TextOptions) -> list[Source]:
-    """A source for each name. A file that is named twice, or also by its folder, counts once."""
+def from_names(names: Sequence[str | os.PathLike[str]], shared: TextOptions) -> list[Source]:
+    """A source for each name. A file that is named twice, or also by its folder, counts once.
+
+    Naming it again with other options of its own makes it another source.
+    """
     sources = []
-    seen: set[str] = set()
     budget = _budget(len(names))
-    for name in (os.fspath(name) for name in names):
+    owns = [name.options if isinstance(name, TextSource) else {} for name in names]
+    lent = any(own.get(key, ()) == getattr(shared, key) for own in owns for key in LOCATING)
+    seen_with: dict[TextOptions, set[str]] = {}
+    for name, own in zip((os.fspath(name) for name in names), owns, strict=True):
         if not name or "\0" in name:
             raise TextError(f"{name!r} is not a file's name; give a file, a folder or -.")
+        options = shared.with_own(own)
+        find_encoding(options.encoding)
+        seen = seen_with.setdefault(shared if name == "-" else options, set())
+        options = replace(options, borrowed=lent and not own.keys() & LOCATING)
         path = Path(name).expanduser() if name.startswith(("~/", "~\\")) else Path(name)
-        identity = name if name == "-" else os.path.realpath(path)
+        remote = hub_datasets.address(name)
+        identity = str(remote) if remote else name if name == "-" else os.path.realpath(path)
         source = None
         if identity not in seen:
             seen.add(identity)
             with reading(name):
-                if name == "-":
+                if remote:
+                    source = _dataset(remote, options, budget)
+                elif name == "-":
                     source = _standard_input(options)
                 elif path.is_dir():
                     source = _folder(path, options, seen)
@@ -97,14 +144,15 @@ def from_texts(texts: Any, options: TextOptions) -> Source:
         raise TextError(f"texts is {type(texts).__name__}; give an iterable of strings.")
     if hasattr(texts, "columns"):  # Iterating over a data frame gives the names of its columns.
         raise TextError("texts is a table; give a list of the strings in one of its columns.")
-    notes = Notes("texts", options.fields)
+    notes = Notes("texts", options)
     begun: list[Iterator[Document]] = []
 
-    def documents() -> Iterator[Document]:
-        if begun:
-            return begun.pop()
+    def from_the_top() -> Iterator[Document]:
         numbered = ((f"texts[{index}]", text) for index, text in enumerate(texts))
-        return Fields(options.fields, notes).documents(numbered)
+        return Fields(options, notes).documents(numbered)
+
+    def documents() -> Iterator[Document]:
+        return begun.pop() if begun else from_the_top()
 
     def opening() -> Iterable[str]:
         rest = documents()
@@ -112,46 +160,60 @@ def from_texts(texts: Any, options: TextOptions) -> Source:
         begun.append(itertools.chain(ahead, rest))
         return _opening(partial(iter, ahead.items))
 
-    return Source("texts", [documents], notes, opening=opening)
+    parts: list[Lane] = [from_the_top] if isinstance(texts, Collection) else []
+    return Source("texts", options, [documents], notes, opening=opening, parts=parts)
 
 
-def built_in() -> Source:
+def built_in(options: TextOptions, with_reasoning: bool = True) -> Source:
     folder = resources.files("imatrix.data")
-    names = [item.name for item in folder.iterdir()]
-    paths = [Path(str(folder / n)) for n in sorted(names) if re.fullmatch(r"corpus-.*\.jsonl", n)]
-    if not paths:
+    names = sorted(item.name for item in folder.iterdir())
+    main = [name for name in names if re.fullmatch(r"corpus-.*\.jsonl", name)]
+    if not main:
         raise TextError("The built-in corpus is missing; install imatrix again, or give -f TEXT.")
+    traces = [name for name in names if name == "reasoning.jsonl" and with_reasoning]
+    paths = [Path(str(folder / name)) for name in main + traces]
     files = [TextFile(Disk(path), path.name, TextOptions(), Notes(BUILT_IN)) for path in paths]
     for file in files:
         file.check(_CHECKED_CHARACTERS)
-    return Source(BUILT_IN, [partial(_joined, files)], None, files, paths, lenient=True)
+
+    def documents() -> Iterator[Document]:
+        """The traces are spread evenly among the others, from near the start."""
+        others, extra = list(_joined(files[: len(main)])), list(_joined(files[len(main) :]))
+        gap = 1 + len(others) // max(len(extra), 1)
+        for index, trace in enumerate(extra):
+            others.insert(1 + index * gap, trace)
+        return iter(others)
+
+    return Source(BUILT_IN, options, [documents], None, files, paths, True, parts=[documents])
 
 
 def _standard_input(options: TextOptions) -> Source:
     stream = getattr(sys.stdin, "buffer", None)
     if stream is None:
         raise TextError("There is no standard input to read; name a file in place of -.")
-    return _pipe("stdin", _alone(Pipe(stream), "standard input", options), [])
+    return _pipe("stdin", _alone(Pipe(stream), "standard input", options), options, [])
 
 
 def _file(path: Path, options: TextOptions, budget: int) -> Source:
     if not stat.S_ISREG(path.stat().st_mode):  # A named pipe, or the shell's <(command).
         stream = path.open("rb")
         weakref.finalize(pipe := Pipe(stream), stream.close)
-        return _pipe(_name(path), _alone(pipe, str(path), options), [path])
+        return _pipe(_name(path), _alone(pipe, str(path), options), options, [path])
     file = _alone(Disk(path), str(path), options)
     file.check(budget)
-    return Source(_name(path), [file.documents], file.notes, [file], [path])
+    return Source(
+        _name(path), options, [partial(file.documents, options.shuffle)], file.notes, [file], [path]
+    )
 
 
-def _alone(store: Disk | Pipe, label: str, options: TextOptions) -> TextFile:
-    return TextFile(store, label, options, Notes(label, options.fields))
+def _alone(store: Store, label: str, options: TextOptions) -> TextFile:
+    return TextFile(store, label, options, Notes(label, options))
 
 
-def _pipe(name: str, file: TextFile, paths: list[Path]) -> Source:
+def _pipe(name: str, file: TextFile, options: TextOptions, paths: list[Path]) -> Source:
     file.check(BLOCK)
     opening = partial(_opening, file.documents)
-    return Source(name, [file.documents], file.notes, [file], paths, opening=opening)
+    return Source(name, options, [file.documents], file.notes, [file], paths, opening=opening)
 
 
 def _opening(documents: Callable[[], Iterator[Document]]) -> Iterable[str]:
@@ -164,8 +226,9 @@ def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None
         (path, identity)
         for path, identity in found
         if not (path.parent == folder and _ABOUT_THE_FOLDER.fullmatch(path.name))
+        and path.name not in _ABOUT_A_DATASET
     ] or found
-    fresh, notes = {}, Notes(str(folder), options.fields)
+    fresh, notes = {}, Notes(str(folder), options)
     for path, identity in wanted:
         if identity not in seen:
             seen.add(identity)
@@ -173,29 +236,59 @@ def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None
     if wanted and not fresh:
         return None
 
-    # Checking every file would make a short run wait for a large folder. `_joined` does the rest.
+    files = _checked(list(fresh.values()), f"The folder {folder}", _CHECKED_IN_FOLDER)
+    kept = set(files)
+    paths = [path for path, file in fresh.items() if file in kept]
+    lanes = _lanes(files, _MOST_LANES, options.shuffle)
+    return Source(_name(folder), options, lanes, notes, files, paths)
+
+
+def _dataset(address: hub_datasets.Address, options: TextOptions, budget: int) -> Source:
+    name, stores = str(address), hub_datasets.files(address)
+    notes = Notes(name, options)
+    files = [TextFile(store, str(store.address), options, notes) for store in stores]
+    if stores[0].address == address:
+        files[0].check(budget)
+    else:
+        more = f" and {len(files) - 1} more files" if files[1:] else ""
+        log.info("Reading %s%s of %s.", stores[0].address.path, more, name)
+        files = _checked(files, name, _REMOTE_LANES)
+    lanes = _lanes(files, _REMOTE_LANES, options.shuffle)
+    parts: list[Lane] = [file.documents for file in files[:_REMOTE_LANES]]
+    return Source(name, options, lanes, notes, files, parts=parts, commit=stores[0].commit)
+
+
+def _checked(found: list[TextFile], owner: str, most: int) -> list[TextFile]:
+    """Without those that are no text. To check all would make a short run wait for many files."""
     files: list[TextFile] = []
     faults: list[NoTextError] = []
-    for file in fresh.values():
+    for file in found:
         try:
-            if len(files) < _CHECKED_IN_FOLDER:
-                file.check(_budget(len(fresh)))
+            if len(files) < most:
+                file.check(_budget(len(found)))
             files.append(file)
         except NoTextError as fault:
             faults.append(fault)
+            if len(faults) >= most and not files and not isinstance(file.store, Disk):
+                break  # The other parts of a dataset are no different, and each is a download.
     if not files:
         cause = f": {faults[0]}" if faults else "; put some in it, or name another."
-        raise TextError(f"The folder {folder} has no text files{cause}")
+        raise TextError(f"{owner} has no text files{cause}")
     if faults:
-        log.warning("Leaving out %d of the files in %s. %s", len(faults), folder, faults[0])
+        place = owner.removeprefix("The folder ")
+        log.warning("Leaving out %d of the files in %s. %s", len(faults), place, faults[0])
+    return files
 
+
+def _lanes(files: list[TextFile], most: int, seed: int | None) -> list[Lane]:
+    if seed is not None:
+        files = random.Random(seed).sample(files, len(files))
     large = [file for file in files if file.store.measure() >= _LARGE_FILE]
     small = [file for file in files if file.store.measure() < _LARGE_FILE]
-    count = min(max(len(large), 1), _MOST_LANES)
+    count = min(max(len(large), 1), most)
     order = {file: index for index, file in enumerate(files)}
     lanes = [sorted(large[i::count] + small[i::count], key=order.__getitem__) for i in range(count)]
-    paths = [path for path, file in fresh.items() if file in order]
-    return Source(_name(folder), [partial(_joined, lane) for lane in lanes], notes, files, paths)
+    return [partial(_joined, lane, seed) for lane in lanes]
 
 
 def _walk(folder: Path, real: str, entered: set[str]) -> Iterator[tuple[Path, str]]:
@@ -217,10 +310,10 @@ def _walk(folder: Path, real: str, entered: set[str]) -> Iterator[tuple[Path, st
             yield Path(entry), target
 
 
-def _joined(files: Iterable[TextFile]) -> Iterator[Document]:
+def _joined(files: Iterable[TextFile], seed: int | None = None) -> Iterator[Document]:
     for file in files:
         try:
-            yield from file.documents()
+            yield from file.documents(seed)
         except NoTextError as fault:
             file.notes.warn("Leaving out files that are not text.", str(fault))
 

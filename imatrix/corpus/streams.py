@@ -7,6 +7,7 @@ import io
 import lzma
 import os
 import re
+import sys
 import tempfile
 import weakref
 import zlib
@@ -14,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import webencodings
 
@@ -23,11 +24,18 @@ from imatrix.corpus.notes import Notes
 from imatrix.errors import OptionError, TextError
 from imatrix.formats.writing import scratch_folder
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 BLOCK = 16384
+_LONG_WINDOWS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # zstd --long.
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"\xfd7zXZ\x00": lzma.open,
     rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(zstd.open, options=_LONG_WINDOWS),
 }
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
 # How Python's codecs say that the bytes ended inside a character.
@@ -36,6 +44,16 @@ _CUT_OFF = ("unexpected end of data", "truncated data", "incomplete multibyte se
 
 class NoTextError(TextError):
     """A file is not meant as text at all, so a folder can do without it."""
+
+
+class Store(Protocol):
+    """Bytes that can be read in any order, and again."""
+
+    size: int | None  # None while it is not known.
+
+    def read(self, offset: int, length: int) -> bytes: ...
+
+    def measure(self) -> int: ...
 
 
 class Disk:
@@ -84,9 +102,9 @@ class Pipe:
 
 
 class Cursor(io.RawIOBase):
-    """One pass over a `Disk` or a `Pipe`, as a file object."""
+    """One pass over a `Store`, as a file object."""
 
-    def __init__(self, store: Disk | Pipe) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._offset = 0
 
@@ -122,7 +140,7 @@ def reading(label: str) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise TextError(f"{label} does not exist; check the path.") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         if cause := getattr(error, "strerror", None):
             raise TextError(
                 f"{label} cannot be read: {cause}; mend that, or leave it out."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from imatrix.corpus import windows
 from imatrix.corpus.windows import Tokens
@@ -52,6 +53,11 @@ class Tokenizer:
                 return self.tokenize(text.translate(dropped), parse_special)
 
         return replace(self, tokenize=tokenize)
+
+    @cached_property
+    def special(self) -> frozenset[int]:
+        """The tokens of the `markers`."""
+        return frozenset(token for token, _, _ in self.markers.values())
 
     @property
     def tokens_per_character(self) -> float | None:

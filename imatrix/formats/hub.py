@@ -1,8 +1,10 @@
 """The name of a model or an imatrix -> its file: a local path, or a download from the Hub."""
 
+import contextlib
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from imatrix.errors import ImatrixError, ModelError
 from imatrix.formats import splits
 
 # pathlib turns hf:// into hf:/, and on Windows into hf:\.
-_SCHEME = re.compile(r"hf:[/\\]+", re.IGNORECASE)
+SCHEME = re.compile(r"hf:[/\\]+", re.IGNORECASE)
 _ADDRESS = re.compile(
     r"(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>(?>refs/pr/\d+|[^/]+)))?"
     r"/(?P<file>.+\.gguf|[^@]*[^@/])(@(?P<trailing>.+))?",
@@ -29,7 +31,7 @@ def resolve(
 ) -> Path:
     """The local file. For hf://OWNER/REPO[@REVISION]/FILE, fetch all its parts or raise `error`."""
     name = os.fspath(given)
-    scheme = _SCHEME.match(name)
+    scheme = SCHEME.match(name)
     if not scheme:
         return Path(name)
     address = _ADDRESS.fullmatch(name[scheme.end() :].replace("\\", "/"))
@@ -68,8 +70,22 @@ def _download(
         time.sleep(waits[0])
         return fetch(*waits[1:])
 
-    try:
+    with explaining(f"hf://{repo}/{file}", repo, revision, error):
         return fetch(1, 2, 4, 8)
+
+
+@contextlib.contextmanager
+def explaining(
+    name: str, repo: str, revision: str | None, error: type[ImatrixError]
+) -> Iterator[None]:
+    """Turns whatever goes wrong in fetching `name` into an `error` with a cause and a remedy."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+        return
+    except errors.OfflineModeIsEnabled:
+        problem = "HF_HUB_OFFLINE is set; unset it, or give a local file"
     except errors.GatedRepoError:
         problem = f"{repo} is gated; accept its terms on the Hub, and set HF_TOKEN"
     except errors.RepositoryNotFoundError:
@@ -88,7 +104,7 @@ def _download(
     except Exception as failure:  # The HTTP client and the Xet client have errors of their own.
         cause = " ".join(str(failure).split())[:200] or type(failure).__name__
         problem = _answer(failure) or f"the download failed ({cause}); run the command again"
-    raise error(f"Cannot fetch hf://{repo}/{file}: {problem}.")
+    raise error(f"Cannot fetch {name}: {problem}.")
 
 
 def _answer(failure: BaseException | None) -> str | None:

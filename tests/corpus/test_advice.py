@@ -11,8 +11,9 @@ import pyarrow as pa
 import pytest
 
 import imatrix
-from imatrix.corpus import json_values, parquet, sources
-from imatrix.corpus.chunks import Corpus, Cutter, TextOptions
+from imatrix.corpus import json_values, sources
+from imatrix.corpus.chunks import Corpus, TextOptions
+from imatrix.corpus.cutter import Feed
 from imatrix.errors import OptionError, TextError
 from tests.corpus.test_chat import said
 from tests.corpus.test_files import table
@@ -39,9 +40,6 @@ def advising(advice, kind=TextError):
         ("a.gz", PACKED[:-9], "fetch it again", PACKED, "^one"),
         ("a.jsonl", ONE + '{"text": ', "line 2.*mend", ONE + '{"text": "2"}', "^one^2"),
         ("a.jsonl", ONE + '{"text": ', "line 2.*remove that record", ONE, "^one"),
-        ("a.jsonl", ONE + '{"text": 2}', "line 2.*remove it", ONE, "^one"),
-        ("a.jsonl", ONE + '{"txet": "b"}', "line 2.*mend", ONE + '{"text": "b"}', "^one^b"),
-        ("a.jsonl", ONE + '{"txet": "b"}', "line 2.*remove it", ONE, "^one"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -58,7 +56,6 @@ def test_mending_a_file(read, write, name, content, advice, mended, expected):
         ("a.txt", b"\x93a\x94", "else name .* --encoding", {"encoding": "windows-1252"}, "^“a”"),
         ("a.txt", WIDE, "--encoding utf-16le", {"encoding": "utf-16le"}, "^one"),
         ("a.json", '{"text": 1, "a": "b"}', "another field with --field", {"field": "a"}, "^b"),
-        ("a.jsonl", ONE + '{"a": "b"}', "--field for each", {"field": ["text", "a"]}, "^one^b"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -111,16 +108,11 @@ def test_installing_the_extra_for_parquet(read, tmp_path, monkeypatch):
     assert read(path) == "^one"
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-def test_splitting_a_large_record_or_saving_it_as_text(read, write, tmp_path, monkeypatch, name):
+def test_splitting_a_large_record_or_saving_it_as_text(read, write, monkeypatch):
     def saved(*texts):
-        records = [{"text": text} for text in texts]
-        if name == "a.parquet":
-            return table(tmp_path / name, records)
-        return write(name, "\n".join(map(json.dumps, records)))
+        return write("a.jsonl", "\n".join(json.dumps({"text": text}) for text in texts))
 
-    for module in (json_values, parquet):
-        monkeypatch.setattr(module, "RECORD_LIMIT", 40_000)
+    monkeypatch.setattr(json_values, "RECORD_LIMIT", 40_000)
     half = "word " * 7000
     with advising("split it, or save its text as a plain text file"):
         read(saved(half * 2))
@@ -176,12 +168,12 @@ def test_more_text_a_smaller_chunk_or_a_folder(by_bytes, write, tmp_path):
 def test_raising_the_chunk_size():
     tokenizer = reference("minilm-f16").tokenizer()
     with advising("raise --ctx-size", OptionError):
-        Cutter(tokenizer, 2, framed=True)
-    assert flat(Cutter(tokenizer, 3, framed=True).add_tokens([2000])) == [101, 2000, 102]
+        Feed(tokenizer, 2, framed=True)
+    assert flat(Feed(tokenizer, 3, framed=True).add_tokens([2000])) == [101, 2000, 102]
 
 
 def test_adding_text_as_text_and_tokens_of_this_model(by_bytes):
-    cutter = Cutter(by_bytes.tokenizer(bos=None), 1)
+    cutter = Feed(by_bytes.tokenizer(bos=None), 1)
     with advising("use add_text"):
         cutter.add_tokens("a")
     assert flat(cutter.add_text("a")) == [256, *b"a"]
@@ -194,10 +186,6 @@ def calling(call):
     return {"role": "assistant", "content": "b", "tool_calls": [call] if call else []}
 
 
-def in_parts(*others):
-    return {"role": "assistant", "content": [{"type": "text", "text": "b"}, *others]}
-
-
 @pytest.mark.parametrize(
     ("turn", "advice", "mended"),
     [
@@ -207,7 +195,6 @@ def in_parts(*others):
         ({"role": "gpt"}, '"content" or "value"; add it', {"role": "gpt", "value": "b"}),
         ({"content": "b"}, "remove the message", None),
         ({"role": "gpt"}, "remove the message", None),
-        (in_parts({"type": "image"}), "remove that part", in_parts()),
         (calling({"id": "1"}), '"name"; add it', calling({"id": "1", "name": "f"})),
         (calling({"id": "1"}), "remove the call", calling(None)),
         (calling("f()"), "not JSON objects; mend", calling('{"name": "f"}')),
@@ -225,23 +212,25 @@ def test_removing_what_is_nested_too_deeply(read):
     deep = {}
     for _ in range(900):
         deep = {"a": deep}
-    with advising(r"texts\[1\] is nested too deeply; remove it"):
-        read(texts=["one", [said("a")[0] | {"extra": deep}]])
+    with advising(r"texts\[0\] is nested too deeply; remove it"):
+        read(texts=[[said("a")[0] | {"extra": deep}]])
     assert read(texts=["one"]) == "^one"
 
 
 @pytest.mark.parametrize(
     ("template", "advice"),
     [
-        ("", "give plain text, or use a model that has one"),
-        ("{% if %}", "give plain text"),
-        ("{{ raise_exception('No') }}", "leave such conversations out, or save them as plain text"),
-        ("nothing", "leave such conversations out, or save them as plain text"),
+        ("", "give one with --chat-template-file, or give plain text"),
+        ("{% if %}", "give another with --chat-template-file, or give plain text"),
+        ("{{ raise_exception('No') }}", "--chat-template-file, or save such .* as plain text"),
+        ("nothing", "--chat-template-file, or save such .* as plain text"),
     ],
 )
 def test_doing_without_a_template(read, write, template, advice):
     with advising(advice):
-        read(texts=["one", said("a")], template=template)
+        read(texts=[said("a")], template=template)
+    other = write("other.jinja", "{{ messages[0].content }}!")
+    assert read(texts=[said("a")], template=template, chat_template_file=other) == "^a!"
     assert read(texts=["one"], template=template) == "^one"
     assert read(write("a.txt", "User: a"), template=template) == "^User: a"
     assert read(texts=[said("a")]) == "^«user\na»\n"

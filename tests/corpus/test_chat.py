@@ -4,9 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imatrix.corpus.chat import Chat
 from imatrix.corpus.chunks import Corpus
-from imatrix.corpus.conversations import read_conversation
 from imatrix.errors import TextError
 from scripts import peer
 from tests.corpus.vocabularies import flat, reference
@@ -114,9 +112,9 @@ def test_markers_in_what_is_said_stay_text_unless_parsed(read):
 def test_text_beside_a_quoted_marker_is_tokenized_as_the_engine_would(name, marker, parts):
     vocabulary = reference(name)
     template = "".join(f"{marker} \n{{{{ messages[{n}].content }}}}" for n in (0, 1))
-    chat = Chat(vocabulary.tokenizer(templates={"default": template}))
+    tokenizer = vocabulary.tokenizer(templates={"default": template}, bos=None, opening=[])
     content = "".join(parts).replace("%", marker) + "." + marker
-    tokens = flat(chat.tokens(read_conversation(said(" plain ", content), {}, "a"), False))
+    tokens = flat(Corpus(texts=[said(" plain ", content)]).chunks(tokenizer, 1))
     after = (" \n" + content).lstrip() if name == "phi-3" else " \n" + content
     assert tokens == vocabulary.whole(f"{marker} \n plain {marker}", True) + vocabulary.whole(after)
 
@@ -148,7 +146,7 @@ def test_a_template_may_want_arguments_as_a_string(read):
 
 def test_tool_calls_that_a_template_would_drop_are_said_with_one_warning(read, caplog):
     once = (
-        "^«system\nBe brief.»\n«user\nIs it cold?»\n"
+        f"^«system\nBe brief.\n\nTools:\n{json.dumps(TOOL)}»\n«user\nIs it cold?»\n"
         '«assistant\n{"name": "weather", "arguments": {"city": "Tromsø"}}»\n'
         "«tool\n-3 degrees»\n«assistant\nYes.»\n"
     )
@@ -174,26 +172,25 @@ def test_results_of_tools_become_one_turn_of_the_users_where_roles_must_alternat
 
 def test_the_tool_use_template_serves_conversations_with_tools(by_bytes):
     templates = {name: name + " {{ messages[0].content }}" for name in ("default", "tool_use")}
-    chat = Chat(by_bytes.tokenizer(templates=templates))
-    for record, expected in [({}, b"default a"), (OPENAI, b"tool_use a")]:
-        assert (
-            bytes(flat(chat.tokens(read_conversation(said("a"), record, "a"), False))) == expected
-        )
+    tokenizer = by_bytes.tokenizer(templates=templates, bos=None, opening=[])
+    for record, expected in [({}, b"default a"), (OPENAI, b"tool_use Tools:")]:
+        chunks = Corpus(texts=[record | {"messages": said("a")}]).chunks(tokenizer, 1)
+        assert bytes(flat(chunks)).startswith(expected)
 
 
 @pytest.mark.parametrize(
     ("template", "message"),
     [
         ("", "no chat template"),
-        ("{{ raise_exception('No system role') }}", r"rejects this conversation \(No system role"),
-        ("{% for m in messages %}{{ m.role }}{{ m.txt }}{% endfor %}", "drops"),
+        ("{{ raise_exception('No system role') }}", r"rejected by .* \(No system role"),
+        ("{% for m in messages %}{{ m.role }}{{ m.txt }}{% endfor %}", "loses the words"),
         ("{% if %}", "not valid Jinja"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
     ],
 )
 def test_a_conversation_that_the_template_cannot_take_is_named(read, write, template, message):
-    path = write("a.jsonl", '{"text": "first"}\n' + json.dumps(OPENAI))
-    with pytest.raises(TextError, match=rf"a\.jsonl, line 2: .*{message}.*plain text"):
+    path = write("a.jsonl", "\n" + json.dumps(OPENAI))
+    with pytest.raises(TextError, match=rf"a\.jsonl, line 2.*{message}.*plain text"):
         read(path, template=template)
 
 
@@ -202,7 +199,6 @@ def test_a_conversation_that_the_template_cannot_take_is_named(read, write, temp
     [
         ("text", 'no "role"'),
         ({"role": "user", "text": "a"}, 'no "content"'),
-        ({"role": "user", "content": [{"type": "image_url", "image_url": {}}]}, "type image_url"),
         ({"role": "assistant", "tool_calls": [{"function": {}}]}, 'without a "name"'),
         ({"from": "function_call", "value": "not JSON"}, "not JSON objects"),
     ],
@@ -258,7 +254,7 @@ def test_a_template_that_takes_only_parts_gets_parts(read, content, caplog):
 
 
 def test_a_template_that_keeps_no_words_is_refused_and_one_that_keeps_some_is_named(read, caplog):
-    with pytest.raises(TextError, match="drops the words of every message"):
+    with pytest.raises(TextError, match="loses the words of every message"):
         read(texts=[said("a", "b")], template="{{ messages | length }}")
     assert read(texts=[said("a", "b")] * 2, template="{{ messages[0].content }}") == "^a^a"
     assert caplog.text.count("drops the words of some of the assistant's messages") == 1
@@ -277,10 +273,3 @@ def test_words_beside_a_tool_call_are_kept_and_so_is_its_form(read):
         texts=[[*said("Cold?"), calling]], template=published("meta-llama-Llama-3.1-8B-Instruct")
     )
     assert text.index("Let me see.") < text.index('{"name": "weather", "parameters": {')
-
-
-def test_a_template_may_drop_reasoning(read, caplog):
-    template = published("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B")
-    messages = said("Cold?", "<think>Hm.</think>Yes.", "Sure?", "<think>Hm.</think>")
-    assert "Yes." in read(texts=[messages], template=template)
-    assert "chat template" not in caplog.text

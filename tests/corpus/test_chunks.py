@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import imatrix
-from imatrix.corpus.chunks import Corpus, Cutter, TextOptions
+from imatrix.corpus.chunks import Corpus, TextOptions
+from imatrix.corpus.cutter import Feed
 from imatrix.errors import OptionError, TextError
 from scripts.random_models import BOS
 from tests.corpus.vocabularies import reference
@@ -35,9 +36,9 @@ def test_one_file_is_cut_as_llama_imatrix_cuts_it(write, text_file, name, bos, p
 @pytest.mark.parametrize(
     ("name", "opening", "closing"), [("minilm-f16", [101], [102]), ("t5-f16", [], [1])]
 )
-def test_an_encoders_chunks_are_framed_and_its_documents_are_not(name, opening, closing):
+def test_an_encoders_chunks_are_framed_and_its_documents_parted(name, opening, closing):
     texts = ["The first of two documents.", "And here comes the second one."]
-    tokens = reference(name).whole(texts[0]) + reference(name).whole(texts[1])
+    tokens = reference(name).whole(texts[0]) + closing + reference(name).whole(texts[1])
     size = 4 + len(opening + closing)
     chunks = Corpus(texts=texts).chunks(reference(name).tokenizer(), size, framed=True)
     assert lists(chunks) == [
@@ -47,7 +48,7 @@ def test_an_encoders_chunks_are_framed_and_its_documents_are_not(name, opening, 
 
 def test_a_frame_must_leave_room_for_text():
     with pytest.raises(OptionError, match="--ctx-size"):
-        Cutter(reference("minilm-f16").tokenizer(), 2, framed=True)
+        Feed(reference("minilm-f16").tokenizer(), 2, framed=True)
 
 
 def test_documents_get_the_closing_token_where_the_vocabulary_adds_one():
@@ -81,7 +82,7 @@ def test_the_total_is_estimated_from_the_start_of_the_text(by_bytes, write, name
 
 @given(st.lists(st.lists(st.integers(0, 255), max_size=20)), st.integers(1, 9))
 def test_added_tokens_are_cut_as_if_added_at_once(by_bytes, calls, size):
-    cutter = Cutter(by_bytes.tokenizer(), size)
+    cutter = Feed(by_bytes.tokenizer(), size)
     chunks = [chunk for ids in calls for chunk in lists(cutter.add_tokens(ids))]
     tokens = [token for ids in calls for token in ids]
     assert chunks == [
@@ -90,7 +91,7 @@ def test_added_tokens_are_cut_as_if_added_at_once(by_bytes, calls, size):
 
 
 def test_a_remainder_waits_for_the_next_text(by_bytes):
-    cutter = Cutter(by_bytes.tokenizer(), 4)
+    cutter = Feed(by_bytes.tokenizer(), 4)
     assert lists(cutter.add_text("a")) == []
     assert lists(cutter.add_text("bcd")) == [[BOS, ord("a"), BOS, ord("b")]]
     assert lists(cutter.add_tokens(np.array([1, 2], np.uint8))) == [[BOS, ord("d"), 1, 2]]
@@ -101,7 +102,7 @@ def test_a_remainder_waits_for_the_next_text(by_bytes):
     [[1, 512], [1, -1], [1, 2**32 + 1], [2**70], [1.0], [True], [[1, 2]], [[1], 2], "12", b"1", 1],
 )
 def test_invalid_ids_are_refused_and_none_is_added(by_bytes, ids):
-    cutter = Cutter(by_bytes.tokenizer(), 2)
+    cutter = Feed(by_bytes.tokenizer(), 2)
     with pytest.raises(TextError, match="Token id"):
         cutter.add_tokens(ids)
     assert lists(cutter.add_tokens(iter([5, 511]))) == [[BOS, 511]]

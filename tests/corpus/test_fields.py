@@ -3,7 +3,8 @@ import logging
 
 import pytest
 
-from imatrix.corpus.chunks import Corpus, Cutter, TextOptions
+from imatrix.corpus.chunks import Corpus, TextOptions
+from imatrix.corpus.cutter import Feed
 from imatrix.errors import OptionError, TextError
 
 PROSE = "It was a dark and stormy night, and the rain fell in torrents."
@@ -74,11 +75,11 @@ def test_doubt_is_refused_with_names_that_work(read, write, records, names, expe
 
 
 def test_a_second_text_field_is_refused_however_late_it_shows(read, write):
-    records = [{"prompt": "a a", "response": None}] * 1000 + [{"prompt": "b", "response": "c"}]
+    records = [{"ask": "a a", "reply": None}] * 1000 + [{"ask": "b", "reply": "c"}]
     path = write("a.jsonl", lines(*records))
-    with pytest.raises(TextError, match=r'line 1001 has a second .*"prompt", "response"'):
+    with pytest.raises(TextError, match=r'line 1001 has a second .*"ask", "reply"'):
         read(path)
-    assert read(path, field=["prompt", "response"]) == "^a a" * 1000 + "^b^c"
+    assert read(path, field=["ask", "reply"]) == "^a a" * 1000 + "^b^c"
 
 
 @pytest.mark.parametrize("position", [0, 1])
@@ -87,7 +88,7 @@ def test_a_record_with_only_labels_is_left_out(read, write, caplog, position, ke
     records = [{"id": "1", key: "a"}, {"id": "2", key: "b"}]
     records.insert(position, {"id": "3", "created_at": "2024-03-01"})
     assert read(write("a.jsonl", lines(*records)), field=field) == "^a^b"
-    assert caplog.text.count(f"a.jsonl, line {position + 1}.") == 1
+    assert caplog.text.count(f"a.jsonl, line {position + 1} has no text field") == 1
 
 
 def test_blank_records_at_the_start_do_not_decide(read):
@@ -123,10 +124,10 @@ def test_a_field_that_cannot_apply_is_named(read, write, caplog):
 
 
 @pytest.mark.parametrize(
-    ("given", "kept"), [("ab", "ab"), (["ab"], "ab"), ([], None), (["a", "b"], ("a", "b"))]
+    ("given", "kept"), [("ab", "ab"), (["ab"], "ab"), ([], None), (["a", "b"], ["a", "b"])]
 )
 def test_one_field_is_kept_as_released_checkpoints_hold_it(given, kept):
-    assert vars(TextOptions(field=given)) == {
+    assert TextOptions(field=given).affecting_results() == {
         "parse_special": False,
         "field": kept,
         "encoding": None,
@@ -150,7 +151,7 @@ def test_the_field_is_told_once_for_each_source(read, write, tmp_path, by_bytes,
     ]
     caplog.clear()
     next(Corpus().chunks(by_bytes.tokenizer(), 8))
-    cutter = Cutter(by_bytes.tokenizer(), 8)
+    cutter = Feed(by_bytes.tokenizer(), 8)
     for _ in range(2):
         cutter.add_text({"story": "a"})
     assert caplog.messages == ['Reading the field "story" of the added records.']

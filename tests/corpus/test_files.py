@@ -1,6 +1,8 @@
 import bz2
 import codecs
+import csv
 import gzip
+import io
 import json
 import lzma
 import sys
@@ -8,12 +10,12 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from imatrix.corpus import json_values, parquet
+from imatrix.corpus import json_values
 from imatrix.corpus.chunks import Corpus, TextOptions
-from imatrix.corpus.streams import BLOCK
+from imatrix.corpus.streams import BLOCK, zstd
 from imatrix.errors import OptionError, TextError
 
 TEXT = "Café crème\n\n\tsecond line\n"
@@ -42,7 +44,9 @@ def test_a_file_reads_the_same_however_it_was_saved(read, write, name, saved):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize(("suffix", "packer"), [(".GZ", gzip), (".xz", lzma), (".bz2", bz2)])
+@pytest.mark.parametrize(
+    ("suffix", "packer"), [(".GZ", gzip), (".xz", lzma), (".bz2", bz2), (".zst", zstd)]
+)
 def test_packed_files_are_unpacked(read, write, name, suffix, packer):
     content, expected = FORMATS[name]
     assert read(write(name + suffix, packer.compress(SAVED["PowerShell"](content)))) == expected
@@ -91,10 +95,9 @@ def test_an_unknown_encoding_is_refused(encoding):
         ("a.jsonl", LINES + "{'text': 'Python'}\n", "line 3: not valid JSON"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .* ends inside a list"),
         ("a.json", '[{"text": "a"} {"text": "b"}]', "comma"),
-        ("a.json", '[{"text": "a"}, {"text": 5}]', "line 1, record 2 holds int"),
+        ("a.json", "[null, null, 5]", "line 1, record 3 holds int"),
         ("a.json", "[" * 100_000, "nesting"),
-        ("a.jsonl", LINES + '{"txet": "c"}', r'line 3 has no obvious .*"txet"'),
-        ("a.jsonl", '{"prompt": "a", "answer": ""}', r'"prompt", "answer".* --field'),
+        ("a.jsonl", '{"ask": "a", "reply": ""}', r'"ask", "reply".* --field'),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -224,15 +227,59 @@ def test_parquet_conversations_lose_the_nulls_that_their_schema_added(read, tmp_
     )
 
 
-def test_a_parquet_row_past_the_limit_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "RECORD_LIMIT", 1000)
-    with pytest.raises(TextError, match="row 2: one record"):
-        Corpus([table(tmp_path / "a.parquet", [{"text": "a"}, {"text": "b" * 2000}])])
+def test_a_parquet_row_may_have_40_million_characters(by_bytes, tmp_path):
+    path = table(tmp_path / "a.parquet", [{"text": "word " * 8_000_000}])
+    assert bytes(next(Corpus([path]).chunks(by_bytes.tokenizer(), 10))[1:].tolist()) == b"word word"
 
 
-def test_the_limit_on_a_parquet_row_counts_characters(read, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "RECORD_LIMIT", 1000)
-    assert read(table(tmp_path / "a.parquet", [{"text": "я" * 1000}])) == "^" + "я" * 1000
+@pytest.mark.parametrize("writer", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_arrow_rows_are_records_and_a_saved_datasets_notes_are_not(read, write, tmp_path, writer):
+    rows = pa.table({"text": [f"row {n}" for n in range(150)]})
+    with writer(path := tmp_path / "data-00000-of-00001.arrow", rows.schema) as file:
+        file.write_table(rows, max_chunksize=100)
+    write("dataset_info.json", '{"description": "Not the text"}')
+    write("state.json", '{"_fingerprint": "abc", "_split": "train"}')
+    assert read(path) == read(tmp_path) == "".join(f"^row {n}" for n in range(150))
+    with pytest.raises(TextError, match="not a whole Arrow file"):
+        read(write("cut.arrow", path.read_bytes()[:-200]))
+
+
+def test_zstd_may_have_several_frames_but_not_half_of_one(read, write):
+    frames = b"".join(zstd.compress(line.encode()) for line in LINES.splitlines(True))
+    assert read(write("a.jsonl.zst", frames)) == FORMATS["a.jsonl"][1]
+    with pytest.raises(TextError, match="cut off"):
+        read(write("a.jsonl.zst", frames[:-5]))
+
+
+@given(
+    st.lists(st.text(' a,;"\n\té', max_size=9).map("x{}".format), min_size=1, max_size=4),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["", "An export\n\n", "sep=;\n"]),
+)
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
+def test_what_the_csv_module_writes_is_read_back(read, write, texts, delimiter, title):
+    rows = [["id", " Text"], *enumerate(texts), []]
+    csv.writer(content := io.StringIO(), delimiter=delimiter).writerows(rows)
+    assert read(write("a.csv", title + content.getvalue())) == "".join(f"^{t}" for t in texts)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("x,y\n1,2", {}, "^x,y\n1,2"),
+        ("x,y\n1,2", {"field": "y"}, "^2"),
+        ("stars,review\n5," + "so good " * 9, {}, "^" + "so good " * 9),
+        ("question,answer\nWhy?,So.", {}, "^«user\nWhy?»\n«assistant\nSo.»\n"),
+        ('text,id\na,1\nb,c,2\n"d"e,3\nf', {}, "^a^f"),
+    ],
+)
+def test_csv_is_records_only_with_a_text_column(read, write, content, options, expected):
+    assert read(write("a.csv", content), **options) == expected
+
+
+def test_a_quote_that_swallows_the_rest_of_a_csv_is_named(read, write):
+    with pytest.raises(TextError, match="line 3: a quote is never closed"):
+        read(write("a.csv", 'text\na\n"b\nc\n'))
 
 
 def test_a_null_inside_a_parquet_field_is_skipped(read, tmp_path):

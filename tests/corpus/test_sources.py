@@ -99,7 +99,7 @@ def test_a_link_to_itself_in_a_folder_is_named(write, tmp_path):
 def test_a_folder_without_text_is_refused(write, tmp_path):
     with pytest.raises(TextError, match="has no text files"):
         Corpus([tmp_path])
-    write("a.jsonl", '{"prompt": "a", "answer": "b"}')
+    write("a.jsonl", '{"ask": "a", "reply": "b"}')
     with pytest.raises(TextError, match=r"a\.jsonl.* --field"):
         Corpus([tmp_path])
 
@@ -172,8 +172,8 @@ def test_texts_are_strings_records_or_conversations(read):
     assert read(texts=iter(["a\n", {"text": "b"}, "", hello])) == "^a\n^b^«user\nHi»\n"
     assert read(texts="one text") == "^one text"
     assert read(texts=hello) == "^«user\nHi»\n"
-    with pytest.raises(TextError, match=r"texts\[1\] holds bytes"):
-        read(texts=["a", b"b"])
+    with pytest.raises(TextError, match=r"texts\[0\] holds bytes"):
+        read(texts=[b"a", b"b"])
 
 
 def test_the_digest_tells_pipes_and_texts_apart_by_their_text(monkeypatch, write):
@@ -233,6 +233,10 @@ def test_the_built_in_corpus_keeps_everything_where_there_is_no_template(by_byte
     documents = bytes(0 if token == 256 else token for token in tokens).split(b"\0")[1:-1]
     files = sorted(resources.files("imatrix.data").glob("corpus-*.jsonl"))
     records = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
+    traces = [document for document in documents if b"<think>" in document]
+    assert len(traces) == 16 and documents.index(traces[0]) == 1
+    assert documents.index(traces[-1]) > 0.85 * len(documents)
+    documents = [document for document in documents if document not in traces]
     assert len(documents) == len(records) - 1  # The last one may have lost its end.
     for document, record in zip(map(bytes.decode, documents), records, strict=False):
         assert document == record.get("text", document)

@@ -1,0 +1,131 @@
+"""The files of a dataset on the Hub, which are read in parts instead of downloaded."""
+
+import re
+from collections import OrderedDict
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from imatrix.errors import TextError
+from imatrix.formats.hub import SCHEME, explaining
+
+_PREFIX = re.compile(SCHEME.pattern + r"datasets([/\\]|$)", re.IGNORECASE)
+_ADDRESS = re.compile(
+    r"(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>(?>refs/(pr|convert)/[^/]+|[^/]+)))?(/(?P<path>.*))?"
+)
+_DATA = re.compile(
+    r"(.*/)?(?!(readme|licen[cs]e|requirements|dataset_infos?|dataset_dict|state)\.)[^./][^/]*"
+    r"\.(parquet|arrow|jsonl?|ndjson|csv|tsv|txt|raw)(\.(gz|xz|bz2|zstd?))?",
+    re.IGNORECASE,
+)
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_BLOCK = 1 << 20
+_KEPT_BLOCKS = 16  # The columns of a table are read side by side.
+
+
+class Address(NamedTuple):
+    repo: str
+    revision: str | None
+    path: str
+
+    def __str__(self) -> str:
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"hf://datasets/{self.repo}{revision}/{self.path}".rstrip("/")
+
+
+def address(name: str) -> Address | None:
+    """None unless `name` starts with hf://."""
+    if not SCHEME.match(name):
+        return None
+    prefix = _PREFIX.match(name)
+    found = prefix and _ADDRESS.fullmatch(name[prefix.end() :].replace("\\", "/"))
+    if not found:
+        raise TextError(f"{name} names no dataset; write hf://datasets/OWNER/REPO[/FILE].")
+    return Address(found["repo"], found["revision"], (found["path"] or "").strip("/"))
+
+
+class HubFile:
+    """One file at one commit. It fetches the blocks that are read, and keeps the latest."""
+
+    def __init__(self, given: Address, path: str, commit: str, size: int) -> None:
+        self.address, self.commit = given._replace(path=path), commit
+        self.size: int | None = size
+        self._blocks: OrderedDict[int, bytes] = OrderedDict()
+
+    def measure(self) -> int:
+        return self.size or 0
+
+    def read(self, offset: int, length: int) -> bytes:
+        end = min(offset + length, self.measure())
+        if offset >= end:
+            return b""
+        if end - offset > 2 * _BLOCK:
+            return self._fetch(offset, end)
+        starts = range(offset - offset % _BLOCK, end, _BLOCK)
+        data = b"".join(self._block(n)[max(offset - n, 0) : end - n] for n in starts)
+        if end == self.size:  # It may be one of thousands of files, of which only the end is kept.
+            while len(self._blocks) > 2:
+                self._blocks.popitem(last=False)
+        return data
+
+    def _block(self, start: int) -> bytes:
+        if start not in self._blocks:
+            self._blocks[start] = self._fetch(start, min(start + _BLOCK, self.measure()))
+            if len(self._blocks) > _KEPT_BLOCKS:
+                self._blocks.popitem(last=False)
+        self._blocks.move_to_end(start)
+        return self._blocks[start]
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            build_hf_headers,
+            hf_raise_for_status,
+            http_backoff,
+        )
+
+        repo, revision, path = self.address
+        with explaining(str(self.address), repo, revision, TextError):
+            url = hf_hub_url(repo, path, repo_type="dataset", revision=self.commit)
+            wanted = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+            response = http_backoff("GET", url, headers=build_hf_headers() | wanted, timeout=60)
+            hf_raise_for_status(response)
+            # A mirror may ignore the range, and send the whole file.
+            data = response.content if response.status_code == 206 else response.content[start:end]
+            if len(data) != end - start:
+                raise OSError("the answer was cut off")
+            return bytes(data)
+
+
+def files(given: Address) -> list[HubFile]:
+    """The file that is named, or else the data files that match. Of several splits, `train`."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.hf_api import RepoFile
+
+    repo, revision, path = given
+    with explaining(str(given), repo, revision, TextError):
+        api = HfApi()
+        # All files are read at this commit, even if the branch moves during the run.
+        commit = api.dataset_info(repo, revision=revision).sha or revision or "main"
+
+        def listed(folder: str, recursive: bool) -> dict[str, int | None]:
+            tree = api.list_repo_tree(
+                repo, folder or None, recursive=recursive, revision=commit, repo_type="dataset"
+            )
+            return {each.path: each.size if isinstance(each, RepoFile) else None for each in tree}
+
+        fixed, wild, _ = path.replace("?", "*").replace("[", "*").partition("*")
+        sizes = listed(fixed.rpartition("/")[0], recursive=bool(wild or not path))
+        if path in sizes and sizes[path] is None:
+            sizes = listed(path, recursive=True)
+    names = sorted(name for name, size in sizes.items() if size is not None)
+    if path in names:
+        chosen = [path]
+    else:
+        patterns = (path, f"{path}/*".lstrip("/"))
+        names = [name for name in names if any(fnmatchcase(name, each) for each in patterns)]
+        chosen = [name for name in names if _DATA.fullmatch(name) and "/." not in f"/{name}"]
+        chosen = [name for name in chosen if _TRAINING.search(name) and not wild] or chosen
+    if not chosen:
+        problem = "has no data files; name one" if names else "has no such file; check its name"
+        raise TextError(f"Cannot fetch {given}: {repo} {problem} in its list of files on the Hub.")
+    return [HubFile(given, name, commit, sizes[name] or 0) for name in chosen]
