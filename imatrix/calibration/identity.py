@@ -10,12 +10,13 @@ from typing import Any
 from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.state import RunState
-from imatrix.corpus.chunks import Corpus
+from imatrix.corpus.chunks import EDITION, Corpus
 from imatrix.errors import FormatError, MismatchError
 from imatrix.formats import hub
 from imatrix.options.declaring import flag
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
+from imatrix.options.text import TextOptions
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +27,8 @@ _OF_THE_TEXT = (
     "piped text",
     "chunks",
     "until_converged",
-    "parse_special",
-    "field",
-    "encoding",
+    "edition",
+    *(name for name, _ in TextOptions.declarations()),
 )
 
 
@@ -50,7 +50,7 @@ class Identity:
         added = [hub.resolve(path, error=FormatError).resolve() for path in options.in_file]
         output = options.output is not None and Path(options.output).resolve()
         common: dict[str, Any] = {
-            "text": _files_digest(corpus.paths),
+            "text": _text_digest(corpus),
             "--in-file": [path == output or _files_digest([path]) for path in added],
             "options": choices(model, options),
         }
@@ -60,13 +60,15 @@ class Identity:
             del common["options"]["process_output"]  # It follows from the recipe.
         # Only shards need this digest, for which text is read ahead. Resuming compares tokens.
         header, draft, piped = model.header, model.draft, options.shard and corpus.content_digest()
-        self.facts = {"model": header.fingerprint, "draft model": draft and draft.fingerprint}
+        self.facts: dict[str, Any] = {"model": header.fingerprint, "edition": EDITION}
+        self.facts["draft model"] = draft and draft.fingerprint
         self.facts |= common | ({"piped text": piped} if piped else {})
         self._facts_1 = {
             "model": header.fingerprint_1,
             "draft model": draft and draft.fingerprint_1,
         }
         self._facts_1 |= common
+        self._corpus = corpus
         self._changes: list[str] = []
 
     def starting_point(self, checkpoint: Checkpoint, resume: bool) -> RunState:
@@ -82,6 +84,10 @@ class Identity:
             return RunState(self.facts)
         state = checkpoint.load()
         saved, old = state.identity, self._facts_1
+        if "edition" not in saved:
+            self._corpus.read_as_first_edition()
+            self.facts.pop("edition", None)
+            self.facts["text"] = old["text"] = _text_digest(self._corpus)
         if saved == old or saved.get("model") == old["model"] != self.facts["model"]:
             self.facts = old
         for name, difference in _differences(saved, self.facts):
@@ -108,7 +114,7 @@ class Identity:
         return recorded in (self.digest(), _digest(old, _OF_THE_TEXT), _digest(old, ()))
 
     def shared_by_shards(self) -> str:
-        return _digest(self.facts, ("shard", "matmul", "ppl"))
+        return _digest(self.facts, ("shard", "matmul", "ppl", "edition", "max_faulty"))
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -138,6 +144,12 @@ def _spelled(name: str, value: Any) -> str:
         return f"no {flag(name)}"
     shown = "/".join(map(str, value)) if name == "shard" else value
     return flag(name) if value is True else f"{flag(name)} {shown}"
+
+
+def _text_digest(corpus: Corpus) -> str:
+    files, particulars = _files_digest(corpus.paths), corpus.particulars()
+    both = json.dumps([files, particulars], sort_keys=True).encode()
+    return hashlib.sha256(both).hexdigest()[:32] if particulars else files
 
 
 def _files_digest(paths: list[Path]) -> str:

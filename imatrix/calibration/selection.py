@@ -1,12 +1,13 @@
 """Which chunks of a text a run takes: --from-chunk applies first, then --chunks, then --shard."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from imatrix.calibration.runner import ModelRunner
 from imatrix.calibration.stats import Chunk, numbered
 from imatrix.corpus.chunks import Corpus
 from imatrix.errors import TextError
+from imatrix.formats.provenance import SourceRecord
 from imatrix.options.run import RunOptions
 
 
@@ -24,7 +25,22 @@ def select(corpus: Corpus, runner: ModelRunner) -> Iterator[Chunk]:
             f"{culprit} none of the {corpus.estimate_chunks()} chunks of "
             f"{', '.join(corpus.names)}; lower that, or give more text."
         )
-    return itertools.chain([first], chunks)
+
+    def then_losses() -> Iterator[Chunk]:
+        yield first
+        yield from chunks
+        corpus.tell_losses()
+
+    return then_losses()
+
+
+def sources_used(
+    corpus: Corpus, options: RunOptions, taken: int, left_out: Container[int]
+) -> list[SourceRecord]:
+    """Those that gave any of the run's first `taken` chunks, but for the numbers in `left_out`."""
+    index, count = options.shard or (1, 1)
+    numbers = itertools.islice(itertools.count(options.from_chunk + index - 1, count), taken)
+    return corpus.records(number for number in numbers if number not in left_out)
 
 
 def how_many(options: RunOptions, available: int | None = None) -> int | None:

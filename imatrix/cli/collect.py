@@ -1,6 +1,7 @@
 """`imatrix collect`."""
 
 import time
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -9,7 +10,7 @@ from imatrix.cli.common import Json, print_json, say
 from imatrix.cli.flags import Files, ListDevices, with_options
 
 if TYPE_CHECKING:
-    from imatrix.matrix import Imatrix
+    from imatrix.collection.run import Collecting
 
 
 @with_options("collect")
@@ -40,9 +41,9 @@ def collect(
         run.execute(model, files or ())
     except KeyboardInterrupt:
         if json:
-            print_json(_summary(run.result, output, "signal", time.monotonic() - started))
+            print_json(_summary(run, output, "signal", time.monotonic() - started))
         raise
-    summary = _summary(run.result, output, run.stopped, time.monotonic() - started)
+    summary = _summary(run, output, run.stopped, time.monotonic() - started)
     if json:
         print_json(summary)
     else:
@@ -50,12 +51,12 @@ def collect(
 
 
 def _summary(
-    result: "Imatrix | None", output: str, stopped: str | None, seconds: float
+    collecting: "Collecting", output: str, stopped: str | None, seconds: float
 ) -> dict[str, Any]:
     from imatrix.analysis.coverage import coverage
     from imatrix.matrix import Imatrix
 
-    result = result or Imatrix()
+    result = collecting.result or Imatrix()
     run, experts = result.metadata.get("run", {}), coverage(result)
     return {
         "output": output,
@@ -70,6 +71,7 @@ def _summary(
         "coverage": experts and {**vars(experts), "summary": experts.summary()},
         "neutral": sorted(result.neutral),
         "left_out": [{"chunk": chunk, "tensor": name} for chunk, name in run.get("left_out", ())],
+        "sources": [asdict(report) for report in collecting.reports],
         "settings": result.metadata.get("settings"),
     }
 

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from imatrix.cli.common import printable
 from imatrix.cli.dropin_flags import BY_SPELLING, FLAGS, Fate, Flag
+from imatrix.cli.sources import PER_SOURCE
 from imatrix.errors import OptionError
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ class _Settings:
         self.values: dict[str, list[str]] = {}
         self.origins: dict[str, str] = {}
         self.ours: list[str] = []  # Options that llama-imatrix lacks, as they were typed.
+        # Those of them that belong to a source, by the number of -f before them.
+        self.after_file: dict[int, list[str]] = {}
 
     def put(self, flag: Flag, value: str, origin: str) -> None:
         if flag.name == "--rope-scale":  # One setting with two flags: the later one wins.
@@ -67,11 +70,14 @@ class _Settings:
 
     def arguments(self, *flags: Flag) -> list[str]:
         # Joined by "=", so that no value can be taken for an option.
-        return [
-            f"{flag.name}={value}" if flag.values else flag.name
-            for flag in flags
-            for value in self.values.get(flag.name, [])
-        ]
+        words = []
+        for flag in flags:
+            placed = self.after_file if flag.name == "--file" else {}
+            words += placed.get(0, [])
+            for count, value in enumerate(self.values.get(flag.name, []), 1):
+                words += [f"{flag.name}={value}" if flag.values else flag.name]
+                words += placed.get(count, [])
+        return words
 
 
 def translate(argv: Sequence[str], environment: Environment = os.environ) -> list[str]:
@@ -103,7 +109,8 @@ def translate(argv: Sequence[str], environment: Environment = os.environ) -> lis
         return ["inspect", *settings.ours, "--", *in_files]
     if settings.get("--file") is not None:
         earlier = [f"--in-file={path}" for path in in_files]
-        return ["collect", *_collecting(settings, environment), *earlier, *settings.ours]
+        ours = [word for word in settings.ours if word.partition("=")[0] not in PER_SOURCE]
+        return ["collect", *_collecting(settings, environment), *earlier, *ours]
     if not in_files:
         raise OptionError(
             "Give a text with -f, or files to merge with --in-file; "
@@ -166,7 +173,12 @@ def _put_arguments(settings: _Settings, words: list[str]) -> None:
         if flag is None and spelling.startswith("--") and spelling != "--":
             # The command itself takes it or refuses it.
             has_value = joined or not following.startswith("-")
-            settings.ours.append(f"{spelling}={words.pop(0)}" if has_value else spelling)
+            word = f"{spelling}={words.pop(0)}" if has_value else spelling
+            settings.ours.append(word)
+            if spelling in PER_SOURCE:
+                settings.after_file.setdefault(len(settings.values.get("--file", ())), []).append(
+                    word
+                )
         elif flag is None or (joined and not flag.values):
             _misused(f"{word} is no option of llama-imatrix; see imatrix collect --help.")
         elif not flag.values:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from imatrix.cli import sources
 from imatrix.cli.common import printable
 from imatrix.options.catalog import OPTIONS
 from imatrix.options.engine import EngineOptions
@@ -23,7 +24,8 @@ Files = Annotated[
         "-f",
         "--file",
         metavar="TEXT",
-        help="Calibration text: a file, a folder or -; repeatable. Default: the built-in corpus.",
+        help="Calibration text: a file, a folder, - or hf://datasets/OWNER/REPO[/FILE]; "
+        "repeatable, each with its own text options after it. Default: the built-in corpus.",
         show_default=False,
     ),
 ]
@@ -39,13 +41,16 @@ def with_options(*uses: str, **settings: dict[str, Any]) -> Callable[[Command], 
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def gathering(**values: Any) -> None:
+        def gathering(command_context: typer.Context, **values: Any) -> None:
             taken = {keyword: values.pop(keyword) for keyword in flags}
-            command(**values, options={k: v for k, v in taken.items() if v is not None})
+            options = {keyword: value for keyword, value in taken.items() if value is not None}
+            sources.attach(command_context, values, options)
+            command(**values, options=options)
 
         kind = inspect.Parameter.KEYWORD_ONLY
         own = inspect.signature(command, eval_str=True).parameters.values()
         parameters = [each.replace(kind=kind) for each in own if each.name != "options"]
+        parameters.append(inspect.Parameter("command_context", kind, annotation=typer.Context))
         for keyword, annotation in flags.items():
             parameters.append(inspect.Parameter(keyword, kind, default=None, annotation=annotation))
         gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -7,6 +7,7 @@ import numpy as np
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.stats import ChunkStats
 from imatrix.collection import convergence
+from imatrix.formats import provenance
 from imatrix.matrix import Entry, Imatrix, in_model_order
 
 
@@ -51,6 +52,7 @@ def added_to(earlier: Imatrix, result: Imatrix) -> Imatrix:
         "neutral": [
             n for n in in_model_order(earlier.neutral | result.neutral) if not both[n].counts.any()
         ],
+        "sources": provenance.joined(*(m.metadata.get("sources", ()) for m in (earlier, result))),
         "run": run | {"tokens": run["tokens"] + tokens(earlier)},
     }
     return both

@@ -14,12 +14,13 @@ from imatrix.calibration.identity import Identity
 from imatrix.calibration.loop import Consumer, Loop, non_finite
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.runner import ModelRunner
-from imatrix.calibration.selection import how_many, select
+from imatrix.calibration.selection import how_many, select, sources_used
 from imatrix.calibration.stats import Chunk
 from imatrix.collection import advice, convergence, earlier
 from imatrix.collection.result import added_to, assemble, detached
 from imatrix.collection.saving import Saver
 from imatrix.corpus.chunks import Corpus
+from imatrix.corpus.rendering import SourceReport
 from imatrix.formats.imatrices import load
 from imatrix.formats.shards import COMPLETE
 from imatrix.formats.writing import claiming, scratch_folder, spare_inputs
@@ -91,8 +92,14 @@ class Collecting(Consumer):
             finally:
                 interrupts.uninterrupted(self._wind_up)  # Before anything else can go wrong.
         assert self.result is not None
+        self._corpus.tell_losses()
         advice.warn(self.result, self._state.total, options)
         return self.result
+
+    @property
+    def reports(self) -> list[SourceReport]:
+        """What has been read of each source."""
+        return self._corpus.reports if hasattr(self, "_corpus") else []
 
     def _open(
         self,
@@ -200,7 +207,9 @@ class Collecting(Consumer):
         if shard := self._options.shard:
             shared = self._identity.shared_by_shards()
             notes["shard"] = {"index": shard[0], "count": shard[1], "run": shared}
-        result = assemble(self._model, total, self._runner.graph.owners, self._corpus.names, notes)
+        notes["sources"] = sources_used(self._corpus, self._options, total.taken, total.left_out)
+        names = list(dict.fromkeys(source["name"] for source in notes["sources"]))
+        result = assemble(self._model, total, self._runner.graph.owners, names, notes)
         return result if self._earlier is None else added_to(self._earlier, result)
 
     def _wind_up(self) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from imatrix.errors import FormatError, MismatchError, OptionError
+from imatrix.formats import provenance
 from imatrix.formats.imatrices import ImatrixSource, load_into, warn_if_unfinished
 from imatrix.formats.model import EMBEDDINGS, OUTPUT
 from imatrix.formats.reading import Room
@@ -186,6 +187,8 @@ class _Total:
         for key in theirs.keys() - {"run", "shard", "shards", "neutral", "unfinished"}:
             if key == "settings" and key in ours:
                 ours[key] = _agreed(ours[key], theirs[key])
+            elif key == "sources":
+                ours[key] = provenance.joined(ours.get(key, ()), theirs[key])
             else:
                 ours.setdefault(key, theirs[key])
 

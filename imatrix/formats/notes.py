@@ -84,6 +84,14 @@ def _is_shard(value: Any) -> bool:
     )
 
 
+def _is_source(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and _is_text(value.get("name"))
+        and _list_of(_is_text)(value.get("content"))
+    )
+
+
 def _is_shallow(value: Any, depth: int = MAX_DEPTH) -> bool:
     if not isinstance(value, dict | list):
         return True
@@ -102,6 +110,7 @@ _METADATA = {
     "run": _dict_of(_is_shallow),
     "neutral": _list_of(_is_text),
     "unfinished": _list_of(_is_text),
+    "sources": _list_of(_is_source),
     "shard": _is_shard,
     "shards": _list_of(_is_shard),
     "n_layer_nextn": _is_count,

@@ -216,6 +216,7 @@ def test_every_command_takes_models_and_imatrices_from_the_hub(
             f"compare {I} {I}",
             f"check {I} -m {M} --fix -o c.gguf",
             f"collect -m {M} --in-file {I} {small}",
+            f"corpus -m {M} -f {text} --chunks 1 -o d.txt",
             f"quantize {M} --type Q8_0 --imatrix {I} -o q.gguf",
             f"evaluate {M} {M} {small}",
         ):

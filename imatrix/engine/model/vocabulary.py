@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.engine.abi.library import llama, metadata
+from imatrix.engine.abi.pieces import token_piece
 from imatrix.errors import EngineError, ModelError, SpellingError
 
 _TEMPLATE_KEYS = {
@@ -42,6 +43,7 @@ class Vocabulary:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._pointer: Any = llama.llama_model_get_vocab(model)
+        self._pieces: dict[int, bytes] = {}
         # Asking such a model to tokenize would abort the process.
         if llama.llama_vocab_type(self._pointer) == llama.LLAMA_VOCAB_TYPE_NONE:
             raise ModelError("The model has no vocabulary, so it cannot be run on text.")
@@ -53,6 +55,29 @@ class Vocabulary:
         self._check_spelling(data.decode())
         stack = _LEAST_STACK + _STACK_PER_CHARACTER * len(text)
         return _with_stack(stack, lambda: self._tokenize(data, False, parse_special))
+
+    def piece(self, token: int) -> bytes:
+        """What a token stands for. A special one is spelled out."""
+        return token_piece(self._pointer, token)
+
+    def spell(self, tokens: NDArray[np.int32], before: int | None = None) -> bytes:
+        """The text of `tokens`, which follow the token `before` or else start a text."""
+        whole = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
+        pieces = []
+        for token in tokens.tolist():
+            if (piece := self._pieces.get(token)) is None:
+                piece = self._pieces[token] = self.piece(token)
+            starts = self._adds_blank and (before is None or self._attributes[before] & whole)
+            pieces.append(piece.removeprefix(b" ") if starts else piece)
+            before = token
+        return b"".join(pieces)
+
+    @functools.cached_property
+    def _adds_blank(self) -> bool:
+        """Whether a text, and each stretch after a special token, gets a blank before it."""
+        spelled = b"".join(map(self.piece, self._tokenize(b"a", False, False).tolist()))
+        wordpiece = llama.llama_vocab_type(self._pointer) == llama.LLAMA_VOCAB_TYPE_WPM
+        return spelled.startswith(b" ") and not wordpiece  # There, it is all that parts words.
 
     def facts(self) -> dict[str, Any]:
         """Plain values: the keywords of `imatrix.corpus.tokenizer.Tokenizer`."""
