@@ -1,5 +1,6 @@
 """Records whose columns are the turns of a conversation, such as a question and an answer."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -34,9 +35,7 @@ _KNOWN = {
 }
 _MATERIAL = ("input", "context")  # What an instruction or a question is about.
 _SCRIPTS = ("chat", "chosen")
-_SPEAKER = re.compile(
-    r"(?:\A\s*|\n\s*)(SYSTEM|USER|ASSISTANT|FUNCTION RESPONSE|Human|Assistant): ?"
-)
+_SPEAKER = re.compile(r"(?:\A\s*|\n)(SYSTEM|USER|ASSISTANT|FUNCTION RESPONSE|Human|Assistant): ?")
 _CALL = re.compile(r"""\{\s*"name":\s*"([^"]+)",\s*"arguments":\s*'(.*)'\s*\}""", re.DOTALL)
 
 
@@ -67,10 +66,8 @@ def conversation(record: Mapping[Any, Any], columns: Layout, place: str) -> Conv
         role: [record[key] for key in keys if _filled(record.get(key))]
         for role, keys in columns.items()
     }
-    beside = {
-        "system": _joined(values.get("system", [])),
-        "tools": [*values.get("tools", ()), 0][0],
-    }
+    beside: dict[str, Any] = {"system": _joined(values.get("system", []))}
+    beside["tools"] = next(iter(values.get("tools", ())), None)
     turns = [turn for pairs in values.get("history", ()) for turn in _history(pairs)]
     for script in values.get("script", ()):
         beside |= _functions(beside["system"].removeprefix("SYSTEM: "))
@@ -125,11 +122,11 @@ def _words(value: Any) -> str:
 
 
 def _filled(value: Any) -> bool:
+    if isinstance(value, float):
+        return not math.isnan(value)
     if isinstance(value, str):
         return bool(value.strip())
-    return (
-        value is not None and value == value and value not in ([], {})
-    )  # NaN differs from itself.
+    return bool(value) if isinstance(value, list | Mapping) else value is not None
 
 
 def _history(pairs: Any) -> list[Any]:

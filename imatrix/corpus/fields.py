@@ -91,8 +91,8 @@ class Survey:
         named_as_text = name in self.plain or name.rpartition(".")[2].lower() in USUAL_FIELDS
         return name if named_as_text and not (codes or classes) else None
 
-    def is_prose(self, name: str | None) -> bool:
-        return name is not None and _mostly(len(v) >= _SENTENCE for v in self._filled(name))
+    def is_prose(self, name: str) -> bool:
+        return _mostly(len(value) >= _SENTENCE for value in self._filled(name))
 
     def _filled(self, name: str) -> list[str]:
         return [value for value in self.values[name] if value.strip()]

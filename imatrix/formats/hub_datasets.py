@@ -61,11 +61,7 @@ class HubFile:
         if end - offset > 2 * _BLOCK:
             return self._fetch(offset, end)
         starts = range(offset - offset % _BLOCK, end, _BLOCK)
-        data = b"".join(self._block(n)[max(offset - n, 0) : end - n] for n in starts)
-        if end == self.size:  # It may be one of thousands of files, of which only the end is kept.
-            while len(self._blocks) > 2:
-                self._blocks.popitem(last=False)
-        return data
+        return b"".join(self._block(n)[max(offset - n, 0) : end - n] for n in starts)
 
     def _block(self, start: int) -> bytes:
         if start not in self._blocks:

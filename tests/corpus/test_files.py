@@ -267,6 +267,7 @@ def test_what_the_csv_module_writes_is_read_back(read, write, texts, delimiter, 
     ("content", "options", "expected"),
     [
         ("x,y\n1,2", {}, "^x,y\n1,2"),
+        ('id, text\n1, "a, b"', {}, "^a, b"),
         ("x,y\n1,2", {"field": "y"}, "^2"),
         ("stars,review\n5," + "so good " * 9, {}, "^" + "so good " * 9),
         ("question,answer\nWhy?,So.", {}, "^«user\nWhy?»\n«assistant\nSo.»\n"),
