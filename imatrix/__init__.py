@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from imatrix.checking.mending import Change, Mended, fix
     from imatrix.checking.verdict import Verdict, check
     from imatrix.collection.collector import Collector
+    from imatrix.collection.export import CorpusReport, write_corpus
     from imatrix.collection.run import collect
+    from imatrix.corpus.rendering import SourceReport
     from imatrix.diagnosis import Diagnosis, doctor
     from imatrix.engine.choice import Choice
     from imatrix.evaluation.run import evaluate
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from imatrix.formats.imatrices import load, save
     from imatrix.formats.merging import merge
     from imatrix.matrix import Entry, Imatrix
+    from imatrix.options.text import TextSource
     from imatrix.progress import ProgressReport
     from imatrix.quantizing.refine import Refinement
     from imatrix.quantizing.run import Quantized, quantize
@@ -45,7 +48,9 @@ _HOMES = {
     "checking.mending": "Change Mended fix",
     "checking.verdict": "Verdict check",
     "collection.collector": "Collector",
+    "collection.export": "CorpusReport write_corpus",
     "collection.run": "collect",
+    "corpus.rendering": "SourceReport",
     "diagnosis": "Diagnosis doctor",
     "engine.choice": "Choice",
     "evaluation.run": "evaluate",
@@ -54,6 +59,7 @@ _HOMES = {
     "formats.imatrices": "load save",
     "formats.merging": "merge",
     "matrix": "Entry Imatrix",
+    "options.text": "TextSource",
     "progress": "ProgressReport",
     "quantizing.refine": "Refinement",
     "quantizing.run": "Quantized quantize",
@@ -64,6 +70,7 @@ __all__ = [
     "Choice",
     "Collector",
     "Comparison",
+    "CorpusReport",
     "Diagnosis",
     "Difference",
     "EngineError",
@@ -82,7 +89,9 @@ __all__ = [
     "Quantized",
     "Refinement",
     "Score",
+    "SourceReport",
     "TextError",
+    "TextSource",
     "Verdict",
     "__version__",
     "check",
@@ -97,6 +106,7 @@ __all__ = [
     "merge",
     "quantize",
     "save",
+    "write_corpus",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

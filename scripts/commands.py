@@ -1,5 +1,6 @@
 """Writes the command reference and the keywords' types. A test fails while either is stale."""
 
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 
@@ -13,6 +14,7 @@ KEYWORDS = PAGE.parent.parent / "imatrix/options/keywords.py"
 FUNCTIONS = {
     "CollectKeywords": ("collect",),
     "CollectorKeywords": ("Collector",),
+    "CorpusKeywords": ("corpus",),
     "QuantizeKeywords": ("quantize", "refine"),
     "CheckKeywords": ("check",),
     "EvaluateKeywords": ("evaluate",),
@@ -66,8 +68,9 @@ def keywords() -> str:
     ]
     for function in FUNCTIONS:
         bases = ", ".join(name for takers, name in shared.items() if function in takers)
+        bases = textwrap.fill(f"{bases}, total=False", 96, subsequent_indent=" " * 4)
         own = "".join(groups[function,]) or "    pass\n"
-        classes.append(f"class {function}(\n    {bases}, total=False\n):\n{own}")
+        classes.append(f"class {function}(\n    {bases}\n):\n{own}")
     return "\n\n".join([IMPORTS, *classes])
 
 

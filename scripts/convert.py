@@ -114,6 +114,7 @@ T5_FIXED = {"add_space_prefix": True, "remove_extra_whitespaces": True}
 
 FAMILIES = {
     "llama": Family(MODEL_ARCH.LLAMA, LLAMA, layout=llama_layout),
+    "granite": Family(MODEL_ARCH.GRANITE, GRANITE, layout=llama_layout),
     "granitemoe": Family(MODEL_ARCH.GRANITE_MOE, GRANITE | EXPERTS, layout=llama_layout),
     # Only those without Mamba layers or experts, which llama.cpp takes for plain Granites.
     "granitemoehybrid": Family(MODEL_ARCH.GRANITE, GRANITE, layout=llama_layout),

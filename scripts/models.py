@@ -14,6 +14,7 @@ from scripts.cache import cached
 REPOSITORIES = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "granite3": "ibm-granite/granite-3.3-2b-instruct",
     "granite4": "ibm-granite/granite-4.0-350m",
     "gpt2": "openai-community/gpt2",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -24,12 +25,13 @@ NAMES = (
     "smollm2-f16",
     "granite-bf16",
     "granite-q8_0",
+    "granite3-q8_0",
     "granite4-bf16",
     "gpt2-f16",
     "minilm-f16",
     "t5-f16",
 )
-FILES = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
+FILES = ["model*.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
 
 
 def prepare(name: str) -> Path:

@@ -11,11 +11,13 @@ from typer.core import TyperCommand
 import imatrix
 from imatrix import interrupts
 from imatrix.cli.common import printable
+from imatrix.cli.sources import WORDS
 from imatrix.cli.streams import Forgiving, Notes
 from imatrix.errors import ImatrixError
 
 COMMANDS = (
     "collect",
+    "corpus",
     "merge",
     "convert",
     "inspect",
@@ -55,6 +57,7 @@ class _Command(TyperCommand):
             f"{word}=auto" if word in flags and following.startswith("-") else word
             for word, following in zip(args, [*args[1:], "-"], strict=False)
         ]
+        ctx.meta[WORDS] = tuple(words)
         return super().parse_args(ctx, words)
 
     def invoke(self, ctx: Any) -> Any:

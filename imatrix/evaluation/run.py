@@ -36,7 +36,6 @@ log = logging.getLogger(__name__)
 
 SCRATCH_BYTES = 4 << 30
 _LANES = 2  # Chunks side by side: the fewer threads share a graph, the less they wait.
-_NAMELESS = ("stdin", "texts")  # Sources whose names say nothing of their text.
 
 
 class PageError(OutputError):
@@ -181,8 +180,7 @@ def _vet(scorer: "Remote[Scorer]", model: ModelHeader, base: ModelHeader, corpus
             f"{path} has another vocabulary than {base.paths[0]}, so their predictions cannot be "
             "compared; give the model that it was quantized from as the base."
         )
-    names = [name for name in corpus.names if name not in _NAMELESS]
-    if seen := provenance.calibrated_on(model, names):
+    if seen := provenance.calibrated_on(model, corpus.names, corpus.records()):
         log.warning(
             "%s records %s as its calibration text, which flatters it; evaluate on another text.",
             path,

@@ -33,16 +33,16 @@ class _Shared3(TypedDict, total=False):
     from_chunk: int | None
     field: str | Sequence[str] | None
     encoding: str | None
+    column: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
+    weight: float | None
+    shuffle: bool | int | None
+    max_faulty: float | None
 
 
 class _Shared4(TypedDict, total=False):
     ctx_size: int | None
-    threads: int | None
     parse_special: bool | None
-    n_gpu_layers: int | str | None
-    device: str | Sequence[str] | None
-    fit_target: str | float | Sequence[float] | None
-    rpc: str | Sequence[str] | None
+    chat_template_file: FilePath | None
 
 
 class _Shared5(TypedDict, total=False):
@@ -65,6 +65,14 @@ class _Shared7(TypedDict, total=False):
 
 
 class _Shared8(TypedDict, total=False):
+    threads: int | None
+    n_gpu_layers: int | str | None
+    device: str | Sequence[str] | None
+    fit_target: str | float | Sequence[float] | None
+    rpc: str | Sequence[str] | None
+
+
+class _Shared9(TypedDict, total=False):
     cpu_moe: bool | None
     n_cpu_moe: int | None
     n_cpu_ffn: int | None
@@ -96,7 +104,8 @@ class _Shared8(TypedDict, total=False):
 
 
 class CollectKeywords(
-    _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, total=False
+    _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, _Shared9,
+    total=False
 ):
     output: FilePath | None
     output_format: str | None
@@ -108,13 +117,19 @@ class CollectKeywords(
 
 
 class CollectorKeywords(
-    _Shared1, _Shared2, _Shared4, _Shared5, _Shared6, _Shared8, total=False
+    _Shared1, _Shared2, _Shared4, _Shared5, _Shared6, _Shared8, _Shared9, total=False
+):
+    pass
+
+
+class CorpusKeywords(
+    _Shared1, _Shared2, _Shared3, _Shared4, total=False
 ):
     pass
 
 
 class QuantizeKeywords(
-    _Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared6, _Shared7, total=False
+    _Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared6, _Shared7, _Shared8, total=False
 ):
     pass
 
@@ -126,7 +141,7 @@ class CheckKeywords(
 
 
 class EvaluateKeywords(
-    _Shared1, _Shared2, _Shared3, _Shared4, _Shared8, total=False
+    _Shared1, _Shared2, _Shared3, _Shared4, _Shared8, _Shared9, total=False
 ):
     pass
 

@@ -48,7 +48,7 @@ _COUNT = integer(0, 1 << 31)
 _FORMAT = choice(("gguf", "dat"))._replace(cli=Literal["gguf", "dat"])
 _ALL = "collect Collector quantize evaluate"
 
-_text = partial(option, on="collect refine evaluate", panel="Text", results=True)
+_text = partial(option, on="collect refine evaluate corpus", panel="Text", results=True)
 _content = partial(option, on="collect Collector", panel="What is collected", results=True)
 _long = partial(option, on="collect", panel="Long runs")
 _machine = partial(option, on="collect Collector refine", panel="Machine")
@@ -72,23 +72,23 @@ class RunOptions(Declared):
         on="collect", llama="")
     verbose: bool = option(
         "--verbose", SWITCH, "Show llama.cpp's log.", False,
-        on=f"{_ALL} check doctor", llama="-v --log-verbose")
+        on=f"{_ALL} corpus check doctor", llama="-v --log-verbose")
     llama_cpp: FilePath | None = option(
         "--llama-cpp DIR", Value(_folder, "FilePath"),
         "The llama.cpp to run on: a built checkout, its build folder, or the prefix that it is "
         "installed in. Default: $IMATRIX_LLAMA_CPP, or else llama-cpp-python's.",
-        on=f"{_ALL} check doctor")
+        on=f"{_ALL} corpus check doctor")
     progress: Reporting = option(
         "", Value(as_given, "Reporting"),
         "True to show progress, or a function to call with each ProgressReport.", False,
-        on=f"{_ALL} check")
+        on=f"{_ALL} corpus check")
 
     chunks: int | None = _text(
         "--chunks N", integer(1, 1 << 31), "At most N chunks. Default: all.", llama="")
     ctx_size: int | None = _text(
         "--ctx-size -c N", integer(2, 1 << 20),
         "Tokens per chunk. Default: 512, or the model's limit if lower.",
-        on="collect Collector refine evaluate", llama="$CTX_SIZE")
+        on="collect Collector refine evaluate corpus", llama="$CTX_SIZE")
     from_chunk: int = _text(
         "--from-chunk N", _COUNT, "Skip the first N chunks.", 0, llama="--chunk")
     until_converged: float | None = _text(

@@ -19,7 +19,7 @@ from imatrix.calibration.identity import Identity
 from imatrix.calibration.loop import Consumer, Loop
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.runner import ModelRunner
-from imatrix.calibration.selection import select
+from imatrix.calibration.selection import select, sources_used
 from imatrix.calibration.stats import Chunk, ChunkStats
 from imatrix.checking.choosing import at_the_ends
 from imatrix.corpus.chunks import Corpus
@@ -197,7 +197,10 @@ class Refining(Consumer):
 
     def _lay_out(self, left_out: Mapping[int, str]) -> None:
         count, folder = len(self._chunks) - len(left_out), self._checkpoint.folder
-        keys = provenance.keys(Imatrix(chunk_count=count, datasets=self._corpus.names), None)
+        sources = sources_used(self._corpus, self._options, len(self._chunks), left_out)
+        names = [source["name"] for source in sources]
+        summary = Imatrix(chunk_count=count, datasets=names, metadata={"sources": sources})
+        keys = provenance.keys(summary, None)
         keys[provenance.ENTRIES] = len(self._runner.graph.owners)
         keys[provenance.REFINED] = self._mark(self._chunks).encode()
         keys[provenance.BUILD] = self._runner.builds[0].encode()
