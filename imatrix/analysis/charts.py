@@ -4,7 +4,6 @@ import html
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -126,35 +125,6 @@ def strongest_columns(matrix: Imatrix) -> Chart:
         }
         layout = _layout(len(top)) | {"xaxis": {"tickformat": ".0%"}, "bargap": 0.1}
         chart.views["Share"] = {"data": [bars], "layout": layout}
-    return chart
-
-
-def size_against_divergence(models: Sequence[Mapping[str, Any]]) -> Chart:
-    note = "Lower and further left is better. Bars span one standard error each way."
-    chart = Chart("Size against divergence", note)
-    models = [m for m in models if m.get("kld") is not None and math.isfinite(m["kld"])]
-    if models:
-        points: dict[str, Any] = {
-            "type": "scatter",
-            "mode": "markers+text",
-            "x": [model["bytes"] / 1e6 for model in models],
-            "y": [model["kld"] for model in models],
-            "error_y": {"array": [model.get("kld_error") or 0 for model in models]},
-            "text": [_text(PureWindowsPath(model["path"]).name) for model in models],
-            "textposition": "middle right",
-            "cliponaxis": False,
-            "marker": {"size": 10, "color": "#31688e"},
-            "hovertemplate": "%{text}<br>%{x:.1f} MB, divergence %{y:.4g}<extra></extra>",
-        }
-        least, most = min(points["y"]), max(points["y"])
-        scale = {"type": "log"} if 0 < 10 * least < most else {"rangemode": "tozero"}
-        layout = {
-            "height": 480,
-            "margin": {"t": 20, "r": 200},
-            "xaxis": {"title": {"text": "size, MB"}, "automargin": True},
-            "yaxis": {"title": {"text": "mean KL divergence"}, "automargin": True} | scale,
-        }
-        chart.views["Divergence"] = {"data": [points], "layout": layout}
     return chart
 
 

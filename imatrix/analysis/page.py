@@ -1,6 +1,5 @@
 """Pages of charts, each one file that needs no network."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -15,15 +14,6 @@ from imatrix.analysis.inspection import inspect, origin
 from imatrix.matrix import Imatrix
 
 MAX_PROBLEMS = 200
-
-# Header, key, format.
-_SCORES = [
-    ("Bytes", "bytes", ",d"),
-    ("KL divergence", "kld", ".4g"),
-    ("Standard error", "kld_error", ".2g"),
-    ("Same top token", "same_top", ".1%"),
-    ("Perplexity", "perplexity", ".5g"),
-]
 
 
 def imatrix_page(matrix: Imatrix, title: str, report: Mapping[str, Any] | None = None) -> str:
@@ -46,18 +36,15 @@ def imatrix_page(matrix: Imatrix, title: str, report: Mapping[str, Any] | None =
     return _render(title, facts, drawn, ["Tensor", "Severity", "Finding"], rows)
 
 
-def evaluation_page(models: Sequence[Mapping[str, Any]]) -> str:
-    """`models` as `imatrix evaluate --json` lists them."""
-    rows = [
-        [str(model["path"]), *(_figure(model.get(key), layout) for _, key, layout in _SCORES)]
-        for model in models
-    ]
-    headers = ["Model", *(header for header, _, _ in _SCORES)]
-    return _render("Quantized models", {}, [charts.size_against_divergence(models)], headers, rows)
-
-
-def _figure(value: float | None, layout: str) -> str:
-    return "-" if value is None or math.isnan(value) else format(value, layout)
+def evaluation_page(
+    title: str,
+    facts: Mapping[str, str],
+    svg: str | None,
+    headers: Sequence[str],
+    rows: Sequence[Sequence[str]],
+) -> str:
+    """`svg` goes into the page as it is. Every column of the table but the first holds figures."""
+    return _render(title, facts, [], headers, rows, svg=svg, numeric=True)
 
 
 def _render(
@@ -66,6 +53,7 @@ def _render(
     drawn: Sequence[charts.Chart],
     headers: Sequence[str],
     rows: Sequence[Sequence[str]],
+    **more: object,
 ) -> str:
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
@@ -77,6 +65,7 @@ def _render(
         figures=[list(chart.views.values()) for chart in drawn],
         headers=headers,
         rows=rows,
-        plotly=get_plotlyjs(),
+        plotly=get_plotlyjs,
+        **more,
     )
     return page.encode(errors="replace").decode()  # A file's name need not be valid Unicode.

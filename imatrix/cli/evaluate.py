@@ -1,41 +1,87 @@
 import itertools
+import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from imatrix.cli.common import Json, byte_size, counted, figure, print_json, print_table, say
+from imatrix.cli.common import Json, counted, print_json, printable, say, terminal_width
 from imatrix.cli.flags import ListDevices, with_options
+from imatrix.errors import ImatrixError, OutputError
 
 if TYPE_CHECKING:
+    from imatrix.evaluation.columns import Column
     from imatrix.evaluation.scores import Evaluation, Score
 
+_MATMUL = (
+    "Who multiplies the base's weights on the CPU: ggml, as in llama-perplexity, or our own blas, "
+    "kernel or narrow (the quickest). Default: auto, which is ggml unless the base is alone."
+)
 
-@with_options("evaluate", threads={"min": 1})
+
+def _output(flag: str, metavar: str, help: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel="Outputs")
+
+
+@with_options("evaluate", threads={"min": 1}, matmul={"help": _MATMUL})
 def evaluate(
-    base: Annotated[str, typer.Argument(metavar="BASE", help="The model before quantizing.")],
-    models: Annotated[list[str], typer.Argument(metavar="QUANT...", help="Models made from it.")],
+    base: Annotated[
+        str,
+        typer.Argument(
+            metavar="BASE",
+            help="The model before quantizing, a file from --save-base, or llama-perplexity's "
+            "--kl-divergence-base file.",
+        ),
+    ],
+    options: dict[str, Any],
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[QUANT]...",
+            help="Models made from it. With none, BASE gives its perplexity.",
+            show_default=False,
+        ),
+    ] = None,
     files: Annotated[
-        list[str],
+        list[str] | None,
         typer.Option(
             "-f",
             "--file",
             metavar="TEXT",
-            help="Text that took no part in calibrating: a file, a folder or -; repeatable.",
+            help="Text that took no part in calibrating: a file, a folder or -; repeatable. "
+            "Default: a built-in text.",
+            show_default=False,
         ),
-    ],
-    options: dict[str, Any],
-    html: Annotated[
-        Path | None,
-        typer.Option("--html", metavar="PAGE", help="Also chart size against divergence."),
     ] = None,
+    save_base: Annotated[
+        Path | None, _output("--save-base", "FILE", "Keep the base's predictions, to use as BASE.")
+    ] = None,
+    html: Annotated[
+        Path | None, _output("--html", "PAGE", "Write a page with the chart and the table.")
+    ] = None,
+    svg: Annotated[
+        Path | None, _output("--svg", "FILE", "Write the chart of size against divergence.")
+    ] = None,
+    markdown: Annotated[
+        Path | None, _output("--markdown", "FILE", "Write the table as Markdown.")
+    ] = None,
+    csv: Annotated[Path | None, _output("--csv", "FILE", "Write every figure as CSV.")] = None,
+    resume: Annotated[
+        bool,
+        typer.Option(
+            "--resume/--no-resume",
+            help="Go on from where an interrupted run stopped (the default), or start afresh.",
+            show_default=False,
+        ),
+    ] = True,
     scratch_dir: Annotated[
         Path | None,
         typer.Option(
             "--scratch-dir",
             metavar="FOLDER",
-            help="Where the base's predictions wait. Default: a temporary folder.",
+            help="Where an unfinished run keeps its chunks. Default: the user's cache folder.",
         ),
     ] = None,
     list_devices: ListDevices = False,
@@ -44,54 +90,91 @@ def evaluate(
     """Measure how far quantized models' predictions are from their base's."""
     from imatrix.evaluation import run
 
-    options |= {"files": files, "html": html, "scratch_dir": scratch_dir}
+    outputs = {"save_base": save_base, "html": html, "svg": svg, "markdown": markdown, "csv": csv}
+    names = [base, *(models or ())]
+    table = _Table(names, sys.stderr if as_json else sys.stdout)
+    options |= outputs | {"files": files or (), "resume": resume, "scratch_dir": scratch_dir}
     try:
-        result = run.evaluate(base, *models, progress=True, **options)
-    except run.PageError as error:
-        _print(error.evaluation, None, as_json)
+        result = run.evaluate(*names, on_score=table.add, progress=True, **options)
+    except ImatrixError as error:
+        if partial := getattr(error, "evaluation", None):
+            _finish(
+                partial,
+                dict.fromkeys(outputs) if isinstance(error, OutputError) else outputs,
+                as_json,
+            )
         raise
-    _print(result, html, as_json)
+    _finish(result, outputs, as_json)
 
 
-def _print(result: "Evaluation", html: Path | None, as_json: bool) -> None:
+class _Table:
+    """Prints each row as it comes, so the columns' widths are settled before any figure."""
+
+    def __init__(self, names: Sequence[str], stream: TextIO) -> None:
+        self._names, self._stream = names, stream
+        self._columns: list[Column] = []
+        self._width = 0
+
+    def add(self, score: "Score") -> None:
+        from imatrix.evaluation.columns import MISSING, parts
+
+        if is_base := not self._columns:
+            self._begin(score)
+        self._line(score.path, [column.cell(score, is_base) for column in self._columns])
+        for part in parts(score):
+            cells = [column.cell(part, is_base) for column in self._columns]
+            self._line(f"  {part.source}", [MISSING, *cells[1:]])
+
+    def _begin(self, base: "Score") -> None:
+        from rich.cells import cell_len
+
+        from imatrix.evaluation.columns import columns, parts
+
+        names = ["Model", *self._names, *(f"  {part.source}" for part in parts(base))]
+        self._width = max(cell_len(printable(name)) for name in names)
+        self._columns = shown = columns(base.cosine is not None, len(self._names) > 1)
+        if room := terminal_width():
+            if self._width + sum(c.width + 2 for c in shown if c.rank < 2) > room:
+                self._width = len("Model")  # Each name gets a line of its own.
+            while self._width + sum(c.width + 2 for c in shown) > room:
+                if not (spare := max(shown, key=lambda column: column.rank)).rank:
+                    break
+                shown.remove(spare)
+        self._line("Model", [column.header for column in shown])
+
+    def _line(self, name: str, cells: Sequence[str]) -> None:
+        from rich.cells import cell_len
+        from tqdm import tqdm
+
+        name = printable(name)
+        gap = self._width - cell_len(name)
+        start = name + " " * gap if gap >= 0 else f"{name}\n{' ' * self._width}"
+        figures = (cell.rjust(c.width) for cell, c in zip(cells, self._columns, strict=True))
+        tqdm.write("  ".join([start, *figures]), file=self._stream)
+
+
+def _finish(result: "Evaluation", outputs: dict[str, Path | None], as_json: bool) -> None:
     if as_json:
-        print_json(asdict(result) | {"html": html})
+        print_json(asdict(result) | outputs)
         return
-    size, perplexity = byte_size(result.base.bytes), figure(result.base.perplexity, 5)
-    print_table(
-        ["Model", "Size", "KL divergence", "99%", "Same top", "Perplexity"],
-        [[result.base.path, size, "base", None, None, perplexity], *map(_row, result.models)],
-    )
-    say(f"Scored {result.tokens} tokens in {counted(result.chunks, 'chunk')}.")
+    chunks = counted(result.chunks, "chunk")
+    say(f"Scored {result.tokens} tokens in {chunks} of {', '.join(result.texts)}.", indent=2)
     _print_differences(result)
-    if html:
-        say(f"Wrote {html}.")
-
-
-def _row(score: "Score") -> list[object]:
-    return [
-        score.path,
-        byte_size(score.bytes),
-        _with_error(score.kld, score.kld_error),
-        score.kld_p99,
-        f"{score.same_top:.1%}" if score.same_top >= 0 else None,
-        figure(score.perplexity, 5),
-    ]
-
-
-def _with_error(value: float, error: float | None) -> str:
-    return figure(value) if error is None else f"{figure(value)} ± {figure(error, 2)}"
+    for output in filter(None, outputs.values()):
+        say(f"Wrote {output}.")
 
 
 def _print_differences(result: "Evaluation") -> None:
     """Of each model and the next best, which says all that the other pairs would."""
+    from imatrix.evaluation.columns import plain, with_error
+
     pairs = {frozenset((each.first, each.second)): each for each in result.differences}
-    ranked = sorted((score for score in result.models if score.kld >= 0), key=lambda s: s.kld)
-    for better, worse in itertools.pairwise(ranked):
+    measured = (score for score in result.models if score.kld_max is not None)
+    for better, worse in itertools.pairwise(sorted(measured, key=lambda score: score.kld)):
         pair = pairs[frozenset((better.path, worse.path))]
-        share = f" ({abs(pair.kld) / worse.kld:.0%})" if worse.kld else ""
+        share = f" ({abs(pair.kld) / worse.kld:.0%})" if worse.kld > 0 else ""
         verdict = "within the noise" if pair.within_noise else "beyond the noise"
         if pair.kld_error is None:
             verdict = "and one chunk cannot tell that from noise"
-        by = _with_error(abs(pair.kld), pair.kld_error)
+        by = with_error(plain(abs(pair.kld)), pair.kld_error)
         say(f"{better.path} diverges less than {worse.path} by {by}{share}, {verdict}.", indent=2)

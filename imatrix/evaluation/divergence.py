@@ -1,84 +1,130 @@
-"""How far one model's predictions are from another's, and how sure that is. NumPy only."""
+"""A small sketch of each of the base's predictions, and a model's KL divergence from it.
 
-import math
+A sketch keeps a fixed number of the vocabulary's tokens, chosen by priority sampling (Duffield,
+Lund and Thorup). Every token above some probability is kept: those are the head. The rest are the
+tail, of which the sketch has the exact total and a sample, drawn in proportion to probability.
+"""
+
+import functools
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Logits = NDArray[np.float32]  # (tokens, vocabulary)
-Packed = NDArray[np.uint16]
+if TYPE_CHECKING:
+    from imatrix.engine.compute.softmax import Softmax
+
 Values = NDArray[np.float64]
+Tokens = NDArray[np.int32]
+Sketches = NDArray[np.void]
 
-_STEP = np.float32(2**-11)  # 16 bits of these reach 32 below the top logit: a chance of 1e-14.
-_FLOOR = -1e4  # A masked token's logit is -inf, and 0 × inf is no number.
+FLOOR = -1e4  # A masked token's logit is -inf, and 0 × inf is no number.
+MOST_TOKENS = 1 << 24  # In a vocabulary, since an id has three bytes.
 
-# Bins 0.2% wide, so that a percentile needs no list of all tokens.
-_EDGES = np.geomspace(1e-10, 1e4, 16_000)
-
-
-def pack(logits: Logits, targets: NDArray[np.int32]) -> tuple[Packed, Values]:
-    """The logits as steps below the top one, and each target's surprise, -ln p."""
-    shifted, log_total = _normalise(logits)
-    surprise = log_total - shifted[np.arange(len(targets)), targets]
-    shifted *= -1 / _STEP
-    np.minimum(shifted, 65535, out=shifted)
-    packed = np.rint(shifted, out=shifted).astype(np.uint16)
-    # Rounding may tie a runner-up with the top token; only the top token gets 0.
-    np.maximum(packed, 1, out=packed)
-    packed[np.arange(len(packed)), logits.argmax(axis=1)] = 0
-    return packed, surprise
+_SHARE, _LEAST_WIDTH = 32, 1024
+# A depth is a logit's distance below the top one. Its code is its square root, so the steps are
+# finest where the probability is.
+_DEEPEST, _LAST_CODE = 40.0, 65535
+_DEPTHS = _DEEPEST * (np.arange(_LAST_CODE + 1) / _LAST_CODE) ** 2
+_SLICE = 40_000  # Entries that are compared at a time, so that the temporaries stay in the cache.
 
 
-def score(base: Packed, logits: Logits, targets: NDArray[np.int32]) -> Values:
-    """Three rows, a column per token: KL(base ‖ model), surprise, and whether the tops agree."""
-    shifted, log_total = _normalise(logits)
-    surprise = log_total - shifted[np.arange(len(targets)), targets]
-    # Normalising the base afresh leaves its rounding only a second-order effect.
-    base_shifted = base * -_STEP
-    weights = np.exp(base_shifted)
-    base_total = weights.sum(axis=1).astype(np.float64)
-    base_shifted -= shifted
-    weights *= base_shifted
-    divergence = weights.sum(axis=1) / base_total - np.log(base_total) + log_total
-    same_top = base.argmin(axis=1) == logits.argmax(axis=1)
-    return np.stack([np.maximum(divergence, 0), surprise, same_top])
+def width(vocabulary: int) -> int:
+    """How many tokens a sketch keeps."""
+    return min(vocabulary, max(_LEAST_WIDTH, vocabulary // _SHARE))
 
 
-def _normalise(logits: Logits) -> tuple[Logits, Values]:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    np.maximum(shifted, _FLOOR, out=shifted)
-    return shifted, np.log(np.exp(shifted).sum(axis=1).astype(np.float64))
+def layout(kept: int, vocabulary: int) -> np.dtype[Any]:
+    """One prediction's sketch, as it is stored. One of the whole vocabulary needs no ids."""
+    listed = kept if kept < vocabulary else 0
+    return np.dtype(
+        [
+            ("surprise", "<f4"),  # -ln p of the token that really follows.
+            ("top", "<u4"),
+            ("tail", "<f4"),  # Its probability, over that of the top token.
+            ("cut", "<u2"),  # The last code that belongs to the head.
+            ("codes", "<u2", (kept,)),
+            ("low", "<u2", (listed,)),
+            ("high", "u1", (listed,)),
+        ]
+    )
 
 
-def histogram(divergences: Values) -> NDArray[np.intp]:
-    """Counts that add up over chunks, for `percentile`."""
-    return np.bincount(np.searchsorted(_EDGES[:-1], divergences), minlength=len(_EDGES))
+def sketch(base: "Softmax", targets: Tokens, kept: int) -> Sketches:
+    """With `kept` at 0 it holds only what a perplexity needs."""
+    vocabulary = base.logits.shape[1]
+    sketches = np.zeros(len(targets), layout(kept, vocabulary))
+    sketches["surprise"], sketches["top"] = surprises(base, targets), base.tops
+    for row, logits in enumerate(base.logits if kept else ()):
+        depths = logits[base.tops[row]] - logits
+        if kept == vocabulary:
+            sketches["codes"][row], sketches["cut"][row] = _codes(depths), _LAST_CODE
+            continue
+        # Each prediction gets its own draw, which depends on the text alone.
+        offset = (7919 * row + int(targets[row])) % vocabulary
+        ranks = depths + _draws(vocabulary)[offset : offset + vocabulary]
+        order = np.argpartition(ranks, kept)
+        ids = np.sort(order[:kept])
+        codes, cut = _codes(depths[ids]), _codes(ranks[order[kept]])
+        head = ids[codes <= cut]
+        depths[head] = np.inf
+        tail = np.exp(np.negative(depths, out=depths), out=depths).sum()
+        sketches["tail"][row], sketches["cut"][row], sketches["codes"][row] = tail, cut, codes
+        sketches["low"][row], sketches["high"][row] = ids & 0xFFFF, ids >> 16
+    return sketches
 
 
-def percentile(counts: NDArray[np.intp], percent: float) -> float:
-    """Interpolated between the two nearest tokens, like NumPy's and llama-perplexity's."""
-    rank = percent / 100 * (counts.sum() - 1)
-    bins = np.searchsorted(np.cumsum(counts), [math.floor(rank), math.ceil(rank)], side="right")
-    low, high = np.where(bins > 0, np.sqrt(_EDGES[bins - 1] * _EDGES[bins]), 0)
-    return float(low + (high - low) * (rank % 1))
+def surprises(model: "Softmax", targets: Tokens) -> Values:
+    return -np.maximum(model.log_probabilities(targets), FLOOR)
 
 
-def standard_error(chunk_means: Values) -> float | None:
-    """Of the mean. The unit is the chunk, since its tokens share a context and a subject."""
-    if len(chunk_means) < 2:
-        return None
-    return float(chunk_means.std(ddof=1) / math.sqrt(len(chunk_means)))
+def from_sketches(sketches: Sketches, model: "Softmax") -> Values:
+    """KL(base ‖ model) for each token, in nats."""
+    step = max(1, _SLICE // sketches["codes"].shape[1])
+    slices = (slice(start, start + step) for start in range(0, len(sketches), step))
+    with np.errstate(all="ignore"):  # A broken model's NaN is reported by name.
+        parts = [_estimate(sketches[s], model.logits[s], model.log_totals[s]) for s in slices]
+    return np.maximum(np.concatenate(parts), 0)
 
 
-def within_noise(chunk_differences: Values) -> bool:
-    """Whether a paired t-test at 95% leaves open which model is the better."""
-    error = standard_error(chunk_differences)
-    if error is None:
-        return True
-    return bool(abs(chunk_differences.mean()) <= _student(len(chunk_differences) - 1) * error)
+def _estimate(sketches: Sketches, logits: NDArray[np.float32], log_totals: Values) -> Values:
+    if sketches["low"].size:
+        ids = sketches["high"].astype(np.intp) << 16 | sketches["low"]
+        logits = logits.take(ids + logits.shape[1] * np.arange(len(ids))[:, None], mode="clip")
+    codes = np.ascontiguousarray(sketches["codes"])
+    head, depths = codes <= sketches["cut"][:, None], _DEPTHS.take(codes)
+    # Normalising the base afresh leaves the rounding of its codes only a second-order effect.
+    weights = np.exp(-depths) * head
+    totals = weights.sum(axis=1) + sketches["tail"]
+    log_q = np.maximum(logits - log_totals[:, None], FLOOR)
+    gaps = -depths - np.log(totals)[:, None] - log_q
+    tail_p, tail_q = sketches["tail"] / totals, 1 - (np.exp(log_q) * head).sum(axis=1)
+    of_head = (weights * gaps).sum(axis=1) / totals
+    return np.asarray(of_head + tail_p * _mean_gap(gaps, ~head, tail_q / tail_p))
 
 
-def _student(freedom: int) -> float:
-    """The t distribution's 97.5th percentile: its series in 1/n, which is off below n = 3."""
-    series = 1.96 + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3 + 1.59 / freedom**4
-    return {1: 12.706, 2: 4.303}.get(freedom, series)
+def _mean_gap(gaps: Values, sampled: NDArray[np.bool_], ratio: Values) -> Values:
+    """The tail's mean of ln(p / q), from its sample. `ratio` is its true mean of q / p.
+
+    By chance the sample's mean of q / p is off, and its mean gap is then off by about as much, so
+    the one corrects the other. The correction stays within what chance explains: beyond that it
+    comes from a few tokens that the model overrates, which count for little in the mean gap.
+    """
+    count = np.maximum(sampled.sum(axis=1), 1)
+    gaps = gaps * sampled
+    mean = gaps.sum(axis=1) / count
+    spread = np.sqrt(np.maximum((gaps * gaps).sum(axis=1) / count - mean**2, 0))
+    chance = 4 * spread / np.sqrt(count)
+    off = np.log((np.exp(-gaps) * sampled).sum(axis=1) / count / ratio)
+    return np.asarray(mean + np.clip(np.nan_to_num(off), -chance, chance))
+
+
+def _codes(depths: Any) -> NDArray[np.uint16]:
+    scaled = np.sqrt(np.clip(depths, 0, _DEEPEST) / _DEEPEST) * _LAST_CODE
+    return np.asarray(np.rint(scaled), np.uint16)
+
+
+@functools.lru_cache(maxsize=1)
+def _draws(vocabulary: int) -> NDArray[np.float32]:
+    """Logarithms of uniform numbers. They are below 0, so no token of the head can be left out."""
+    return -np.random.default_rng(0).standard_exponential(2 * vocabulary, np.float32)

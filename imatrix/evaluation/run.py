@@ -1,48 +1,34 @@
 """How much quantized models differ from their base, on a text."""
 
-import itertools
 import logging
-import math
 import os
-import shutil
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, NoReturn, Unpack
 
-from imatrix.calibration.model import chunk_size
-from imatrix.corpus.chunks import Corpus
-from imatrix.corpus.tokenizer import Tokenizer
-from imatrix.corpus.windows import Tokens
-from imatrix.errors import MismatchError, OptionError, OutputError, TextError, doing
-from imatrix.evaluation.scores import Evaluation, ModelStats, differences
-from imatrix.formats import provenance
-from imatrix.formats.model import ModelHeader, read_model
-from imatrix.formats.writing import claiming, replacing, scratch_folder
+from imatrix.errors import ImatrixError, OptionError, OutputError
+from imatrix.evaluation import bases, figures, report
+from imatrix.evaluation.passages import Text
+from imatrix.evaluation.rounds import Rounds
+from imatrix.evaluation.scorer import Scorer
+from imatrix.evaluation.scores import Evaluation, Score
+from imatrix.evaluation.subjects import Candidate, Reference
+from imatrix.evaluation.workspace import scratch_root, workspace
+from imatrix.formats import hub
+from imatrix.formats.header import MAGIC
+from imatrix.formats.model import read_model
+from imatrix.formats.writing import claiming, replacing
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import EvaluateKeywords
 from imatrix.options.run import RunOptions
 from imatrix.options.values import FilePath, as_paths
 from imatrix.progress import Progress
-from imatrix.workers.machine import Machine
-from imatrix.workers.process import Remote
-
-if TYPE_CHECKING:
-    from imatrix.evaluation.worker import Scorer
 
 log = logging.getLogger(__name__)
 
-SCRATCH_BYTES = 4 << 30
-_LANES = 2  # Chunks side by side: the fewer threads share a graph, the less they wait.
-_NAMELESS = ("stdin", "texts")  # Sources whose names say nothing of their text.
-
-
-class PageError(OutputError):
-    """The page could not be written in the end. The figures are in `evaluation`."""
-
-    evaluation: Evaluation
+Renderer = Callable[[Evaluation], str]
 
 
 @documented("evaluate")
@@ -51,160 +37,133 @@ def evaluate(
     *models: FilePath,
     files: FilePath | Sequence[FilePath] = (),
     texts: Iterable[Any] | None = None,
+    save_base: FilePath | None = None,
     html: FilePath | None = None,
+    svg: FilePath | None = None,
+    markdown: FilePath | None = None,
+    csv: FilePath | None = None,
+    on_score: Callable[[Score], object] | None = None,
+    resume: bool = True,
     scratch_dir: FilePath | None = None,
     scratch_bytes: int | None = None,
     **options: Unpack[EvaluateKeywords],
 ) -> Evaluation:
     """Compares each of `models` with `base`, over the second half of each chunk of the text.
 
-    The base's predictions wait in a scratch file; a text that would overfill it is taken in rounds.
-    If `html` fails in the end, the OutputError has the result as its `evaluation`.
+    `base` is a model, a file from `save_base`, or llama-perplexity's --kl-divergence-base file.
+    `on_score` is called with the base's Score and then with each model's, as soon as it is done.
+    An interrupted run goes on where it stopped, unless `resume` is False.
+
+    If a model or an output fails, the rest are still done. The first error is then raised, and has
+    the result as its `evaluation`.
     """
     started = time.monotonic()
-    named, paths = as_paths(base, *models), as_paths(files)
     asked = RunOptions.of(accepted(options, "evaluate"))
-    if len(named) < 2:
-        raise OptionError("There is nothing to compare; name a quantized model after the base.")
-    if not paths and texts is None:
-        raise OptionError("There is no text; give one that took no part in calibrating.")
-    corpus = Corpus(paths, texts, asked.text)
-    headers = [read_model(model, asked.progress) for model in named]
-    size = chunk_size(headers[0], asked.ctx_size, scoring=True)
-    inputs = [*corpus.paths, *(path for header in headers for path in header.paths)]
-    with nullcontext() if html is None else claiming(html, inputs):
-        stats = _measure(headers, corpus, asked, size, _scratch(scratch_dir), scratch_bytes)
-        scores = [
-            each.score(os.fspath(name), sum(path.stat().st_size for path in header.paths))
-            for name, header, each in zip(named, headers, stats, strict=True)
+    name, *others = (os.fspath(each) for each in as_paths(base, *models))
+    root, path = scratch_root(scratch_dir), hub.resolve(name, asked.progress is True)
+    file = bases.open_base(path)
+    if file and save_base is not None:
+        raise OptionError(f"{name} is a saved base already; leave out --save-base.")
+    text = Text(as_paths(files), texts, asked.text)
+    renderers = report.page, report.chart_svg, report.markdown_table, report.csv_table
+    wanted = zip(renderers, (html, svg, markdown, csv), strict=True)
+    outputs: dict[Renderer, FilePath] = {
+        render: output for render, output in wanted if output is not None
+    }
+
+    with ExitStack() as stack:
+        scorer = stack.enter_context(Scorer(asked))
+        header = None if file else read_model(path)
+        candidates = [Candidate.named(other, asked.progress) for other in others]
+        headers = filter(None, (header, *(candidate.header for candidate in candidates)))
+        inputs: list[FilePath] = [
+            path,
+            *others,
+            *text.corpus.paths,
+            *(p for each in headers for p in each.paths),
         ]
-        for score in scores:
-            if math.isnan(score.kld):
-                log.warning("%s predicts NaN or infinity, so it has no figures.", score.path)
+        _claim(stack, [*outputs.values(), *([] if save_base is None else [save_base])], inputs)
+        _require_one(candidates)
+        build = scorer.build()
+        if file:
+            reference = Reference.of_file(name, file, asked)
+        else:
+            assert header
+            alone = not candidates and save_base is None
+            reference = Reference.of_model(name, header, text, asked, scorer, alone)
+        reference.vet(candidates, scorer)
+        _require_one(candidates)
+        if file and text.given and candidates:
+            reference.require_text(text, scorer)
+        facts, passages = reference.facts, reference.passages
+        if asked.chunks and len(passages) < asked.chunks:
+            log.info(
+                "The text holds only %d of the %d chunks asked for.", len(passages), asked.chunks
+            )
+
+        space = stack.enter_context(workspace(root, (facts.identity, passages.digest()), resume))
+        with Progress(asked.progress, "Evaluating") as bar:
+            target = None if save_base is None else Path(save_base)
+            tell = on_score or (lambda score: None)
+            rounds = Rounds(
+                reference, scorer, space, asked, bar, tell, target, scratch_bytes, resume
+            )
+            rounds.run(candidates)
         result = Evaluation(
-            base=scores[0],
-            models=scores[1:],
-            differences=differences(scores[1:], stats[1:]),
-            chunks=len(stats[0]),
-            chunk_size=size,
-            tokens=len(stats[0]) * _scored(size),
+            base=rounds.scores[0],
+            models=rounds.scores[1:],
+            differences=figures.differences(rounds.chunk_divergences),
+            chunks=len(passages),
+            chunk_size=passages.size,
+            tokens=len(passages) * (passages.size if facts.embeds else bases.scored(passages.size)),
             seconds=time.monotonic() - started,
+            base_name=facts.name,
+            texts=list(passages.by_source()),
+            embeddings=facts.embeds,
+            cache_type_k=asked.engine.cache_type_k,
+            cache_type_v=asked.engine.cache_type_v,
+            build=build,
         )
-        if html is not None:
-            _write_page(result, html)
+        errors = [*_write(result, outputs), *(each.error for each in candidates if each.error)]
+        if errors:
+            _raise_with(errors[0], result)
+        space.finished = True
     return result
 
 
-def _scored(size: int) -> int:
-    return size - size // 2 - 1
+def _claim(stack: ExitStack, outputs: Sequence[FilePath], inputs: Sequence[FilePath]) -> None:
+    taken = set()
+    for output in outputs:
+        if "\0" not in os.fspath(output) and os.path.realpath(output) in taken:
+            raise OutputError(f"{output} is named for two outputs; give each its own file.")
+        stack.enter_context(claiming(output, inputs))
+        taken.add(os.path.realpath(output))
+        # With its value forgotten, an option takes the next model for its own.
+        if bases.magic(Path(output)).startswith(MAGIC):
+            raise OutputError(f"{output} is a GGUF file, which would be lost; name another output.")
 
 
-def _measure(
-    headers: Sequence[ModelHeader],
-    corpus: Corpus,
-    options: RunOptions,
-    size: int,
-    folder: Path,
-    scratch_bytes: int | None,
-) -> list[ModelStats]:
-    base, threads = headers[0].paths[0], options.threads or Machine.here().cores
-    first, chunks = options.from_chunk, options.chunks
-    stats = [ModelStats() for _ in headers]
-    scorer: Remote[Scorer] = Remote("imatrix.evaluation.worker:Scorer", options.launch)
-    with scorer:
-        with doing(f"opening {base}"):
-            facts = scorer.call(lambda it: it.open(base, options.engine, size, threads, folder))
-        tokenizer = Tokenizer(lambda *words: scorer.call(lambda it: it.tokenize(*words)), **facts)
-        for header in headers[1:]:
-            _vet(scorer, header, headers[0], corpus)
-        per_round = _round_size(
-            folder, 2 * _scored(size) * tokenizer.size, scratch_bytes, headers[0]
-        )
-        stream = itertools.islice(corpus.chunks(tokenizer, size), first, chunks and first + chunks)
-        with Progress(options.progress, "Evaluating") as bar:
-            while batch := list(itertools.islice(stream, per_round)):
-                done, left = len(stats[0]) + len(batch), (corpus.estimate_chunks() or 0) - first
-                expected = max(done, min(left, chunks or math.inf))
-                bar.total = (expected if len(batch) == per_round else done) * size * len(headers)
-                for index, header in enumerate(headers):
-                    bar.show(f"model {index} of {len(headers) - 1}" if index else "base")
-                    _run(scorer, header.paths[0], not index, batch, stats[index], bar)
-    if not (count := len(stats[0])):
-        raise TextError(f"The text ends before chunk {first + 1}; lower --from-chunk.")
-    if chunks and count < chunks:
-        log.info("The text holds only %d of the %d chunks asked for.", count, chunks)
-    return stats
+def _require_one(candidates: Sequence[Candidate]) -> None:
+    """With no model left to go on with, the first one's error is the run's."""
+    errors = [candidate.error for candidate in candidates if candidate.error]
+    if errors and len(errors) == len(candidates):
+        for error in errors[1:]:
+            log.warning("%s", error)
+        raise errors[0]
 
 
-def _run(
-    scorer: "Remote[Scorer]",
-    path: Path,
-    is_base: bool,
-    batch: Sequence[Tokens],
-    stats: ModelStats,
-    bar: Progress,
-) -> None:
-    """Runs one model on a round's chunks."""
-
-    def score(chunks: Sequence[Tokens]) -> None:
-        for scored in scorer.call(lambda it: (it.record if is_base else it.compare)(chunks)):
-            stats.add(scored)
-            bar.advance(len(chunks[0]))
-
-    with doing(f"loading {path}"):
-        lanes, notes = scorer.call(lambda it: it.load(path, min(_LANES, len(batch))))
-    for note in notes:
-        log.info("%s: %s", path.name, note)
-    with doing(f"running {path}"):
-        for start in range(0, len(batch), lanes):
-            score(batch[start : start + lanes])
+def _write(result: Evaluation, outputs: Mapping[Renderer, FilePath]) -> list[ImatrixError]:
+    """Gives the errors of those that could not be written."""
+    errors: list[ImatrixError] = []
+    for render, output in outputs.items():
+        try:
+            with replacing(output) as temporary:
+                temporary.write_text(render(result), encoding="utf-8", newline="")
+        except OutputError as error:
+            errors.append(error)
+    return errors
 
 
-def _write_page(result: Evaluation, html: FilePath) -> None:
-    from imatrix.analysis.page import evaluation_page  # Plotly is slow to import.
-
-    try:
-        with replacing(html) as temporary:
-            temporary.write_text(evaluation_page(asdict(result)["models"]), encoding="utf-8")
-    except OutputError as cause:
-        error = PageError(cause)
-        error.evaluation = result
-        raise error from cause
-
-
-def _vet(scorer: "Remote[Scorer]", model: ModelHeader, base: ModelHeader, corpus: Corpus) -> None:
-    path = model.paths[0]
-    with doing(f"opening {path}"):
-        comparable = scorer.call(lambda it: it.shares_vocabulary(path))
-    if not comparable:
-        raise MismatchError(
-            f"{path} has another vocabulary than {base.paths[0]}, so their predictions cannot be "
-            "compared; give the model that it was quantized from as the base."
-        )
-    names = [name for name in corpus.names if name not in _NAMELESS]
-    if seen := provenance.calibrated_on(model, names):
-        log.warning(
-            "%s records %s as its calibration text, which flatters it; evaluate on another text.",
-            path,
-            seen[0],
-        )
-
-
-def _scratch(given: FilePath | None) -> Path:
-    if given is None:
-        return scratch_folder()
-    if not (Path(given).is_dir() and os.access(given, os.W_OK)):
-        raise OutputError(f"{given} is no folder to write in; choose another --scratch-dir.")
-    return Path(given)
-
-
-def _round_size(folder: Path, chunk_bytes: int, limit: int | None, base: ModelHeader) -> int:
-    """Chunks in a round. Each round loads every model again, so a large base gets long ones."""
-    free = shutil.disk_usage(folder).free
-    if free < chunk_bytes:
-        raise OutputError(
-            f"{folder} lacks the {chunk_bytes / 1e6:,.0f} MB that one chunk's predictions take; "
-            "make room or choose another --scratch-dir."
-        )
-    limit = max(SCRATCH_BYTES, base.nbytes) if limit is None else limit
-    return max(1, min(limit, free // 2) // chunk_bytes)
+def _raise_with(error: ImatrixError, result: Evaluation) -> NoReturn:
+    error.evaluation = result  # type: ignore[attr-defined]
+    raise error

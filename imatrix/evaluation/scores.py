@@ -1,29 +1,60 @@
-"""The result of an evaluation, and the totals that it is made from."""
+"""The result of an evaluation."""
 
-import itertools
+import dataclasses
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import numpy as np
-
-from imatrix.evaluation import divergence
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
 class Score:
-    """One model's figures: NaN if its predictions are no numbers."""
+    """One model's figures. Those that it lacks are None, or NaN where the type is plain float."""
 
     path: str
     bytes: int
-    kld: float
+    """0 where it is unknown."""
+    kld: float = math.nan
     """The mean KL divergence from the base, in nats."""
-    kld_error: float | None
-    """Its standard error; None from a single chunk."""
-    kld_p99: float
-    same_top: float
-    """The share of tokens, from 0 to 1, at which both find the same next token the likeliest."""
-    perplexity: float
+    kld_error: float | None = None
+    """Its standard error, from the chunks' means; None from a single chunk."""
+    kld_p99: float = math.nan
+    same_top: float = math.nan
+    """The share of tokens, from 0 to 1, at which both find the same next token the likeliest.
+
+    For an embedding model, the share of chunks whose nearest neighbour is the same.
+    """
+    perplexity: float = math.nan
+    perplexity_error: float | None = None
+    """From single tokens, as in llama-perplexity. So are the two other errors below."""
+    perplexity_ratio: float | None = None
+    kld_token_error: float | None = None
+    kld_median: float | None = None
+    kld_p999: float | None = None
+    kld_max: float | None = None
+    delta_p: float | None = None
+    """The mean change in the probability of the token that really follows, from -1 to 1."""
+    delta_p_error: float | None = None
+    delta_p_rms: float | None = None
+    cosine: float | None = None
+    """The mean cosine between an embedding and the base's."""
+    cosine_error: float | None = None
+    cosine_min: float | None = None
+    same_neighbours: float | None = None
+    """The share of a chunk's ten nearest neighbours that stay among its ten nearest."""
+    rank_correlation: float | None = None
+    """Spearman's, between the base's order of a chunk's neighbours and the model's."""
+    chunks: int = 0
+    error: str | None = None
+    """Why the model has no figures."""
+    source: str | None = None
+    """The one text that these figures are for, in the members of `sources`."""
+    sources: list["Score"] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        sources = [cls.from_json(each) for each in values.get("sources", ())]
+        return cls(**_known(cls, {**values, "sources": sources}))
 
 
 @dataclass(frozen=True)
@@ -44,52 +75,35 @@ class Evaluation:
     models: list[Score]
     """The quantized models, in the order given."""
     differences: list[Difference]
-    """One for each pair of them."""
+    """One for each pair of them that have a divergence."""
     chunks: int
     chunk_size: int
     tokens: int
     """Those scored."""
     seconds: float
+    base_name: str = ""
+    """The name of the base model's file, even if a saved base stood in. Empty if it is unknown."""
+    texts: list[str] = field(default_factory=list)
+    """The names of the sources that gave a chunk."""
+    embeddings: bool = False
+    """Whether the models were judged by their embeddings, and not by their predictions."""
+    cache_type_k: str = "f16"
+    cache_type_v: str = "f16"
+    build: str = ""
+    """The llama.cpp that ran the models."""
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        """Reads back what `--json` prints, or what `dataclasses.asdict` gives."""
+        parts = {
+            "base": Score.from_json(values["base"]),
+            "models": [Score.from_json(each) for each in values["models"]],
+            "differences": [Difference(**each) for each in values["differences"]],
+        }
+        return cls(**_known(cls, {**values, **parts}))
 
 
-class ModelStats:
-    """What is kept of one model's chunks: a number each, and totals."""
-
-    def __init__(self) -> None:
-        self.divergences: list[float] = []
-        self._totals = np.zeros(3)
-        self._histogram = divergence.histogram(np.empty(0))
-
-    def __len__(self) -> int:
-        return len(self.divergences)
-
-    def add(self, scored: divergence.Values) -> None:
-        """Takes `divergence.score` of one chunk."""
-        means = scored.mean(axis=1)
-        self.divergences.append(float(means[0]))
-        self._totals += means
-        self._histogram += divergence.histogram(scored[0])
-
-    def score(self, path: str, nbytes: int) -> Score:
-        if not np.isfinite(self._totals).all():
-            return Score(path, nbytes, math.nan, None, math.nan, math.nan, math.nan)
-        kld, surprise, same_top = (self._totals / len(self)).tolist()
-        return Score(
-            path,
-            nbytes,
-            kld,
-            divergence.standard_error(np.array(self.divergences)),
-            divergence.percentile(self._histogram, 99),
-            same_top,
-            math.exp(surprise) if surprise < 700 else math.inf,
-        )
-
-
-def differences(scores: Sequence[Score], stats: Sequence[ModelStats]) -> list[Difference]:
-    sound = [pair for pair in zip(scores, stats, strict=True) if not math.isnan(pair[0].kld)]
-    found = []
-    for (first, of_first), (second, of_second) in itertools.combinations(sound, 2):
-        paired = np.subtract(of_second.divergences, of_first.divergences)
-        error, unsure = divergence.standard_error(paired), divergence.within_noise(paired)
-        found.append(Difference(first.path, second.path, float(paired.mean()), error, unsure))
-    return found
+def _known(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has null for NaN too, so a field that is null gets its default."""
+    names = (each.name for each in dataclasses.fields(kind))
+    return {name: values[name] for name in names if values.get(name) is not None}

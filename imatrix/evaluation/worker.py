@@ -1,123 +1,129 @@
 """The worker's side of an evaluation: logits are too large to send to the caller."""
 
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.engine.abi import library
-from imatrix.engine.model import placement
+from imatrix.engine.compute import tuning
+from imatrix.engine.compute.softmax import softmax
+from imatrix.engine.model import placement, scoring
 from imatrix.engine.model.footprint import Demand
 from imatrix.engine.model.loading import Model
-from imatrix.engine.model.scoring import Predictor, vocabulary_digest
+from imatrix.engine.model.scoring import Predictor
 from imatrix.engine.model.vocabulary import Vocabulary
-from imatrix.engine.placed import Placement
-from imatrix.errors import ModelError, OutputError
-from imatrix.evaluation import divergence
-from imatrix.evaluation.divergence import Logits, Values
+from imatrix.errors import ModelError
+from imatrix.evaluation import bases, divergence
+from imatrix.evaluation.bases import Base, PerplexityBase, SavedBase
+from imatrix.evaluation.divergence import Tokens
+from imatrix.evaluation.scorer import Job, Kind, Loaded
 from imatrix.options.engine import EngineOptions
 
-T = TypeVar("T")
-Tokens = NDArray[np.int32]
-
-_SLICE = 200_000  # Logits worked on at a time: their temporaries stay in a core's cache.
+Output = NDArray[np.float32]
 
 
-class Scorer:
-    """Holds one model at a time, and the base's predictions for some chunks in a scratch file."""
+class Worker:
+    """Holds one model at a time."""
 
     def __init__(self) -> None:
         library.start()
-
-    def open(
-        self, base: Path, options: EngineOptions, size: int, threads: int, scratch: Path
-    ) -> dict[str, Any]:
-        """Comes first. Gives the facts of the base's vocabulary."""
-        self._base, self._options, self._size, self._threads = base, options, size, threads
-        self._folder = scratch
-        # A file without a name disappears however this process ends.
-        self._scratch = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
-        self._words = Model(base, options, vocab_only=True)
-        self._vocabulary = Vocabulary(self._words.pointer)
-        self._digest = vocabulary_digest(self._words)
-        self._pool = ThreadPoolExecutor(threads)
-        self._placed: dict[Path, Placement] = {}
         self._model: Model | None = None
         self._predictors: list[Predictor] = []
+
+    def build(self) -> str:
+        return library.build_name()
+
+    def open(self, path: Path, options: EngineOptions) -> Kind:
+        """Changes to this model's vocabulary alone."""
+        self._close()
+        self._model = Model(path, options, vocab_only=True)
+        return _kind(self._model)
+
+    def vocabulary(self) -> dict[str, Any]:
+        assert self._model
+        self._vocabulary = Vocabulary(self._model.pointer)
         return self._vocabulary.facts()
 
     def tokenize(self, text: str, parse_special: bool) -> Tokens:
         return self._vocabulary.tokenize(text, parse_special)
 
-    def shares_vocabulary(self, path: Path) -> bool:
-        with Model(path, self._options, vocab_only=True) as model:
-            return vocabulary_digest(model) == self._digest
+    def choose_matmul(
+        self, samples: Sequence[tuple[Sequence[int], float]], matmul: str
+    ) -> Mapping[str, str]:
+        typical = [(tuning.Sample(*shape), share) for shape, share in samples]
+        return tuning.choose(typical, matmul, False)[0]
 
-    def load(self, path: Path, lanes: int) -> tuple[int, tuple[str, ...]]:
-        """Changes to this model, and back to the first chunk.
+    def load(self, job: Job) -> Loaded:
+        self._close()
+        placed = placement.resolve(job.path, job.options, Demand(job.size, head=not job.embeds))
+        # A GPU has room for one context, and NUMA pins every context's threads to the same cores.
+        lanes = 1 if placed.offloading or placed.options.numa else job.lanes
+        backends = {} if placed.offloading else job.backends
+        # Repacked, as it will be wherever the model is used. Our kernels need the file's layout.
+        self._model = model = Model(job.path, placed.options, repack=not backends)
+        self._predictors = [
+            Predictor(model, job.size, job.threads, backends, job.shapes) for _ in range(lanes)
+        ]
+        self._job, self._pool = job, ThreadPoolExecutor(lanes)
+        return Loaded(_kind(model), lanes, placed.notes)
 
-        Returns how many chunks it takes at a time, up to `lanes`, and notes for the user.
-        """
-        self._predictors = []
+    def record(self, chunks: Sequence[Tokens], width: int) -> list[bytes]:
+        """The records of a saved base, for as many chunks as there are lanes, or fewer."""
+
+        def one(place: int, output: Output) -> bytes:
+            if self._job.embeds:
+                self._require_finite(output)
+                return output.astype("<f4").tobytes()
+            base = softmax(output)
+            self._require_finite(base.log_totals)
+            return divergence.sketch(base, bases.targets(chunks[place]), width).tobytes()
+
+        return self._each(chunks, one)
+
+    def read_base(self, path: Path, ours: bool) -> None:
+        self._base: Base = SavedBase.open(path) if ours else PerplexityBase(path)
+
+    def compare(self, indices: Sequence[int]) -> list[bytes]:
+        """The loaded model's values, as `figures` takes them, for some of the base's chunks."""
+        assert self._model
+        chunks = self._base.passages.tokens[list(indices)]
+        lacks_bos = isinstance(self._base, PerplexityBase)
+        if lacks_bos and (bos := scoring.first_token(self._model)) is not None:
+            chunks[:, 0] = bos
+
+        def one(place: int, output: Output) -> bytes:
+            if self._job.embeds:
+                return output.astype("<f4").tobytes()
+            model = softmax(output)
+            with np.errstate(all="ignore"):  # A broken model's NaN is reported by name.
+                kld, tops = self._base.compare(indices[place], model)
+                surprises = divergence.surprises(model, bases.targets(chunks[place]))
+                return np.array([kld, surprises, tops == model.tops], "<f4").tobytes()
+
+        return self._each(list(chunks), one)
+
+    def _each(self, chunks: Sequence[Tokens], use: Callable[[int, Output], bytes]) -> list[bytes]:
+        def lane(place: int) -> bytes:
+            threads = (self._job.threads + place) // len(chunks)
+            return use(place, self._predictors[place].run(chunks[place], threads))
+
+        return list(self._pool.map(lane, range(len(chunks))))
+
+    def _require_finite(self, values: NDArray[np.floating]) -> None:
+        if not np.isfinite(values).all():
+            raise ModelError(
+                f"{self._job.path} predicts NaN or infinity, so it cannot be the base."
+            )
+
+    def _close(self) -> None:
         if self._model:
             self._model.close()
-        notes: tuple[str, ...] = ()
-        if path not in self._placed:
-            self._placed[path] = placement.resolve(path, self._options, Demand(self._size))
-            notes = self._placed[path].notes
-        placed = self._placed[path]
-        # A GPU has room for one context, and NUMA pins every context's threads to the same cores.
-        lanes = 1 if placed.offloading or placed.options.numa else min(lanes, self._threads)
-        # Repacked, as it will be wherever the model is used.
-        self._model = Model(path, placed.options, repack=True)
-        self._predictors = [Predictor(self._model, self._size, self._threads) for _ in range(lanes)]
-        self._scratch.seek(0)
-        return lanes, notes
+        self._model, self._predictors = None, []
 
-    def record(self, chunks: Sequence[Tokens]) -> list[Values]:
-        """Stores the loaded model's predictions for the next chunks. Scores it against itself."""
-        return [self._record(*prediction) for prediction in self._predict(chunks)]
 
-    def compare(self, chunks: Sequence[Tokens]) -> list[Values]:
-        """`divergence.score` of the loaded model, on the next chunks that were recorded."""
-        return [self._compare(*prediction) for prediction in self._predict(chunks)]
-
-    def _predict(self, chunks: Sequence[Tokens]) -> list[tuple[Logits, Tokens]]:
-        shares = [(self._threads + lane) // len(chunks) for lane in range(len(chunks))]
-        return list(self._pool.map(Predictor.predict, self._predictors, chunks, shares))
-
-    def _record(self, logits: Logits, targets: Tokens) -> Values:
-        parts = self._sliced(lambda rows: divergence.pack(logits[rows], targets[rows]), logits)
-        surprises = np.concatenate([surprise for _, surprise in parts])
-        if not np.isfinite(surprises).all():
-            raise ModelError(f"{self._base} predicts NaN or infinity, so it cannot be the base")
-        try:
-            for packed, _ in parts:
-                self._scratch.write(packed.data)
-            self._scratch.flush()
-        except OSError as error:
-            raise OutputError(
-                f"cannot keep the base's predictions in {self._folder}: {error.strerror}; "
-                "choose another folder with --scratch-dir"
-            ) from None
-        return np.stack([np.zeros_like(surprises), surprises, np.ones_like(surprises)])
-
-    def _compare(self, logits: Logits, targets: Tokens) -> Values:
-        base = np.frombuffer(self._scratch.read(2 * logits.size), np.uint16).reshape(logits.shape)
-        parts = self._sliced(
-            lambda rows: divergence.score(base[rows], logits[rows], targets[rows]), logits
-        )
-        return np.concatenate(parts, axis=1)
-
-    def _sliced(self, work: Callable[[slice], T], logits: Logits) -> list[T]:
-        step = max(1, _SLICE // logits.shape[1])
-
-        def one(start: int) -> T:
-            with np.errstate(invalid="ignore"):  # A broken model's NaN is reported by name.
-                return work(slice(start, start + step))
-
-        return list(self._pool.map(one, range(0, len(logits), step)))
+def _kind(model: Model) -> Kind:
+    return Kind(scoring.vocabulary_digest(model), scoring.pooling(model) is not None)

@@ -1,12 +1,16 @@
+import itertools
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from imatrix.analysis.page import evaluation_page, imatrix_page
+from imatrix.analysis.page import imatrix_page
+from imatrix.evaluation import report
 from imatrix.matrix import Imatrix
+from tests.evaluation.results import evaluation, ladder
 from tests.imatrices import EXPERTS, Q, entry, full
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome", "msedge")
@@ -81,15 +85,31 @@ def test_names_stay_text_and_bad_values_leave_the_page_whole(show):
     assert page.locator("b, svg a").count() == 0
 
 
-def test_the_evaluation_page_plots_size_against_divergence(show):
-    scores = {"same_top": 0.875, "perplexity": 12.5}
-    models = [
-        {"path": "out/q4.gguf", "bytes": 4_000_000, "kld": 0.25, "kld_error": 0.01} | scores,
-        {"path": "<i>q8.gguf", "bytes": 8_000_000, "kld": 0.001, "kld_error": None} | scores,
-    ]
-    page = show(evaluation_page(models))
-    assert plotted(page, "Size against", "x") == [4, 8]
-    assert plotted(page, "Size against", "y") == [0.25, 0.001]
-    assert page.locator(".textpoint").all_text_contents() == ["q4.gguf", "<i>q8.gguf"]
-    cells = page.locator("tr").nth(1).locator("td").all_text_contents()
-    assert cells == ["out/q4.gguf", "4,000,000", "0.25", "0.01", "87.5%", "12.5"]
+def test_the_evaluation_page_says_what_was_measured_and_keeps_names_as_text(show):
+    result = evaluation([("/home/me/<b>q4.gguf", 4e6, 0.25), ("q8.gguf", 8e6, 0.00002)])
+    page = show(report.page(replace(result, texts=[MARKUP])))
+    facts = page.inner_text("dl")
+    assert all(fact in facts for fact in ("base-bf16.gguf", MARKUP, "512 tokens", "2,040"))
+    assert sorted(page.locator(".label").all_text_contents()) == ["<b>q4", "q8"]
+    cells = page.locator("tr").nth(2).locator("td").all_text_contents()
+    assert cells[:3] == ["<b>q4.gguf", "4.0 MB", "0.25 ± 0.013"]
+    assert "0.0001" in page.locator("text.y").all_text_contents()
+    assert page.locator("b, a, script").count() == 0 and "home" not in page.content()
+
+
+@pytest.mark.parametrize("heaped", [False, True])
+def test_the_labels_of_25_models_cover_nothing(show, heaped):
+    models = [(path, 4e9, 0.1) if heaped else (path, *rest) for path, *rest in ladder()]
+    page = show(report.page(evaluation(models)))
+    measure = "all => all.map(one => one.getBoundingClientRect().toJSON())"
+    labels, dots = (page.locator(what).evaluate_all(measure) for what in (".label", "circle"))
+    [picture] = page.locator("svg").evaluate_all(measure)
+
+    def meet(a, b):
+        across = a["left"] < b["right"] and b["left"] < a["right"]
+        return across and a["top"] < b["bottom"] and b["top"] < a["bottom"]
+
+    assert len(set(page.locator(".label").all_text_contents())) == len(dots) == 25
+    pairs = [*itertools.combinations(labels, 2), *itertools.product(labels, dots)]
+    assert not any(meet(*pair) for pair in pairs)
+    assert all(picture["left"] < a["left"] and a["right"] < picture["right"] for a in labels)

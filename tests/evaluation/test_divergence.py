@@ -5,63 +5,76 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from imatrix.engine.compute import kernel
+from imatrix.engine.compute.softmax import softmax
 from imatrix.evaluation import divergence
 
 
-def chances(logits):
-    weights = [math.exp(float(logit) - float(max(logits))) for logit in logits]
-    return [weight / sum(weights) for weight in weights]
+def exact(base, other):
+    """KL divergences from the definition, in double precision."""
+    p, q = (
+        x - np.logaddexp.reduce(x, axis=1, keepdims=True) for x in np.array([base, other], float)
+    )
+    return (np.exp(p) * (p - q)).sum(axis=1)
+
+
+def estimate(base, other):
+    base, other = (softmax(np.array(logits, np.float32)) for logits in (base, other))
+    targets, kept = np.zeros(len(base.logits), np.int32), divergence.width(base.logits.shape[1])
+    return divergence.from_sketches(divergence.sketch(base, targets, kept), other)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@settings(max_examples=20)
+@given(st.integers(0, 1000), st.sampled_from([1, 7, 2048, 5003]), st.sampled_from([0, 0.1, 30]))
+def test_the_softmax_is_that_of_double_precision(compiled, seed, length, spread):
+    logits = np.random.default_rng(seed).normal(50, spread, (4, length)).astype(np.float32)
+    logits[1].sort()
+    logits[2, : length // 2] = -np.inf
+    logits[3, seed % length] = np.inf if seed % 2 else np.nan
+    with pytest.MonkeyPatch.context() as patch:
+        if not compiled:
+            patch.setattr(kernel, "load", lambda: None)
+        found = softmax(logits)
+    expected = np.logaddexp.reduce(logits[:3].astype(float), axis=1)
+    assert found.log_totals[:3] == pytest.approx(expected, abs=1e-6)
+    assert found.tops[:3].tolist() == logits[:3].argmax(axis=1).tolist()
+    assert not np.isfinite(found.log_totals[3])
 
 
 @settings(max_examples=40)
 @given(st.integers(0, 1000), st.sampled_from([0.1, 3, 20]), st.sampled_from([0, 0.01, 2]))
-def test_scores_equal_a_plain_loop(seed, spread, noise):
+def test_a_small_vocabulary_is_kept_whole(seed, spread, noise):
     random = np.random.default_rng(seed)
     base = random.normal(50, spread, (3, 40)).astype(np.float32)
     other = base + random.normal(0, noise, base.shape).astype(np.float32)
-    targets = random.integers(40, size=3)
-    packed, base_surprises = divergence.pack(base, targets)
-    for row, (kld, surprise, same) in enumerate(divergence.score(packed, other, targets).T):
-        p, q = chances(base[row]), chances(other[row])
-        expected = sum(a * math.log(a / b) for a, b in zip(p, q, strict=True))
-        assert kld == pytest.approx(expected, abs=1e-6 + 1e-3 * math.sqrt(abs(expected)))
-        assert surprise == pytest.approx(-math.log(q[targets[row]]), rel=1e-5, abs=1e-5)
-        assert base_surprises[row] == pytest.approx(-math.log(p[targets[row]]), rel=1e-5, abs=1e-5)
-        assert same == (p.index(max(p)) == q.index(max(q)))
+    assert estimate(base, other) == pytest.approx(exact(base, other), rel=1e-3, abs=2e-6)
 
 
-def test_a_token_masked_in_both_models_counts_for_nothing():
-    base = np.array([[0, 0, -np.inf]], np.float32)
-    other = np.array([[math.log(3), 0, -np.inf]], np.float32)
-    packed, _ = divergence.pack(base, np.array([1]))
-    kld, surprise, _ = divergence.score(packed, other, np.array([1]))[:, 0]
-    assert kld == pytest.approx(0.5 * math.log(0.5 / 0.75) + 0.5 * math.log(0.5 / 0.25), rel=2e-3)
-    assert surprise == pytest.approx(math.log(4))
+@pytest.mark.parametrize("noise", [0.02, 0.3, 1.5])
+@pytest.mark.parametrize("slope", [1.1, 1.4])  # Of Zipf's law: a long tail, and a short one.
+def test_a_sketch_of_a_large_vocabulary_gives_nearly_the_exact_divergence(slope, noise):
+    random = np.random.default_rng(1)
+    base = -slope * np.log(1 + random.permuted(np.tile(np.arange(70_001), (24, 1)), axis=1))
+    # Rare tokens are the further off, so leaving the tail out, or lumping it, would show.
+    other = base + noise * random.standard_normal(base.shape) * (0.5 - base / 10)
+    ratios = estimate(base, other) / exact(base, other)
+    assert abs(ratios.mean() - 1) < 0.01 and abs(ratios - 1).max() < 0.08
 
 
-def test_a_near_tie_keeps_its_top_token():
-    logits = np.array([[0, 1e-5]], np.float32)
-    packed, _ = divergence.pack(logits, np.array([0]))
-    assert divergence.score(packed, logits, np.array([0]))[2, 0] == 1
+def test_one_overrated_token_in_the_tail_counts_in_full():
+    base = -1.2 * np.log(1 + np.arange(50_000.0))[None]
+    other = base.copy()
+    other[0, 40_000] = 1
+    assert estimate(base, other) == pytest.approx(exact(base, other), rel=1e-3)
 
 
-@given(st.lists(st.floats(1e-8, 100) | st.just(0.0), min_size=1, max_size=300))
-@settings(max_examples=50)
-def test_the_percentile_of_added_histograms_is_numpys(values):
-    counts = sum(map(divergence.histogram, np.array_split(np.array(values), 3)))
-    assert divergence.percentile(counts, 99) == pytest.approx(np.percentile(values, 99), rel=2e-3)
+def test_a_sketch_takes_under_a_tenth_of_two_bytes_a_token():
+    for vocabulary in (32_000, 49_152, 100_352, 262_144):
+        assert divergence.layout(divergence.width(vocabulary), vocabulary).itemsize < vocabulary / 5
 
 
-def test_the_standard_error_is_that_of_the_chunks_means():
-    assert divergence.standard_error(np.array([1.0, 3.0])) == pytest.approx(1)
-    assert divergence.standard_error(np.array([1.0])) is None
-
-
-@pytest.mark.parametrize(
-    ("chunks", "critical"), [(2, 12.706), (3, 4.303), (4, 3.182), (6, 2.571), (31, 2.042)]
-)
-def test_noise_ends_at_the_t_tables_value(chunks, critical):
-    spread = np.arange(chunks) - (chunks - 1) / 2
-    error = math.sqrt(sum(spread**2) / (chunks - 1) / chunks)
-    assert divergence.within_noise(spread + 0.995 * critical * error)
-    assert not divergence.within_noise(spread - 1.005 * critical * error)
+@pytest.mark.parametrize("masked", [1, 3000])
+def test_a_token_masked_in_both_models_counts_for_nothing(masked):
+    found = estimate([[0, 0] + [-np.inf] * masked], [[math.log(3), 0] + [-np.inf] * masked])
+    assert found == pytest.approx(0.5 * math.log(0.5 / 0.75) + 0.5 * math.log(0.5 / 0.25), rel=1e-5)

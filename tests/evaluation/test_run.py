@@ -14,45 +14,12 @@ from imatrix.formats.imatrices import load
 from imatrix.quantizing.run import quantize
 from scripts import random_models as models
 from scripts.compare_quantizing import perplexity_log as logged
-
-SMALL = {"ctx_size": 64, "chunks": 5, "threads": 1}
+from scripts.text import DATA
+from tests.evaluation.results import SMALL
 
 
 def perplexity_in(log):
     return float(re.search(r"Final estimate: PPL = (\S+)", log)[1])
-
-
-@pytest.fixture(scope="module")
-def quantized(peer, dense_model, tmp_path_factory):
-    """A coarse model and a fine one."""
-    paths = [tmp_path_factory.mktemp("model") / f"{kind}.gguf" for kind in ("Q4_0", "Q8_0")]
-    for path in paths:
-        peer.run("quantize", dense_model, path, path.stem)
-    return paths
-
-
-@pytest.fixture(scope="module")
-def result(dense_model, quantized, text_file):
-    return evaluate(dense_model, *quantized, files=text_file, **SMALL)
-
-
-@pytest.mark.parametrize("size", [128, 101])
-def test_the_figures_are_llama_perplexitys(dense_model, quantized, text_file, tmp_path, size):
-    ours = evaluate(dense_model, quantized[0], files=text_file, ctx_size=size, chunks=4, threads=1)
-    options = "-t", 1, "-c", size, "-b", size, "--kl-divergence-base", tmp_path / "logits"
-    base = logged("Final estimate", "-m", dense_model, "-f", text_file, "--chunks", 4, *options)
-    log = logged("Same top p:", "-m", quantized[0], *options, "--kl-divergence")
-
-    def theirs(label):
-        return float(re.search(label + r" *: +(\S+)", log)[1])
-
-    [score] = ours.models
-    assert ours.base.perplexity == pytest.approx(perplexity_in(base), rel=1e-4)
-    assert score.perplexity == pytest.approx(theirs(r"Mean PPL\(Q\)"), rel=1e-4)
-    assert score.kld == pytest.approx(theirs("Mean +KLD"), rel=2e-3)
-    assert score.kld_p99 == pytest.approx(theirs(r"99\.0% +KLD"), rel=0.02)
-    assert score.same_top == pytest.approx(theirs("Same top p") / 100, abs=1e-4)
-    assert score.bytes == quantized[0].stat().st_size
 
 
 def test_errors_are_by_chunk_and_differences_are_paired(dense_model, quantized):
@@ -71,11 +38,6 @@ def test_errors_are_by_chunk_and_differences_are_paired(dense_model, quantized):
     assert alone[0].differences[0].within_noise
 
 
-def test_a_clear_difference_is_beyond_the_noise(result):
-    assert result.differences[0].kld < 0
-    assert not result.differences[0].within_noise
-
-
 def test_a_model_does_not_differ_from_itself(dense_model, text_file):
     same = evaluate(dense_model, dense_model, dense_model, files=text_file, **SMALL)
     assert same.models[0].kld < 1e-6
@@ -86,7 +48,7 @@ def test_a_model_does_not_differ_from_itself(dense_model, text_file):
 def test_rounds_change_no_figure_and_leave_no_file(
     result, dense_model, quantized, text_file, tmp_path
 ):
-    two_chunks = 2 * 31 * 512 * 2
+    two_chunks = 2 * 31 * 1100
     scratch = {"scratch_dir": tmp_path, "scratch_bytes": two_chunks}
     in_rounds = evaluate(dense_model, *quantized, files=text_file, **SMALL, **scratch)
     assert replace(in_rounds, seconds=0) == replace(result, seconds=0)
@@ -116,14 +78,7 @@ def test_another_vocabulary_is_refused_even_at_the_same_size(dense_model, text_f
     larger = models.dense(tmp_path / "larger.gguf", vocabulary_size=544)
     for other in (swapped, larger):
         with pytest.raises(MismatchError, match=f"{other.name} has another vocabulary"):
-            evaluate(dense_model, dense_model, other, files=text_file)
-
-
-@pytest.mark.parametrize("name", ["minilm", "t5"])
-def test_a_model_that_predicts_no_next_token_is_refused(request, text_file, name):
-    model = request.getfixturevalue(name)
-    with pytest.raises(ModelError, match="no next token"):
-        evaluate(model, model, files=text_file, **SMALL)
+            evaluate(dense_model, other, files=text_file, on_score=pytest.fail)
 
 
 def test_only_the_calibration_text_draws_a_warning(
@@ -155,7 +110,7 @@ def test_a_broken_model_has_no_figures_and_spoils_no_others(
     assert first["kld"] is first["perplexity"] is None
     assert second["kld"] == result.models[0].kld
     assert "nan.gguf predicts NaN" in done.stderr
-    assert re.search(r"nan\.gguf +\S+ MB( +-){4}", cli(*arguments, "--chunks", 1).stdout)
+    assert re.search(r"nan\.gguf +\S+ MB( +-){4}", done.stderr)
     with pytest.raises(ModelError, match="cannot be the base"):
         evaluate(broken, dense_model, files=text_file, **SMALL)
 
@@ -173,7 +128,7 @@ def test_a_chunk_longer_than_the_table_of_positions_is_refused(gpt2, text_file):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({}, OptionError, "no text"),
+        ({"csv": "same", "markdown": "same"}, OutputError, "two outputs"),
         ({"texts": ["Too short."]}, TextError, "too few"),
         ({"texts": ["x"], "chunks": 0}, OptionError, "--chunks"),
         ({"texts": ["x"], "ctx_size": 2}, OptionError, "--ctx-size"),
@@ -184,7 +139,8 @@ def test_a_chunk_longer_than_the_table_of_positions_is_refused(gpt2, text_file):
         ({"texts": ["x"], "scratch_dir": "no/such"}, OutputError, "--scratch-dir"),
     ],
 )
-def test_a_faulty_request_is_refused(dense_model, options, error, message):
+def test_a_faulty_request_is_refused(dense_model, options, error, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(error, match=message):
         evaluate(dense_model, dense_model, **options)
 
@@ -192,22 +148,69 @@ def test_a_faulty_request_is_refused(dense_model, options, error, message):
 def test_the_command_ranks_the_models_and_writes_a_page(
     cli, result, dense_model, quantized, text_file, tmp_path
 ):
-    page = tmp_path / "page.html"
-    options = "-f", text_file, "-t", 1, "-c", 64, "--chunks", 5, "--html", page, "-ngl", 0
+    page, table, chart = (tmp_path / name for name in ("page.html", "table.md", "chart.svg"))
+    options = "-f", text_file, "-t", 1, "-c", 64, "--chunks", 5, "-ngl", 0
+    options += "--html", page, "--markdown", table, "--svg", chart
     done = cli("evaluate", dense_model, *quantized, *options)
     assert re.search(r"Q8_0.gguf diverges less than \S+Q4_0.gguf .* beyond the noise", done.stdout)
-    for shown in (done.stdout, page.read_text(encoding="utf-8")):
+    for shown in (done.stdout, *(path.read_text("utf-8") for path in (page, table, chart))):
         assert f"{result.models[0].kld:.4g}" in shown
 
 
 def test_the_figures_are_printed_though_the_page_fails_in_the_end(
-    cli, result, dense_model, quantized, text_file, tmp_path
+    cli, result, saved, quantized, tmp_path
 ):
     resource = pytest.importorskip("resource")
-    options = "-f", text_file, "-t", 1, "-c", 64, "--chunks", 5, "--html", tmp_path / "page.html"
+    options = "--html", tmp_path / "page.html", "--csv", tmp_path / "table.csv"
     done = cli(
-        *("evaluate", dense_model, *quantized, *options),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000)),
+        *("evaluate", saved, quantized[0], "-t", 1, *options),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),
     )
     assert (done.returncode, "page.html cannot be written" in done.stderr) == (1, True)
     assert f"{result.models[0].kld:.4g}" in done.stdout and "Wrote" not in done.stdout
+    assert repr(result.models[0].kld) in (tmp_path / "table.csv").read_text()
+
+
+def test_a_model_alone_gives_its_perplexity_on_the_built_in_text(peer, quantized):
+    alone = evaluate(quantized[0], cache_type_k="q4_0", **SMALL)
+    options = "-t", 1, "-c", 64, "-b", 64, "--chunks", 5, "-ctk", "q4_0"
+    theirs = peer.measure_perplexity(quantized[0], DATA / "evaluation.txt", *options)
+    assert alone.base.perplexity == pytest.approx(theirs, rel=1e-5)
+    assert (alone.models, alone.texts) == ([], ["built-in evaluation text"])
+
+
+def test_each_source_has_the_figures_that_it_has_alone(dense_model, quantized, tmp_path):
+    paths = [tmp_path / folder / "test.txt" for folder in ("prose", "sums")]
+    for path, text in zip(paths, ("The quick fox. " * 14, "1 + 2 = 3; " * 7), strict=True):
+        path.parent.mkdir()
+        path.write_text(text)
+    options = {"ctx_size": 64, "threads": 1}
+    [both] = evaluate(dense_model, quantized[0], files=paths, **options).models
+    [sums] = evaluate(dense_model, quantized[0], files=paths[1], **options).models
+    assert [(s.source, s.chunks) for s in both.sources] == [("test.txt", 3), ("test.txt (2)", 1)]
+    assert replace(both.sources[1], source=None) == replace(sums, sources=[])
+    assert both.kld == pytest.approx((3 * both.sources[0].kld + sums.kld) / 4)
+
+
+def test_a_text_past_the_limit_is_refused_from_its_start(dense_model, tmp_path):
+    with (huge := tmp_path / "huge.txt").open("w") as file:
+        file.write("Some words. " * 200_000)
+        file.truncate(1 << 30)
+    with pytest.raises(TextError, match="give --chunks 131072"):
+        evaluate(dense_model, files=huge)
+
+
+def test_a_model_is_not_overwritten_by_an_output(dense_model, quantized):
+    with pytest.raises(OutputError, match="would be lost"):
+        evaluate(dense_model, save_base=quantized[0])
+
+
+def test_our_kernels_give_the_base_the_engines_predictions(text_file, tmp_path):
+    model = models.moe(tmp_path / "moe.gguf", weight_type="F16", layers=2, experts=2, used=2)
+    twin = models.moe(
+        tmp_path / "twin.gguf", weight_type="F16", experts=2, used=2, settings={"name": "twin"}
+    )
+    found = evaluate(model, twin, model, files=text_file, matmul="narrow", ubatch_size=24, **SMALL)
+    by_the_engine, as_the_base = found.models
+    assert as_the_base.perplexity == found.base.perplexity != by_the_engine.perplexity
+    assert as_the_base.kld < 1e-6 and by_the_engine.kld < 1e-4

@@ -62,6 +62,14 @@ class Context:
             raise EngineError(f"llama.cpp gave no logits: {log.last_errors()}")
         return np.asarray((c_float * size * count).from_address(start))
 
+    def embedding(self) -> NDArray[np.float32]:
+        """The pooled embedding of the first sequence: a view that the next run overwrites."""
+        wider = llama.has("llama_model_n_embd_out")  # Some models end in a projection.
+        size = (llama.llama_model_n_embd_out if wider else llama.llama_model_n_embd)(self._model)
+        if not (start := llama.llama_get_embeddings_seq(self.pointer, 0)):
+            raise EngineError(f"llama.cpp gave no embedding: {log.last_errors()}")
+        return np.asarray((c_float * size).from_address(start))
+
     def _process(
         self, tokens: Tokens, encode: bool, first_output: int, trunk: "Context | None"
     ) -> int:
