@@ -46,7 +46,7 @@ def _size(count: float) -> str:
 _SIZE = Column("Size", "bytes", _size, 9, comparing=False)
 _PREDICTING = (
     _SIZE,
-    Column("KL divergence", "kld", plain, 19, error="kld_error"),
+    Column("KL divergence", "kld", plain, 20, error="kld_error"),
     Column("Median", "kld_median", lambda value: plain(value, 3), 8, 3),
     Column("99%", "kld_p99", lambda value: plain(value, 3), 7, 7),
     Column("99.9%", "kld_p999", lambda value: plain(value, 3), 7, 2),
