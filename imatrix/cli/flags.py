@@ -59,16 +59,16 @@ def _flags(uses: tuple[str, ...], settings: dict[str, dict[str, Any]]) -> Iterat
     for keyword, declared in OPTIONS.items():
         if not (declared.usage and declared.serves(*uses)):
             continue
+        more: dict[str, Any] = {"help": declared.help, **settings.get(keyword, {})}
         option = typer.Option(
             *declared.flags,
             metavar=next((w for w in declared.usage.split() if w not in declared.flags), None),
-            help=declared.help,
             show_default=False,
             rich_help_panel=declared.panel if declared.serves(uses[0]) else f"With --{uses[1]}",
             hidden=not declared.shown(*uses),
             # Eager options are read first, in the order given, so --list-devices needs no model.
             is_eager=keyword in ("rpc", "llama_cpp"),
-            **settings.get(keyword, {}),
+            **more,
         )
         yield keyword, Annotated[declared.value.cli | None, option]
 

@@ -117,10 +117,15 @@ class Corpus:
         self.names = [source.name for source in self._sources]
         #: The files that will be read.
         self.paths = [path for source in self._sources for path in source.paths]
+        #: The place in `names` of the source that gave the latest chunk.
+        self.source_index = 0
         self._cutting: tuple[Tokenizer, int] | None = None
         self._given = 0
         self._ended = False
         self._digest: str | None = None
+
+    def records(self) -> list[Any]:
+        return [{"name": name, "content": []} for name in self.names]
 
     def content_digest(self) -> str:
         """Tells pipes and `texts` apart by their first million characters; "" if there are none."""
@@ -182,6 +187,7 @@ class Corpus:
             with doing(f"tokenizing {source.name}"):
                 for chunk in itertools.chain(lanes, rests):
                     source.tell_fields()
+                    self.source_index = self._sources.index(source)
                     yield chunk
         except SpellingError as error:
             raise TextError(f"{source.name}: {error}") from None

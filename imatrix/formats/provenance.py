@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import PureWindowsPath
+from typing import TypedDict
 
 from imatrix.formats.model import ModelHeader
 from imatrix.matrix import Imatrix
@@ -27,7 +28,14 @@ def keys(matrix: Imatrix, imatrix_name: str | None) -> dict[str, bytes | int]:
     return found
 
 
-def calibrated_on(model: ModelHeader, names: Iterable[str]) -> list[str]:
+class SourceRecord(TypedDict):
+    name: str
+    content: list[str]
+
+
+def calibrated_on(
+    model: ModelHeader, names: Iterable[str], sources: Iterable[SourceRecord] = ()
+) -> list[str]:
     """Those of the texts' names that `model` records as its calibration text."""
     recorded = [str(value) for key, value in model.metadata.items() if key.startswith(_DATASET)]
     # A .dat file joins several names with commas.

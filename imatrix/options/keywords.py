@@ -38,6 +38,7 @@ class _Shared3(TypedDict, total=False):
 class _Shared4(TypedDict, total=False):
     ctx_size: int | None
     threads: int | None
+    matmul: str | None
     parse_special: bool | None
     n_gpu_layers: int | str | None
     device: str | Sequence[str] | None
@@ -56,7 +57,6 @@ class _Shared6(TypedDict, total=False):
     nextn: bool | None
     workers: int | None
     max_memory: int | str | None
-    matmul: str | None
     sums: str | None
 
 

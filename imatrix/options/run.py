@@ -140,7 +140,7 @@ class RunOptions(Declared):
         "Who multiplies on the CPU: auto (the fastest, by measurement), blas, kernel, narrow "
         "(the kernel in 16 or 8 bits), or ggml, which reproduces llama-imatrix to rounding. "
         "Default: auto, or narrow when refining.",
-        "auto", results=True)
+        "auto", results=True, on="collect Collector refine evaluate")
     sums: str = _machine(
         "--sums WHERE", choice(("auto", "host", "device")),
         "Where a GPU's activations are summed: device, host, or auto (the default), which is the "

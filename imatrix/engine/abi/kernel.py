@@ -36,6 +36,7 @@ _SIGNATURES = {
     "largest_error": (c_float, *_PRODUCT, c_void_p, *_ROWS, *_ROWS, c_void_p),
     "accumulate": (None, *_ROWS, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
     "round_in_turn": (None, c_int64, c_int64, *[c_void_p] * 3, c_int64, *[c_void_p] * 4),
+    "normalizers": (None, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
     "attention_bytes": (c_int64, c_int64, c_int64, c_int64),
     "attend": (
         *(None, *_KEYS, c_int64, c_int64, c_int64, *_KEYS, *_KEYS),

@@ -12,7 +12,7 @@ from imatrix.engine import cache
 from imatrix.engine.abi.kernel import Kernel, bind
 from imatrix.errors import EngineError
 
-_PARTS = "vectors", "narrowing", "tiles", "products", "sums", "attention", "rounding"
+_PARTS = "vectors", "narrowing", "tiles", "products", "sums", "attention", "softmax", "rounding"
 SOURCE = b"".join(
     (Path(__file__).with_name("kernel_source") / f"{part}.h").read_bytes() for part in _PARTS
 )
