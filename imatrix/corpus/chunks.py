@@ -68,6 +68,11 @@ class Corpus:
         """Of each source, as far as it has been read."""
         return [reading.report for reading in self._readings]
 
+    @property
+    def source_index(self) -> int:
+        """The place in `names` of the source that gave the latest chunk."""
+        return self._origins[-1]
+
     def read_as_first_edition(self) -> None:
         """For a run that an earlier release began, whose tokens and header must stay the same."""
         self._first_edition = True

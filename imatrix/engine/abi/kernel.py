@@ -58,6 +58,7 @@ _SIGNATURES = {
         *(None, ctypes.POINTER(Grid), ctypes.POINTER(Feedback)),
         *(c_int64, c_void_p, c_int64, *[c_void_p] * 3),
     ),
+    "normalizers": (None, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
     "attention_bytes": (c_int64, c_int64, c_int64, c_int64),
     "attend": (
         *(None, *_KEYS, c_int64, c_int64, c_int64, *_KEYS, *_KEYS),
