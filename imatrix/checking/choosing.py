@@ -1,8 +1,10 @@
 """Which type each tensor gets, and which of them cannot do without an imatrix entry."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from imatrix.checking.pruning import prune
 from imatrix.engine.choice import Choice
 from imatrix.errors import CrashError, ModelError
 from imatrix.formats.model import EMBEDDINGS, OUTPUT, ModelHeader
@@ -32,18 +34,24 @@ def require_types(recipe: Recipe, launch: Launch) -> None:
 def choose_types(
     model: ModelHeader, recipes: Sequence[Recipe], *, with_imatrix: bool, launch: Launch
 ) -> list[list[Choice]]:
-    """For each recipe, every tensor's type in the order of writing. No weight is read."""
+    """For each recipe, every tensor's type in the order of writing. No weight is read.
+
+    Tensors go by their names in `model`, even where pruning gives them others.
+    """
     path = model.paths[0]
     quantizer: Remote[Quantizer] = Remote(_QUANTIZER, launch)
 
     def choose(recipe: Recipe) -> list[Choice]:
+        former = {new: old for old, new in prune(model, recipe.prune_layers).names.items()}
+        pruned = len(model.tensors) - len(former)
         try:
-            return quantizer.call(lambda it: it.choose(path, recipe, with_imatrix))
+            choices = quantizer.call(lambda it: it.choose(path, recipe, with_imatrix, pruned))
         except CrashError as crash:  # Some mixtures abort on a model without layers: a projector.
             remedy = "" if recipe.pure else " Add --pure, which needs none of its mixtures."
             raise ModelError(
                 f"While choosing the {recipe.type} types of {path}, {crash}.{remedy}"
             ) from None
+        return [replace(choice, name=former[choice.name]) for choice in choices]
 
     with quantizer:
         return list(map(choose, recipes))

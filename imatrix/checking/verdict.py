@@ -62,7 +62,8 @@ def check(
     Requantizing is taken to be allowed.
     """
     keywords = accepted(options, "check")
-    recipes = [Recipe.take({**keywords}, type=t) for t in (DEMANDING if type is None else [type])]
+    first = Recipe.take({**keywords}, type=DEMANDING[0] if type is None else type)
+    recipes = [replace(first, type=t) for t in DEMANDING] if type is None else [first]
     run = RunOptions.of(keywords)
     require_types(recipes[0], run.launch)
     types = tuple(recipe.type for recipe in recipes)
@@ -115,12 +116,14 @@ def _converting(
         yield _misfit(matrix, model, name, "error")
     elif requires_entry(choice, recipe):
         remedy = "give an imatrix with --imatrix" if matrix is None else _MEND
+        if matrix is not None and not recipe.takes_entry(name):
+            remedy = "let --include-weights or --exclude-weights keep its entry"
         if at_the_ends(name):
             option = "token-embedding" if name in EMBEDDINGS else "output-tensor"
             remedy = f"give it another type with --{option}-type"
         message = f"no entry, and {recipe.type} makes it {choice.type}, which needs one; {remedy}"
         yield Problem(name, "missing", "error", message)
-    elif matrix is not None and not at_the_ends(name):
+    elif matrix is not None and recipe.takes_entry(name) and not at_the_ends(name):
         message = f"no entry, so it is quantized without importances; {_MEND}"
         yield Problem(name, "missing", "warning", message)
 

@@ -6,6 +6,7 @@ import typer
 
 from imatrix.cli.common import Json, byte_size, counted, print_json, print_table, say
 from imatrix.cli.flags import Files, with_options
+from imatrix.cli.positional import Positional
 
 if TYPE_CHECKING:
     from imatrix.quantizing.refine import Refinement
@@ -17,13 +18,28 @@ def quantize(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A GGUF model, best in BF16 or F16.")
     ],
-    type: Annotated[
-        str,
-        typer.Option("--type", metavar="TYPE", help="As in llama-quantize: Q4_K_M, IQ2_XS, ..."),
-    ],
     options: dict[str, Any],
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[[OUT] TYPE [THREADS]]",
+            help="As in llama-quantize, in place of -o, --type and -t.",
+            show_default=False,
+        ),
+    ] = None,
+    types: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--type",
+            metavar="TYPE",
+            help="As in llama-quantize: Q4_K_M, IQ2_XS, ... Repeat it to make several in one pass.",
+        ),
+    ] = None,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="OUT", help="The model to write.")
+        Path | None,
+        typer.Option(
+            "-o", "--output", metavar="OUT", help="The model to write, or a folder for several."
+        ),
     ] = None,
     imatrix: Annotated[
         str | None, typer.Option("--imatrix", metavar="FILE", help="A GGUF or .dat imatrix.")
@@ -45,14 +61,64 @@ def quantize(
     """Quantize a model as llama-quantize does, after checking the imatrix, or refine it."""
     from imatrix.quantizing import run
 
+    if words:
+        given = Positional.of(words)
+        if types or (output and given.output):
+            raise typer.BadParameter("give OUT and TYPE after the model or as flags, not both")
+        types, output = [given.type], output or given.output or given.default_output(model)
+        options.setdefault("threads", given.threads)
+    if not types:
+        raise typer.BadParameter("give --type TYPE")
     if output is None and not dry_run:
         raise typer.BadParameter("give -o OUT, or --dry-run")
     options |= {"imatrix": imatrix, "refine": refine, "files": files, "dry_run": dry_run}
-    result = run.quantize(model, output, type, progress=True, **options)
-    if as_json:
-        print_json(_described(result))
+    if types[1:]:
+        _print_several(run.quantize(model, output, types, progress=True, **options), as_json)
+    elif as_json:
+        print_json(_described(run.quantize(model, output, types[0], progress=True, **options)))
     else:
-        _print_summary(result)
+        _print_summary(run.quantize(model, output, types[0], progress=True, **options))
+
+
+def _print_several(results: list["Quantized"], as_json: bool) -> None:
+    if as_json:
+        outputs = [path for result in results for path in result.outputs]
+        models = list(map(_described, results))
+        print_json({"outputs": outputs, "seconds": results[-1].seconds, "models": models})
+        return
+    print_table(
+        ["Type", "File", "Size", "Bits per weight", "Fallbacks"],
+        [
+            [
+                result.type,
+                _files(result) if result.outputs else None,
+                byte_size(result.file_bytes or result.nbytes),
+                f"{result.bits_per_weight:.2f}",
+                len(result.fallbacks),
+            ]
+            for result in results
+        ],
+        left=2,
+    )
+    total = byte_size(sum(result.file_bytes or result.nbytes for result in results))
+    written = [result for result in results if result.outputs and not _is_kept(result)]
+    if not results[0].outputs:
+        say(f"Dry run: {counted(len(results), 'model')}, {total} of tensors.")
+    elif kept := len(results) - len(written):
+        say(f"Wrote {counted(len(written), 'model')} and kept {kept}, {total} in all.")
+    else:
+        say(f"Wrote {counted(len(written), 'model')}, {total} in all.")
+
+
+def _files(result: "Quantized") -> str:
+    others = len(result.outputs) - 1
+    return f"{result.outputs[0]}" + (f" and {counted(others, 'more part')}" if others else "")
+
+
+def _is_kept(result: "Quantized") -> bool:
+    """Whether --resume found it finished."""
+    refinement = result.refinement
+    return bool(refinement and not (refinement.refined or refinement.standard))
 
 
 def _described(result: "Quantized") -> dict[str, Any]:
@@ -122,7 +188,7 @@ def _print_summary(result: "Quantized") -> None:
             indent=2,
         )
 
-    kept = result.refinement and not (result.refinement.refined or result.refinement.standard)
+    kept = _is_kept(result)
     if result.refinement and not kept:
         _print_refinement(result.refinement)
 
@@ -131,6 +197,5 @@ def _print_summary(result: "Quantized") -> None:
     if not result.file_bytes:
         say(f"Dry run: {figures}.", indent=2)
         return
-    others = len(result.outputs) - 1
-    files = f"{result.outputs[0]}" + (f" and {counted(others, 'more part')}" if others else "")
-    say(f"{'Kept' if kept else 'Wrote'} {files} ({byte_size(result.file_bytes)}): {figures}.")
+    verb = "Kept" if kept else "Wrote"
+    say(f"{verb} {_files(result)} ({byte_size(result.file_bytes)}): {figures}.")

@@ -1,6 +1,7 @@
-"""The names of a split model's parts, NAME-00001-of-00003.gguf, as llama.cpp makes them."""
+"""A split model's parts, NAME-00001-of-00003.gguf, as llama.cpp names and fills them."""
 
 import re
+from collections.abc import Iterable
 
 _NAME = re.compile(r"(.*?)(?:(?:-[0-9]{5}-of-([0-9]{5}))?\.gguf)?", re.DOTALL)
 
@@ -24,6 +25,19 @@ def all_parts(name: str) -> list[str]:
     """The names of the whole model, given that of any part or of its only file."""
     parts = count(name)
     return part_names(stem(name), parts) if parts else [name]
+
+
+def divide(sizes: Iterable[int], limit: int) -> list[int]:
+    """How many tensors of these sizes each part takes. One above the limit has a part alone."""
+    counts: list[int] = []
+    room = 0
+    for size in sizes:
+        if not counts or size > room:
+            counts.append(0)
+            room = limit
+        counts[-1] += 1
+        room -= size
+    return counts
 
 
 def _parse(name: str) -> re.Match[str]:

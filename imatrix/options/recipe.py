@@ -1,14 +1,27 @@
 """What the quantizer is asked for."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from imatrix.errors import OptionError
 from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES, UNCONVERTIBLE
 from imatrix.options.declaring import Declared, Value, option
-from imatrix.options.values import SWITCH, several
+from imatrix.options.engine_values import KV_RULES, kv_override
+from imatrix.options.values import SWITCH, FilePath, as_paths, integer, several
+
+# Checkpoints and refined models record these even where they were not given.
+_ALWAYS_RECORDED = (
+    "pure", "tensor_type", "output_tensor_type", "token_embedding_type", "leave_output_tensor",
+    "allow_requantize", "keep_split",
+)  # fmt: skip
 
 
 def _file_type(given: str | int) -> str:
@@ -43,15 +56,79 @@ def _rules(value: Any) -> tuple[Any, ...]:
     return several(_rule, lambda text: [text], 1 << 20)(rules)
 
 
+def read_rules(path: FilePath) -> list[tuple[str, str | None]]:
+    """The rules in a file for --tensor-type-file, where white space separates them."""
+    name = os.fspath(path)
+    try:
+        text, _ = webencodings.decode(Path(path).read_bytes(), "utf-8")
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise OptionError(f"--tensor-type-file {name} cannot be read: {cause}.") from None
+    rules = []
+    for number, line in enumerate(text.splitlines(), 1):
+        for word in re.sub(r"(^|\s)#.*", "", line).split():
+            try:
+                # No tensor's name has such a character, so the rule would be ignored.
+                if not (word.isascii() and word.isprintable()):
+                    raise ValueError("PATTERN=TYPE in plain ASCII")
+                if re.search(r"=\w+[,;]", word):  # It would pass for one pattern.
+                    raise ValueError("spaces or new lines between rules")
+                rules.append(_rule(word))
+            except ValueError as expected:
+                raise OptionError(
+                    f"{name}, line {number}: expected {expected}, not {word!a:.80}."
+                ) from None
+    return rules
+
+
+def _names(value: Any) -> tuple[Any, ...]:
+    return several(str, lambda text: [text])(value)
+
+
+def _layers(value: Any) -> tuple[Any, ...]:
+    try:
+        return tuple(sorted(set(several(integer(0).read, lambda text: text.split(","))(value))))
+    except ValueError:
+        raise ValueError("layers' numbers with commas between them, such as 20,21") from None
+
+
+def _keys(value: Any) -> tuple[Any, ...]:
+    """Unlike llama.cpp's other tools, llama-quantize takes a comma for a part of the value."""
+    pairs = value.items() if isinstance(value, Mapping) else value
+    overrides = several(kv_override, lambda text: [text])(pairs)
+    for key, given in overrides:
+        if key == "general.alignment" or key.startswith("split."):
+            raise ValueError("a key that does not describe the file's layout")
+        if isinstance(given, int) and not 0 <= given < 1 << 32:
+            raise ValueError("an int from 0 to 4294967295, since it is stored unsigned")
+    return overrides
+
+
+def _part_size(size: Any) -> int:
+    """As for llama-gguf-split and the Hub, M is a million. MiB and its kin are powers of 1,024."""
+    match = re.fullmatch(r"([0-9]{1,15}\.?[0-9]*) ?(?:([KMGT])(I)?)?B?", str(size).strip().upper())
+    if match:
+        unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
+        if nbytes := int(Decimal(match[1]) * unit):
+            return nbytes
+    raise ValueError("a size such as 500M or 48G")
+
+
+_FILES = Value(as_paths, "FilePath | Sequence[FilePath]", list[str])
+_NAMES = Value(_names, "str | Sequence[str]", list[str])
+_LAYERS = Value(_layers, "int | str | Sequence[int]", list[str])
 _RULES = Value(_rules, "str | Iterable[str] | Mapping[str, str]", list[str])
 _TYPE = Value(_tensor_type, "str")
 _tensors = partial(option, on="quantize check", panel="Single tensors", results=True)
-_whole = partial(option, on="quantize", hidden="check", results=True)
+_whole = partial(option, on="quantize", results=True)
 
 
 @dataclass(frozen=True)
 class Recipe(Declared):
-    """A file type, and llama-quantize's options for single tensors."""
+    """A file type, and llama-quantize's options.
+
+    Files of rules are read at once, and their rules follow those of `tensor_type`.
+    """
 
     type: str
     # fmt: off
@@ -59,6 +136,8 @@ class Recipe(Declared):
         "--pure", SWITCH, "Give every tensor the type itself, not a mixture.", False)
     tensor_type: Sequence[tuple[str, str]] = _tensors(
         "--tensor-type PATTERN=TYPE", _RULES, "A type for matching tensors, as attn_q=q8_0.", ())
+    tensor_type_file: Sequence[FilePath] = _tensors(
+        "--tensor-type-file FILE", _FILES, "A file of such rules.", (), results=False)
     output_tensor_type: str | None = _tensors(
         "--output-tensor-type TYPE", _TYPE, "The output head's type.")
     token_embedding_type: str | None = _tensors(
@@ -66,18 +145,49 @@ class Recipe(Declared):
     leave_output_tensor: bool = _tensors(
         "--leave-output-tensor", SWITCH, "Keep the output head as it is.", False)
     allow_requantize: bool = _whole(
-        "--allow-requantize", SWITCH, "Accept a model that is quantized already.", False)
+        "--allow-requantize", SWITCH, "Accept a model that is quantized already.", False,
+        hidden="check")
     keep_split: bool = _whole(
-        "--keep-split", SWITCH, "Write as many parts as the model has.", False)
+        "--keep-split", SWITCH, "Write as many parts as the model has.", False, hidden="check")
+    split_max_size: int | None = _whole(
+        "--split-max-size SIZE", Value(_part_size, "int | str"),
+        "Write a larger model in parts with at most SIZE of tensors each, such as 48G.")
+    include_weights: Sequence[str] = _whole(
+        "--include-weights TEXT", _NAMES,
+        "Use the imatrix only for tensors with TEXT in their names; repeatable.", ())
+    exclude_weights: Sequence[str] = _whole(
+        "--exclude-weights TEXT", _NAMES, "Use it for all tensors but those; repeatable.", ())
+    prune_layers: Sequence[int] = _whole(
+        "--prune-layers N,N", _LAYERS, "Leave out these layers, and renumber the others.", ())
+    override_kv: Sequence[tuple[str, Any]] = _whole(  # `EngineOptions` has its flag and help.
+        "", KV_RULES._replace(read=_keys), "", ())
+    max_buffer_size: int | None = _whole(
+        "--max-buffer-size MIB", integer(1),
+        "Encode with fewer threads if their rows would take more memory.", results=False)
     # fmt: on
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "type", _file_type(self.type))
         super().__post_init__()
+        read = [rule for path in self.tensor_type_file for rule in read_rules(path)]
+        object.__setattr__(self, "tensor_type", (*self.tensor_type, *read))
+        object.__setattr__(self, "tensor_type_file", ())
+        if self.include_weights and self.exclude_weights:
+            raise OptionError("Give --include-weights or --exclude-weights, not both.")
+        if self.keep_split and self.split_max_size:
+            raise OptionError("Give --keep-split or --split-max-size, not both.")
+
+    def takes_entry(self, name: str) -> bool:
+        """Whether this tensor's entry of an imatrix is to be used."""
+        if self.include_weights:
+            return any(text in name for text in self.include_weights)
+        return not any(text in name for text in self.exclude_weights)
 
     def affecting_results(self) -> dict[str, Any]:
         rules = " ".join(map("=".join, self.tensor_type)) or None
-        return super().affecting_results() | {"type": self.type, "tensor_type": rules}
+        recorded = {*_ALWAYS_RECORDED, *self.given()}
+        values = {n: value for n, value in super().affecting_results().items() if n in recorded}
+        return values | {"type": self.type, "tensor_type": rules}
 
     def has_new_types(self) -> bool:
         """Whether it names a type that is either misspelt, or known to the engine alone."""

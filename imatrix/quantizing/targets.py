@@ -2,15 +2,17 @@
 
 import collections
 import dataclasses
+import itertools
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from imatrix.engine.choice import Choice
 from imatrix.errors import OutputError
 from imatrix.formats import splits
+from imatrix.formats.header import ALIGNMENT
 from imatrix.formats.model import ModelHeader
 from imatrix.formats.writing import replacing
 from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
@@ -20,12 +22,64 @@ from imatrix.options.values import FilePath
 _GUESSED = 1024  # LLAMA_FTYPE_GUESSED
 
 
+Keys = Mapping[str, str | bytes | float]  # An int is stored as uint32, and a float as float32.
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
-    paths: Sequence[Path]  # One file, or one for each part of the source.
-    tensors: Sequence[Choice]  # Each one's type, in the order of writing.
+    paths: Sequence[Path]  # One file, or one for each part.
+    tensors: Sequence[Choice]  # Each one's type, in the order of writing, by the source's names.
     file_type: int | str  # Its number, or the name that the engine knows it by.
-    keys: Mapping[str, bytes | int]  # For the header, beside the source's.
+    keys: Mapping[str, bytes | int]  # For the header: what it records of the calibration.
+    overrides: Mapping[str, bytes | float] = dataclasses.field(default_factory=dict)  # The rest.
+    counts: Sequence[int] = ()  # Of each part's tensors, if it is not split as the source is.
+    pruned: Sequence[int] = ()  # The layers that are left out.
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its files, less their headers."""
+        return sum(map(padded_size, self.tensors))
+
+    def parts(self, model: ModelHeader) -> list[list[Choice]]:
+        """The tensors of each of its files."""
+        if len(self.paths) == 1:
+            return [list(self.tensors)]
+        if self.counts:
+            tensors = iter(self.tensors)
+            return [list(itertools.islice(tensors, count)) for count in self.counts]
+        return [[c for c in self.tensors if model.tensors[c.name].path == p] for p in model.paths]
+
+    def split_keys(self, index: int) -> list[tuple[str, int]]:
+        """In the order of the tool that splits so: llama-gguf-split, or llama-quantize."""
+        count, total = ("split.count", len(self.paths)), ("split.tensors.count", len(self.tensors))
+        rest = (total, count) if self.counts else (count, total)
+        return [("split.no", index), *rest] if self.paths[1:] else []
+
+
+def target_for(
+    model: ModelHeader,
+    recipe: Recipe,
+    choices: Sequence[Choice],
+    output: FilePath | None,
+    keys: Keys,
+) -> Target:
+    """Without an output, it has no paths. Parts are named after the output."""
+    limit = recipe.split_max_size
+    counts = splits.divide(map(padded_size, choices), limit) if limit else []
+    paths = [] if output is None else [Path(output)]
+    if output is not None and (recipe.keep_split or counts[1:]):
+        stem = splits.stem(os.fspath(output))
+        paths = list(map(Path, splits.part_names(stem, len(counts) or len(model.paths))))
+    overrides = {
+        key: value.encode(errors="replace") if isinstance(value, str) else value
+        for key, value in (*keys.items(), *recipe.override_kv)
+    }
+    kind = file_type(model, recipe)
+    return Target(paths, choices, kind, {}, overrides, counts, recipe.prune_layers)
+
+
+def padded_size(choice: Choice) -> int:
+    return choice.nbytes + -choice.nbytes % ALIGNMENT
 
 
 def file_type(model: ModelHeader, recipe: Recipe) -> int | str:
@@ -39,11 +93,24 @@ def file_type(model: ModelHeader, recipe: Recipe) -> int | str:
     return FILE_TYPES.get(name, 0) | _GUESSED
 
 
-def output_paths(output: FilePath, model: ModelHeader, recipe: Recipe) -> list[Path]:
-    """With `keep_split`, the parts that llama-quantize would write for this name."""
-    if not recipe.keep_split:
-        return [Path(output)]
-    return list(map(Path, splits.part_names(splits.stem(os.fspath(output)), len(model.paths))))
+@contextmanager
+def output_folder(path: FilePath) -> Iterator[Path]:
+    """Makes the folder if it is new, and then takes it away again if it stays empty."""
+    folder = Path(path)
+    try:
+        is_new = not folder.is_dir()
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise OutputError(
+            f"{folder} cannot be made a folder for the models: {cause}; choose another output."
+        ) from None
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            if is_new:
+                folder.rmdir()
 
 
 @contextmanager
@@ -52,8 +119,9 @@ def staging(outputs: Sequence[Path], nbytes: int = 0) -> Iterator[list[Path]]:
     with ExitStack() as stack:
         files = [stack.enter_context(replacing(output)) for output in outputs]
         if (free := shutil.disk_usage(files[0].parent).free) < nbytes:
+            others = f", with {len(outputs) - 1} more," if outputs[1:] else ""
             raise OutputError(
-                f"{outputs[0]} needs {nbytes / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB "
-                "free; make room or choose another output."
+                f"{outputs[0]}{others} needs {nbytes / 1e6:,.0f} MB, and its disk has "
+                f"{free / 1e6:,.0f} MB free; make room or choose another output."
             )
         yield files

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from imatrix.checking.pruning import prune
 from imatrix.engine.choice import Choice
 from imatrix.errors import doing
-from imatrix.formats.header import ALIGNMENT
 from imatrix.formats.model import ModelHeader
 from imatrix.matrix import Entry
 from imatrix.options.run import Launch
 from imatrix.quantizing.jobs import Conversion, Floats, Job, Outcomes, Rounding
-from imatrix.quantizing.targets import Target
+from imatrix.quantizing.targets import Target, padded_size
 from imatrix.workers.process import Remote
 
 if TYPE_CHECKING:
@@ -36,13 +36,10 @@ class Writer:
         """Gives files that are new their headers and their full size. Others are gone on with."""
         tensors, self._conversions = self._model.tensors, {}
         for target in targets:
-            parts: list[list[Choice]] = [[] for _ in target.paths]
-            for choice in target.tensors:
-                source = tensors[choice.name].path
-                parts[self._model.paths.index(source) if parts[1:] else 0].append(choice)
+            parts = target.parts(self._model)
             headers = self._headers(target, parts)
             for path, part, header in zip(target.paths, parts, headers, strict=True):
-                sizes = [choice.nbytes + -choice.nbytes % ALIGNMENT for choice in part]
+                sizes = list(map(padded_size, part))
                 with path.open("ab") as file:
                     if not file.tell():
                         file.write(header)
@@ -74,11 +71,17 @@ class Writer:
 
     def _headers(self, target: Target, parts: Sequence[Sequence[Choice]]) -> list[bytes]:
         source, tensors = self._model.paths[0], self._model.tensors
-        listings = [[(c.name, c.number, tensors[c.name].shape) for c in part] for part in parts]
-        with doing(f"reading the header of {source}"):
-            return self._encoder.call(
-                lambda encoder: encoder.headers(source, target.file_type, listings, target.keys)
+        pruning = prune(self._model, target.pruned)
+        first = [*target.overrides.items(), *target.keys.items(), *pruning.keys.items()]
+        listings = [
+            (
+                [*(() if index else first), *target.split_keys(index)],
+                [(pruning.names[c.name], c.number, tensors[c.name].shape) for c in part],
             )
+            for index, part in enumerate(parts)
+        ]
+        with doing(f"reading the header of {source}"):
+            return self._encoder.call(lambda it: it.headers(source, target.file_type, listings))
 
     def __enter__(self) -> Self:
         return self

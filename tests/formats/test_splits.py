@@ -1,4 +1,8 @@
+import itertools
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from imatrix.formats import splits
 
@@ -17,3 +21,12 @@ def test_any_part_leads_to_the_names_that_llama_gguf_split_gives(dense_model, pe
 )
 def test_other_names_stand_for_one_file(name, stem):
     assert (splits.stem(name), splits.count(name), splits.all_parts(name)) == (stem, None, [name])
+
+
+@given(st.lists(st.integers(1, 60), min_size=1), st.integers(1, 100))
+def test_each_part_is_as_full_as_the_limit_allows(sizes, limit):
+    rest = iter(sizes)
+    parts = [list(itertools.islice(rest, count)) for count in splits.divide(sizes, limit)]
+    assert all(parts) and list(itertools.chain(*parts)) == sizes
+    assert all(sum(part) <= limit or len(part) == 1 for part in parts)
+    assert all(sum(part) + after[0] > limit for part, after in itertools.pairwise(parts))

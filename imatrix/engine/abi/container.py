@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +11,11 @@ from imatrix.engine.abi import log, tensor
 from imatrix.engine.abi.library import llama
 from imatrix.errors import ModelError
 
-Listing = Sequence[tuple[str, int, Sequence[int]]]  # Each tensor's name, ggml type and shape.
+# A part's keys and values, and each of its tensors' name, ggml type and shape.
+Listing = tuple[Sequence[tuple[str, bytes | float]], Sequence[tuple[str, int, Sequence[int]]]]
 
-_SPLIT = (("split.no", "u16"), ("split.count", "u16"), ("split.tensors.count", "i32"))
+_SPLIT = {"split.no": "u16", "split.count": "u16", "split.tensors.count": "i32"}
+_KINDS = {bytes: "str", int: "u32", float: "f32", bool: "bool"}
 
 
 @contextlib.contextmanager
@@ -35,10 +37,8 @@ def tensor_sizes(path: str) -> Iterator[tuple[str, int]]:
             yield name, llama.gguf_get_tensor_size(header, index)
 
 
-def headers(
-    model: Path, file_type: int, parts: Sequence[Listing], keys: Mapping[str, bytes | int]
-) -> list[bytes]:
-    """For each part, all that precedes its tensors. The first has `model`'s keys and `keys`."""
+def headers(model: Path, file_type: int, parts: Sequence[Listing]) -> list[bytes]:
+    """For each part, all that precedes its tensors. The first begins with `model`'s keys."""
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(opened(model))
         contexts = [llama.gguf_init_empty() for _ in parts]
@@ -47,26 +47,25 @@ def headers(
         first = contexts[0]
         llama.gguf_set_kv(first, source)
         if llama.gguf_get_alignment(source) != llama.GGUF_DEFAULT_ALIGNMENT:
-            _put(first, "general.alignment", "u32", llama.GGUF_DEFAULT_ALIGNMENT)
-        _put(first, "general.quantization_version", "u32", llama.GGML_QNT_VERSION)
-        _put(first, "general.file_type", "u32", file_type)
-        for key, _ in _SPLIT:
+            _put(first, "general.alignment", llama.GGUF_DEFAULT_ALIGNMENT)
+        _put(first, "general.quantization_version", llama.GGML_QNT_VERSION)
+        _put(first, "general.file_type", file_type)
+        for key in _SPLIT:
             llama.gguf_remove_key(first, key.encode())
-        for key, value in keys.items():
-            _put(first, key, "str" if isinstance(value, bytes) else "u32", value)
-        for index, context in enumerate(contexts if len(parts) > 1 else ()):
-            numbers = index, len(parts), sum(map(len, parts))
-            for (key, kind), number in zip(_SPLIT, numbers, strict=True):
-                _put(context, key, kind, number)
         return [_finished(*pair) for pair in zip(contexts, parts, strict=True)]
 
 
-def _put(context: int, key: str, kind: str, value: bytes | int) -> None:
+def _put(context: int, key: str, value: bytes | float) -> None:
+    """A key that is there already moves to the end."""
+    kind = _SPLIT.get(key) or _KINDS[type(value)]
     getattr(llama, f"gguf_set_val_{kind}")(context, key.encode(), value)
 
 
 def _finished(context: int, listing: Listing) -> bytes:
-    for name, kind, shape in listing:
+    keys, tensors = listing
+    for key, value in keys:
+        _put(context, key, value)
+    for name, kind, shape in tensors:
         with tensor.arena() as arena:
             described = tensor.new_tensor(arena, kind, *shape)
             described.name = name.encode()

@@ -9,7 +9,7 @@ from typing import Any
 from imatrix.engine.abi import library, log
 from imatrix.engine.abi.blocks import file_type_number, type_number
 from imatrix.engine.abi.library import llama
-from imatrix.engine.abi.params import ended, filled
+from imatrix.engine.abi.params import ended, filled, overrides
 from imatrix.engine.choice import Choice
 from imatrix.errors import ModelError, OptionError
 from imatrix.options.recipe import Recipe
@@ -23,15 +23,20 @@ class Quantizer:
     def require_types(self, recipe: Recipe) -> None:
         _params(recipe, False)
 
-    def choose(self, model: Path, recipe: Recipe, with_imatrix: bool) -> list[Choice]:
-        """Every tensor's type, by a dry run. Some mixtures differ when there is an imatrix."""
+    def choose(
+        self, model: Path, recipe: Recipe, with_imatrix: bool, pruned: int = 0
+    ) -> list[Choice]:
+        """Every tensor's type, by a dry run. Some mixtures differ when there is an imatrix.
+
+        Tensors go by their names in the output, which lacks `pruned` of the model's.
+        """
         params = _params(recipe, with_imatrix)
         texts: list[str] = []
         with log.listening(texts.append):
             failed = llama.llama_model_quantize(os.fsencode(model), b"", ctypes.byref(params))
         if failed:
             raise _refusal(model, recipe)
-        return [self._choice(planned) for planned in log.dry_run("".join(texts))]
+        return [self._choice(planned) for planned in log.dry_run("".join(texts), pruned)]
 
     def _choice(self, planned: log.Planned) -> Choice:
         source, chosen = type_number(planned.source), type_number(planned.type)
@@ -67,6 +72,10 @@ def _params(recipe: Recipe, with_imatrix: bool) -> Any:
     for field in ("output_tensor_type", "token_embedding_type"):
         if name := getattr(recipe, field):
             filled(params, **{field: type_number(name)})
+    if recipe.override_kv:
+        filled(params, kv_overrides=overrides(recipe.override_kv))
+    if layers := recipe.prune_layers:
+        filled(params, prune_layers=(ctypes.c_int32 * (len(layers) + 1))(*layers, -1))
     return params
 
 
