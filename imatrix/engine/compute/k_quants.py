@@ -1,0 +1,80 @@
+"""The slowest of ggml's common encoders on vectors, wherever that gives the very same bytes.
+
+Q2_K, Q4_K and Q5_K search 37 scales for each group of values, which is most of the time that
+quantizing takes. ggml does so a value at a time, and kernel_source/k_quants.h in several blocks at
+once. A build of ggml that searches otherwise, or that fuses multiply-adds, keeps its own encoder.
+"""
+
+import functools
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from imatrix.engine.abi import blocks
+from imatrix.engine.abi.blocks import Blocks, Bytes, Floats
+from imatrix.engine.abi.kernel import Kernel
+from imatrix.engine.abi.library import llama
+from imatrix.engine.compute import kernel
+from imatrix.errors import EngineError
+from imatrix.ggml_types import TENSOR_TYPES
+
+SOURCE = b"".join(
+    (Path(__file__).with_name("kernel_source") / name).read_bytes()
+    for name in ("vectors.h", "k_quants.h")
+)
+_BITS = {TENSOR_TYPES[f"Q{bits}_K"]: bits for bits in (2, 4, 5)}
+_CALLED = "ggml_quantize_chunk", "ggml_fp32_to_fp16", "ggml_fp16_to_fp32"
+_proving = threading.Lock()
+
+
+class KQuant(Blocks):
+    def __init__(self, kind: int, library: Kernel) -> None:
+        super().__init__(kind)
+        self._library = library
+        self._functions = np.array([llama.address(name) for name in _CALLED], np.uintp)
+
+    def unchecked(self, values: Floats, importance: Floats | None) -> Bytes:
+        if importance is None:  # Then ggml has another, shorter search.
+            return super().unchecked(values, None)
+        values, weights = (np.ascontiguousarray(each, np.float32) for each in (values, importance))
+        assert weights.shape == values.shape[1:]
+        per_row = len(weights) // self.size
+        data = np.zeros((len(values), per_row * self.nbytes), np.uint8)
+        self._library.encode_k(
+            *(self.kind, _BITS[self.kind], self.nbytes, len(values) * per_row, per_row),
+            *(array.ctypes.data for array in (values, weights, data, self._functions)),
+        )
+        return data
+
+    def agrees_with_ggml(self) -> bool:
+        """On weights like a model's, and on some so far from zero that the last bit decides."""
+        random = np.random.default_rng(0)
+        values = random.standard_t(5, (96, self.size)).astype(np.float32)
+        values[64:] -= np.geomspace(1e2, 1e5, 32, dtype=np.float32)[:, None]
+        importance = np.exp(random.standard_normal(self.size, np.float32))
+        theirs = blocks.encode(self.kind, values, importance)
+        return np.array_equal(self.unchecked(values, importance), theirs)
+
+
+def codec(kind: int) -> Blocks:
+    """The fastest encoder of a type that gives ggml's bytes."""
+    if kind not in _BITS:
+        return Blocks(kind)
+    with _proving:
+        return _proven(kind)
+
+
+@functools.cache
+def _proven(kind: int) -> Blocks:
+    library = _library()
+    fast = KQuant(kind, library) if library else None
+    return fast if fast and fast.agrees_with_ggml() else Blocks(kind)
+
+
+@functools.cache
+def _library() -> Kernel | None:
+    try:
+        return kernel.build(source=SOURCE, fused=False)
+    except EngineError:
+        return None
