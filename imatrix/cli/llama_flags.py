@@ -1,0 +1,121 @@
+"""What llama.cpp's users may type to any command: -m, -hf, and rules whose order counts."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import typer
+from typer.core import TyperCommand
+
+from imatrix.cli import ik_llama
+from imatrix.options.recipe import read_rules
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_MODELS = ("MODEL", "BASE")  # What a command may call its model in --help.
+
+
+def reads_repositories(command: Command) -> Command:
+    """Marks a command that gets hf://OWNER/REPO[:TYPE] as it is, and not one file of it."""
+    command.reads_repositories = True  # type: ignore[attr-defined]
+    return command
+
+
+def _model_flags(
+    m: Annotated[
+        str | None,
+        typer.Option("-m", "--model", metavar="FILE", help="The model, in place of the argument."),
+    ] = None,
+    hf_repo: Annotated[
+        str | None,
+        typer.Option(
+            "-hf",
+            "-hfr",
+            "--hf-repo",
+            metavar="OWNER/REPO[:TYPE]",
+            help="Take the model from this repository on the Hub.",
+        ),
+    ] = None,
+    hf_file: Annotated[
+        str | None,
+        typer.Option("-hff", "--hf-file", metavar="FILE", help="Its file there, whatever TYPE is."),
+    ] = None,
+) -> None:
+    """Only declares them."""
+
+
+class LlamaCommand(TyperCommand):
+    """A command whose model is its first argument or its -m takes it in all of llama.cpp's ways."""
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        arguments = [p for p in self.params if p.param_type_name == "argument"]
+        by_flag = [p for p in self.params if "-m" in p.opts]
+        self._model = next(
+            iter(by_flag or [p for p in arguments[:1] if p.metavar in _MODELS]), None
+        )
+        if self._model:
+            holder = typer.Typer(add_completion=False)
+            holder.command()(_model_flags)
+            flags = typer.main.get_command(holder).params[bool(by_flag) :]
+            for flag in flags:
+                flag.expose_value = False
+            place = self.params.index(self._model) + 1
+            self.params[place:place] = flags
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ik_llama.refuse(
+            args, {flag for parameter in self.get_params(ctx) for flag in parameter.opts}
+        )
+        if self._model:
+            args = [*self._model_words(ctx, args), *args]
+        if any("--tensor-type-file" in parameter.opts for parameter in self.params):
+            args = _rules_in_order(args)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        if self._model and not hasattr(self.callback, "reads_repositories"):
+            given = ctx.params[self._model.name]
+            if isinstance(given, str) and given.lower().startswith("hf:"):
+                from imatrix.formats.repositories import with_file
+
+                ctx.params[self._model.name] = with_file(given)
+        return super().invoke(ctx)
+
+    def _model_words(self, ctx: Any, args: list[str]) -> list[str]:
+        """The model that the added flags name, as the command itself takes it."""
+        assert self._model and self._model.name
+        values = self.make_parser(ctx).parse_args(list(args))[0]
+        is_argument = self._model.param_type_name == "argument"
+        model = values.get("m" if is_argument else self._model.name)
+        repository, file = values.get("hf_repo"), values.get("hf_file")
+        if repository is None:
+            if file is not None:
+                ctx.fail("--hf-file needs -hf OWNER/REPO.")
+            if model is None or not is_argument:
+                return []
+            return [f"./{model}" if model.startswith("-") else model]
+        if model is not None:
+            ctx.fail("Give the model with -m or with -hf, not both.")
+        name = repository.partition(":")[0]
+        if not all(name.partition("/")) or name.partition("@")[0].count("/") != 1:
+            ctx.fail(f"-hf takes OWNER/REPO or OWNER/REPO:TYPE, not {repository!a}.")
+        address = f"hf://{name}/{file}" if file else f"hf://{repository}"
+        return [address] if is_argument else ["-m", address]
+
+
+def _rules_in_order(args: list[str]) -> list[str]:
+    """The first rule that matches wins, but typer forgets the order of two different flags.
+
+    A recipe puts the rules of files last, so those that come before a --tensor-type are read here.
+    """
+    flags = [word.partition("=")[0] for word in args]
+    last = max((i for i, flag in enumerate(flags) if flag == "--tensor-type"), default=0)
+    words, before = [], iter(args[:last])
+    for word in before:
+        flag, joined, value = word.partition("=")
+        if flag == "--tensor-type-file":
+            rules = read_rules(value if joined else next(before, ""))
+            words += [f"--tensor-type={pattern}={kind}" for pattern, kind in rules]
+        else:
+            words.append(word)
+    return [*words, *args[last:]]
