@@ -1,0 +1,1 @@
+"""From a model as it is published to a folder of quantized ones."""
