@@ -1,5 +1,6 @@
 """What the quantizer is asked for."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,8 @@ from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES, UNCONVERTIBLE
 from imatrix.options.declaring import Declared, Value, option
 from imatrix.options.engine_values import KV_RULES, kv_override
 from imatrix.options.values import SWITCH, FilePath, as_paths, integer, several
+
+log = logging.getLogger(__name__)
 
 # Checkpoints and refined models record these even where they were not given.
 _ALWAYS_RECORDED = (
@@ -78,6 +81,8 @@ def read_rules(path: FilePath) -> list[tuple[str, str | None]]:
                 raise OptionError(
                     f"{name}, line {number}: expected {expected}, not {word!a:.80}."
                 ) from None
+    if not rules:
+        log.warning("--tensor-type-file %s holds no rule.", name)
     return rules
 
 

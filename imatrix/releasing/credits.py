@@ -47,7 +47,7 @@ def of_card(path: Path, repository: str | None) -> Credits:
 
     try:
         text, _ = webencodings.decode(path.read_bytes(), "utf-8")
-        card = RepoCard(text).data
+        card = RepoCard("".join(f"{line.rstrip()}\n" for line in text.splitlines())).data
     except FileNotFoundError:
         return Credits()
     except Exception as error:  # YAML has errors of its own.

@@ -44,6 +44,12 @@ def test_a_faulty_option_is_refused(options, message):
         Recipe("Q4_0", **options)
 
 
+def test_an_empty_file_of_rules_draws_a_warning(tmp_path, caplog):
+    (tmp_path / "rules").touch()
+    assert Recipe("Q4_0", tensor_type_file=tmp_path / "rules") == Recipe("Q4_0")
+    assert "holds no rule" in caplog.text
+
+
 def test_a_parts_size_is_decimal_unless_it_says_otherwise():
     sizes = [Recipe("Q4_0", split_max_size=s).split_max_size for s in ("48G", "4.1 GB", "2MiB", 9)]
     assert sizes == [48 * 10**9, 4_100_000_000, 2 << 20, 9]

@@ -43,7 +43,7 @@ def test_several_types_are_llama_quantizes_files_under_the_hubs_names(
 
 
 def test_one_refused_type_stops_all_and_leaves_no_folder(thin_model, tmp_path):
-    with pytest.raises(OptionError, match="IQ2_XS.*--imatrix"):
+    with pytest.raises(OptionError, match=r"IQ2_XS.*--imatrix"):
         quantize(thin_model, tmp_path / "out", ["Q8_0", "IQ2_XS"])
     assert not list(tmp_path.iterdir())
     with pytest.raises(OutputError, match="cannot be made a folder"):

@@ -158,7 +158,7 @@ def test_a_command_that_reads_repositories_gets_hf_unresolved():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_card_is_read_however_it_was_saved(tmp_path, encoding):
-    (card := tmp_path / "README.md").write_text(CARD, encoding, newline="\r\n")
+    (card := tmp_path / "README.md").write_text(CARD.replace("\n", " \n"), encoding, newline="\r\n")
     assert credits.of_card(card, None) == Credits("a/parent", "other", "ours")
 
 
