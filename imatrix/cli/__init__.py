@@ -6,11 +6,11 @@ import sys
 from typing import Annotated, Any, NoReturn
 
 import typer
-from typer.core import TyperCommand
 
 import imatrix
 from imatrix import interrupts
 from imatrix.cli.common import printable
+from imatrix.cli.llama_flags import LlamaCommand
 from imatrix.cli.streams import Forgiving, Notes
 from imatrix.errors import ImatrixError
 
@@ -28,7 +28,7 @@ COMMANDS = (
 _OWN_OPTIONS = ("-h", "--help", "--version")
 
 
-class _Command(TyperCommand):
+class _Command(LlamaCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         """The arguments as they are named, which releases of typer decorate in different ways."""
         arguments = (p for p in self.params if p.param_type_name == "argument")
@@ -52,7 +52,7 @@ class _Command(TyperCommand):
         """Typer has no optional values, so an option whose value is in brackets gets "auto"."""
         flags = {f for p in self.params if (p.metavar or "").startswith("[") for f in p.opts}
         words = [
-            f"{word}=auto" if word in flags and following.startswith("-") else word
+            f"{word}=auto" if word in flags and word[0] == following[:1] == "-" else word
             for word, following in zip(args, [*args[1:], "-"], strict=False)
         ]
         return super().parse_args(ctx, words)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, MutableMapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from imatrix.cli import ik_llama
 from imatrix.cli.common import printable
 from imatrix.cli.dropin_flags import BY_SPELLING, FLAGS, Fate, Flag
 from imatrix.errors import OptionError
@@ -80,6 +81,7 @@ def translate(argv: Sequence[str], environment: Environment = os.environ) -> lis
     Like llama-imatrix, it reads llama.cpp's config.ini, then LLAMA_ARG_* variables, then `argv`.
     --hf-token and --offline become the Hub's own variables in `environment`.
     """
+    ik_llama.refuse(argv, BY_SPELLING)
     settings = _Settings()
     for key, value, origin in (*_configured(environment), *_exported(environment)):
         _put_named(settings, key, value, origin)
@@ -119,12 +121,13 @@ def translate(argv: Sequence[str], environment: Environment = os.environ) -> lis
 def _collecting(settings: _Settings, environment: Environment) -> list[str]:
     values = settings.values
     if repository := settings.get("--hf-repo"):
-        if "--hf-file" not in values or "--model" in values:
+        if "--model" in values:
             raise OptionError(
-                f"{settings.origins['--hf-repo']} needs --hf-file and no -m; "
-                "or use -m hf://OWNER/REPO/FILE.gguf."
+                f"Give the model with -m or {settings.origins['--hf-repo']}, not both."
             )
-        values["--model"] = [f"hf://{repository.partition(':')[0]}/{settings.get('--hf-file')}"]
+        if file := settings.get("--hf-file"):
+            repository = f"{repository.partition(':')[0]}/{file}"
+        values["--model"] = [f"hf://{repository}"]
     if token := settings.get("--hf-token"):
         environment["HF_TOKEN"] = token
     if settings.on("--offline"):

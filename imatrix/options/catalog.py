@@ -14,6 +14,7 @@ OPTIONS = {
     name: declared
     for kind in (Recipe, RunOptions, TextOptions, EngineOptions)
     for name, declared in kind.declarations()
+    if declared.help  # A field without it shares another class's option.
 }
 
 

@@ -96,7 +96,7 @@ class EngineOptions(Declared):
         "f16", llama="$CACHE_TYPE_V", results=True)
     override_kv: Sequence[tuple[str, Any]] = _engine(
         "--override-kv RULE", values.KV_RULES, "KEY=TYPE:VALUE, in place of the model's own value.",
-        (), results=True)
+        (), results=True, on=f"{_REFINING_TOO} quantize")
     load_mode: str = _engine(
         "--load-mode -lm MODE", choice(LOAD_MODES),
         "auto (a memory map), none, mmap, mlock, mmap+mlock or dio.", "auto", llama="$LOAD_MODE")

@@ -71,7 +71,7 @@ def _tensor_rule(value: Any) -> str:
     return str(value)
 
 
-def _kv_override(value: Any) -> tuple[str, bool | int | float | str]:
+def kv_override(value: Any) -> tuple[str, bool | int | float | str]:
     readers: dict[str, Callable[[Any], Any]] = {
         "int": integer(-(2**63), 2**63 - 1).read,
         "float": real().read,
@@ -98,7 +98,7 @@ def _kv_override(value: Any) -> tuple[str, bool | int | float | str]:
 
 def _kv_overrides(value: Any) -> tuple[Any, ...]:
     pairs = value.items() if isinstance(value, Mapping) else value
-    return several(_kv_override, _row)(pairs)
+    return several(kv_override, _row)(pairs)
 
 
 _TEXTS = "str | Sequence[str]"

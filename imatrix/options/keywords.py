@@ -12,6 +12,7 @@ from imatrix.progress import Reporting
 class _Shared0(TypedDict, total=False):
     pure: bool | None
     tensor_type: str | Iterable[str] | Mapping[str, str] | None
+    tensor_type_file: FilePath | Sequence[FilePath] | None
     output_tensor_type: str | None
     token_embedding_type: str | None
     leave_output_tensor: bool | None
@@ -43,6 +44,7 @@ class _Shared4(TypedDict, total=False):
     device: str | Sequence[str] | None
     fit_target: str | float | Sequence[float] | None
     rpc: str | Sequence[str] | None
+    override_kv: str | Sequence[str] | Mapping[str, object] | None
 
 
 class _Shared5(TypedDict, total=False):
@@ -80,7 +82,6 @@ class _Shared8(TypedDict, total=False):
     batch_size: int | None
     cache_type_k: str | None
     cache_type_v: str | None
-    override_kv: str | Sequence[str] | Mapping[str, object] | None
     load_mode: str | None
     lazy_mode: str | bool | None
     numa: str | None
@@ -116,7 +117,11 @@ class CollectorKeywords(
 class QuantizeKeywords(
     _Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared6, _Shared7, total=False
 ):
-    pass
+    split_max_size: int | str | None
+    include_weights: str | Sequence[str] | None
+    exclude_weights: str | Sequence[str] | None
+    prune_layers: int | str | Sequence[int] | None
+    max_buffer_size: int | None
 
 
 class CheckKeywords(

@@ -1,7 +1,8 @@
 """In a worker: encodes tensors from a model's file into their places in others."""
 
 import collections
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -9,11 +10,14 @@ import numpy as np
 
 from imatrix.engine.abi import blocks, container, library
 from imatrix.engine.abi.blocks import Blocks
+from imatrix.engine.compute.k_quants import codec
 from imatrix.errors import ModelError, OutputError, WeightError
 from imatrix.formats.reading import opened
 from imatrix.quantizing import jobs
 from imatrix.quantizing.jobs import Conversion, Encode, Job, Outcomes
 from imatrix.workers.serving import report
+
+Ways = Sequence[tuple[Conversion, Encode | None]]  # Of one tensor. Without `Encode`, a copy.
 
 
 class Encoder:
@@ -25,10 +29,9 @@ class Encoder:
         model: Path,
         file_type: int | str,
         parts: Sequence[container.Listing],
-        keys: Mapping[str, bytes | int],
     ) -> list[bytes]:
         number = blocks.file_type_number(file_type) if isinstance(file_type, str) else file_type
-        return container.headers(model, number, parts, keys)
+        return container.headers(model, number, parts)
 
     def encode(self, given: Sequence[Job], threads: int) -> Outcomes:
         """Reports the bytes of the source as it gets through them."""
@@ -46,10 +49,10 @@ class Encoder:
     def _matrix(self, job: Job, matrix: int) -> dict[str, str | None]:
         """Does one matrix of each tensor. For those converted: why by the standard way, if so."""
         reasons: dict[str, str | None] = {}
-        by_size = collections.defaultdict(list)
+        by_size, standard = collections.defaultdict(list), collections.defaultdict(list)
         for conversion in job.conversions:
             if conversion.source.type == conversion.type:
-                _finish(self._start(conversion, matrix, None))
+                standard[conversion.source].append(conversion)
             else:
                 by_size[Blocks(conversion.type).size].append(conversion)
         for size, conversions in by_size.items():
@@ -57,7 +60,9 @@ class Encoder:
             for conversion, reason in zip(conversions, found, strict=True):
                 reasons[conversion.source.name] = reason
                 if reason:
-                    self._standard(conversion, matrix)
+                    standard[conversion.source].append(conversion)
+        for conversions in standard.values():
+            self._standard(conversions, matrix)
         return reasons
 
     def _rounded(
@@ -73,7 +78,7 @@ class Encoder:
         if isinstance(encode, str):
             return [encode] * len(conversions)
         reasons: list[str | None] = []
-        for slabs in [self._start(each, matrix, encode) for each in conversions]:
+        for slabs in [self._start([(each, encode)], matrix) for each in conversions]:
             try:
                 _finish(slabs)
                 reasons.append(None)
@@ -81,25 +86,25 @@ class Encoder:
                 reasons.append(jobs.FAILED)
         return reasons
 
-    def _standard(self, conversion: Conversion, matrix: int) -> None:
-        """As llama-quantize does it."""
-        source, given = conversion.source, conversion.importances
+    def _standard(self, conversions: Sequence[Conversion], matrix: int) -> None:
+        """One tensor in any number of types, as llama-quantize does it."""
+        source, given = conversions[0].source, conversions[0].importances
         importance = None if given is None else given[matrix]
+        encode: Encode = lambda values, to: to.encode(values, importance)  # noqa: E731
+        ways = [(each, None if each.type == source.type else encode) for each in conversions]
         try:
-            _finish(self._start(conversion, matrix, lambda w, codec: codec.encode(w, importance)))
+            _finish(self._start(ways, matrix))
         except FloatingPointError as error:
             raise WeightError(
                 f"{source.path} cannot be quantized: in {source.name}, {error}; "
                 "keep it in BF16, with --tensor-type under a quantized --type, or with --type BF16."
             ) from None
 
-    def _start(
-        self, conversion: Conversion, matrix: int, encode: Encode | None
-    ) -> list[Future[None]]:
-        columns, rows = conversion.source.shape[:2]
+    def _start(self, ways: Ways, matrix: int) -> list[Future[None]]:
+        columns, rows = ways[0][0].source.shape[:2]
         everything, step = range(matrix * rows, (matrix + 1) * rows), jobs.slab_rows(columns)
         slabs = (everything[first : first + step] for first in range(0, rows, step))
-        return [self._slabs.submit(_convert, conversion, encode, slab) for slab in slabs]
+        return [self._slabs.submit(_convert, ways, slab) for slab in slabs]
 
 
 def _finish(slabs: Sequence[Future[None]]) -> None:
@@ -108,9 +113,9 @@ def _finish(slabs: Sequence[Future[None]]) -> None:
         slab.result()
 
 
-def _convert(conversion: Conversion, encode: Encode | None, rows: range) -> None:
-    """Without `encode`, a copy."""
-    source = conversion.source
+def _convert(ways: Ways, rows: range) -> None:
+    """Reads and decodes the rows once for all of their types."""
+    source = ways[0][0].source
     row_bytes = blocks.row_bytes(source.type, source.shape[0])
     with opened(source.path, ModelError) as file:
         file.position = source.offset + rows.start * row_bytes
@@ -120,8 +125,13 @@ def _convert(conversion: Conversion, encode: Encode | None, rows: range) -> None
         raise WeightError(
             f"{source.path} has NaN or infinity in {source.name}; fetch or convert it again."
         )
-    if encode:
-        data = encode(Blocks(source.type).decode(data), Blocks(conversion.type))
+    values = functools.cache(lambda: Blocks(source.type).decode(data))
+    for conversion, encode in ways:
+        _store(conversion, encode(values(), codec(conversion.type)) if encode else data, rows)
+        report(len(raw))
+
+
+def _store(conversion: Conversion, data: jobs.Bytes, rows: range) -> None:
     for path, offset in conversion.places:
         try:
             with path.open("r+b") as output:
@@ -130,4 +140,3 @@ def _convert(conversion: Conversion, encode: Encode | None, rows: range) -> None
         except OSError as error:
             message = f"{path.parent} cannot be written to: {error.strerror}; make room there."
             raise OutputError(message) from None
-    report(len(raw))

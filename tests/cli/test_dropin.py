@@ -124,7 +124,7 @@ def test_the_flags_choose_the_command(home, line, expected):
     ("line", "message"),
     [
         ("-m m", "Give a text with -f"),
-        ("-hf o/r -f t", "-hf needs --hf-file"),
+        ("-hf o/r -m m -f t", "-m or -hf, not both"),
         ("--show-statistics --in-file a,b", "takes one file"),
         ("-m m -f t --shard extra.gguf", "--shard is not supported"),
     ],

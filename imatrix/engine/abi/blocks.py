@@ -107,10 +107,13 @@ class Blocks:
         assert values.shape[1] % self.size == 0
         if not np.isfinite(values).all():  # Some encoders would abort.
             raise FloatingPointError("a value is not finite")
-        data = encode(self.kind, values, importance)
+        data = self.unchecked(values, importance)
         if not is_finite(self.kind, data):
             raise FloatingPointError("a value is too large for the type")
         return data
+
+    def unchecked(self, values: Floats, importance: Floats | None) -> Bytes:
+        return encode(self.kind, values, importance)
 
     def decode(self, data: Bytes) -> Floats:
         data = np.ascontiguousarray(data)

@@ -29,6 +29,7 @@ _PRODUCT = ctypes.POINTER(Weight), ctypes.POINTER(Routes)
 # Each function's result and arguments. An arithmetic has only those that it needs.
 _SIGNATURES = {
     "scratch_bytes": (c_int64,),
+    "encode_k": (c_int64, c_int, c_int, c_int64, c_int64, c_int64, *[c_void_p] * 4),
     "multiply": (None, *_PRODUCT, c_int64, c_int64, *_ROWS, *_ROWS, c_int, c_void_p),
     "transposed": (None, *_KEYS, c_void_p, c_int64),
     "narrow_bytes": (c_int64, c_int64),

@@ -96,11 +96,11 @@ class Planned(NamedTuple):
     intended: str | None  # The type that it fell back from.
 
 
-def dry_run(text: str) -> list[Planned]:
+def dry_run(text: str, pruned: int = 0) -> list[Planned]:
     lines = list(_TENSOR.finditer(text))
     # A line with two sizes is of a tensor that changes, and must name the new type.
     whole = all(line["sizes"] and (line["type"] or "->" not in line["sizes"]) for line in lines)
-    if not lines or len(lines) != int(lines[0]["total"]) or not whole:
+    if not lines or len(lines) + pruned != int(lines[0]["total"]) or not whole:
         raise _unreadable("every tensor's type")
     intended = {name: wanted.upper() for name, wanted in _FALLBACK.findall(text)}
     return [

@@ -33,14 +33,15 @@ def load(*defines: str) -> Kernel | None:
         return None
 
 
-def build(*defines: str) -> Kernel:
+def build(*defines: str, source: bytes = SOURCE, fused: bool = True) -> Kernel:
     """Like `load`, but raises EngineError with the reason why there is no kernel."""
     command = compiler()
     arm = platform.machine().lower() in ("arm64", "aarch64")
-    flags = ["-O3", "-mcpu=native" if arm else "-march=native", "-ffp-contract=fast", "-shared"]
+    flags = ["-O3", "-mcpu=native" if arm else "-march=native", "-shared"]
+    flags.append("-ffp-contract=fast" if fused else "-ffp-contract=off")
     flags.append("-fno-math-errno")  # Or a square root would need the C library.
     command += [*flags, _OF_THE_SYSTEM, *(f"-D{name}" for name in defines)]
-    path = cache.entry("kernel", command, SOURCE)
+    path = cache.entry("kernel", command, source)
     path = path.with_suffix(".dll" if _WINDOWS else ".so")
     try:
         if not path.exists():
@@ -48,7 +49,7 @@ def build(*defines: str) -> Kernel:
                 # By plain names, since a compiler on Windows may not take others.
                 subprocess.run(
                     [*command, "-x", "c", "-", "-o", built.name],
-                    input=SOURCE,
+                    input=source,
                     cwd=built.parent,
                     check=True,
                     capture_output=True,
