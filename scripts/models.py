@@ -6,7 +6,7 @@ Run `python -m scripts.models NAME...` to prepare some and print their paths.
 import argparse
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from scripts import convert, peer
 from scripts.cache import cached
@@ -31,7 +31,17 @@ NAMES = (
     "minilm-f16",
     "t5-f16",
 )
-FILES = ["model*.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
+FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+PARTS = {"granite3": 2}
+
+
+def download(model: str) -> Path:
+    """A file at a time, since a mirror of the Hub may not list a repository."""
+    parts = PARTS.get(model, 0)
+    weights = [f"model-{n + 1:05}-of-{parts:05}.safetensors" for n in range(parts)]
+    for name in (*(weights or ["model.safetensors"]), *FILES):
+        path = hf_hub_download(REPOSITORIES[model], name)
+    return Path(path).parent
 
 
 def prepare(name: str) -> Path:
@@ -41,7 +51,7 @@ def prepare(name: str) -> Path:
     def make(path: Path) -> None:
         if weight_type.upper() in convert.DTYPES:
             repository = REPOSITORIES[model]
-            folder = Path(snapshot_download(repository, allow_patterns=FILES))
+            folder = download(model)
             convert.convert(folder, path, weight_type.upper(), name=repository.split("/")[1])
         else:
             peer.run(peer.tool("llama-quantize"), prepare(f"{model}-bf16"), path, weight_type)

@@ -86,6 +86,7 @@ class Text:
                 )
         if not chunks:
             raise TextError(f"The text ends before chunk {first + 1}; lower --from-chunk.")
+        corpus.tell_losses()
         names = _distinct(corpus.names) if self.given else [BUILT_IN]
         contents = [record["content"] for record in corpus.records()]
         return Passages(np.stack(chunks), np.array(origins, np.int32), names, first, contents)
