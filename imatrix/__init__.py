@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from imatrix.formats.merging import merge
     from imatrix.matrix import Entry, Imatrix
     from imatrix.options.text import TextSource
+    from imatrix.planning.plans import Plan, PlanCheck
+    from imatrix.planning.run import plan
     from imatrix.progress import ProgressReport
     from imatrix.quantizing.refine import Refinement
     from imatrix.quantizing.run import Quantized, quantize
@@ -60,6 +62,8 @@ _HOMES = {
     "formats.merging": "merge",
     "matrix": "Entry Imatrix",
     "options.text": "TextSource",
+    "planning.plans": "Plan PlanCheck",
+    "planning.run": "plan",
     "progress": "ProgressReport",
     "quantizing.refine": "Refinement",
     "quantizing.run": "Quantized quantize",
@@ -84,6 +88,8 @@ __all__ = [
     "ModelError",
     "OptionError",
     "OutputError",
+    "Plan",
+    "PlanCheck",
     "Problem",
     "ProgressReport",
     "Quantized",
@@ -104,6 +110,7 @@ __all__ = [
     "inspect",
     "load",
     "merge",
+    "plan",
     "quantize",
     "save",
     "write_corpus",

@@ -16,6 +16,7 @@ FUNCTIONS = {
     "CollectorKeywords": ("Collector",),
     "CorpusKeywords": ("corpus",),
     "QuantizeKeywords": ("quantize", "refine"),
+    "PlanKeywords": ("plan",),
     "CheckKeywords": ("check",),
     "EvaluateKeywords": ("evaluate",),
     "DoctorKeywords": ("doctor",),

@@ -49,6 +49,24 @@ def tensor_map(report: Mapping[str, Any]) -> Chart:
     return chart
 
 
+def type_map(types: Mapping[str, tuple[str, float]]) -> Chart:
+    """From each tensor's type and its bits per weight."""
+    chart = Chart("Layers × tensors", "Bits per weight. Point at a cell for its type.")
+    places = {name: place for name in types if (place := Place.of(name)).layer is not None}
+    cells = {(p.stack + p.kind, p.layer or 0): types[name] for name, p in places.items()}
+    kinds = sorted({kind for kind, _ in cells})[:MAX_CELLS_A_LAYER]
+    layers = sorted({layer for _, layer in cells})[:MAX_LAYERS]
+    if cells:
+        grid = [[cells.get((kind, layer), ("", np.nan)) for layer in layers] for kind in kinds]
+        bits = np.array([[bits for _, bits in row] for row in grid])
+        figure = chart.views["Bits"] = _heat_map(bits, ("layer", layers), ("", kinds), log=False)
+        figure["data"][0] |= {
+            "text": [[_text(name) for name, _ in row] for row in grid],
+            "hovertemplate": "%{y}, layer %{x}: %{text}, %{customdata} bits<extra></extra>",
+        }
+    return chart
+
+
 def expert_map(matrix: Imatrix) -> Chart:
     note = f"Rows that each expert saw. Red: never seen. Orange: under {RARE_ROWS} rows."
     chart = Chart("Layers × experts", note)

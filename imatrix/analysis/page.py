@@ -44,7 +44,18 @@ def evaluation_page(
     rows: Sequence[Sequence[str]],
 ) -> str:
     """`svg` goes into the page as it is. Every column of the table but the first holds figures."""
-    return _render(title, facts, [], headers, rows, svg=svg, numeric=True)
+    return _render(title, facts, [], headers, rows, svg=svg, bars=True, numeric=True)
+
+
+def plan_page(
+    title: str,
+    facts: Mapping[str, str],
+    types: charts.Chart,
+    svg: str,
+    others: Sequence[Sequence[str]],
+) -> str:
+    """`others` has a row for each tensor outside the layers."""
+    return _render(title, facts, [types], ["Tensor", "Type", "Bits per weight"], others, svg=svg)
 
 
 def _render(

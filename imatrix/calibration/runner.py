@@ -91,9 +91,10 @@ class ModelRunner:
         with doing(f"opening {path}"):
             self.survey = self.group.call(lambda worker: worker.survey(self.setup))
         if self.options.ppl and not self.survey.predicts:
-            raise OptionError(
-                f"{path} does not predict the next token, so it has no perplexity; leave out --ppl."
-            )
+            remedy = "so it has no perplexity; leave out --ppl"
+            if self._consumer_bytes:  # Of those that replay, only measuring needs predictions.
+                remedy = "which is what a plan is measured by; quantize it with --type"
+            raise OptionError(f"{path} does not predict the next token, {remedy}.")
         self.tokenizer = Tokenizer(self._tokenize, **self.survey.vocabulary)
 
     def _tokenize(self, text: str, parse_special: bool) -> Tokens:

@@ -23,6 +23,7 @@ COMMANDS = (
     "inspect",
     "compare",
     "check",
+    "plan",
     "quantize",
     "evaluate",
     "doctor",

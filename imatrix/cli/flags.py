@@ -69,7 +69,9 @@ def _flags(uses: tuple[str, ...], settings: dict[str, dict[str, Any]]) -> Iterat
             *declared.flags,
             metavar=next((w for w in declared.usage.split() if w not in declared.flags), None),
             show_default=False,
-            rich_help_panel=declared.panel if declared.serves(uses[0]) else f"With --{uses[1]}",
+            rich_help_panel=declared.panel
+            if declared.serves(uses[0])
+            else "With --refine or --size",
             hidden=not declared.shown(*uses),
             # Eager options are read first, in the order given, so --list-devices needs no model.
             is_eager=keyword in ("rpc", "llama_cpp"),

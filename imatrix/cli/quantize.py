@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from imatrix.cli import plan
 from imatrix.cli.common import Json, byte_size, counted, print_json, print_table, say
 from imatrix.cli.flags import Files, with_options
 from imatrix.cli.positional import Positional
@@ -35,6 +36,10 @@ def quantize(
             help="As in llama-quantize: Q4_K_M, IQ2_XS, ... Repeat it to make several in one pass.",
         ),
     ] = None,
+    size: Annotated[
+        str | None,
+        typer.Option("--size", metavar="SIZE", help=f"In place of --type. {plan.SIZE_HELP}"),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -52,6 +57,9 @@ def quantize(
             "the same size, without an imatrix.",
         ),
     ] = False,
+    sensitivities: plan.Sensitivities = None,
+    only_types: plan.OnlyTypes = None,
+    check: plan.Check = None,
     files: Files = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only show the types and sizes; needs no -o.")
@@ -67,17 +75,21 @@ def quantize(
             raise typer.BadParameter("give OUT and TYPE after the model or as flags, not both")
         types, output = [given.type], output or given.output or given.default_output(model)
         options.setdefault("threads", given.threads)
-    if not types:
-        raise typer.BadParameter("give --type TYPE")
+    if bool(types) == (size is not None):
+        raise typer.BadParameter("give --type TYPE or --size SIZE" + ", not both" * bool(types))
     if output is None and not dry_run:
         raise typer.BadParameter("give -o OUT, or --dry-run")
     options |= {"imatrix": imatrix, "refine": refine, "files": files, "dry_run": dry_run}
-    if types[1:]:
+    options |= {"sensitivities": sensitivities, "only_types": only_types, "check": check}
+    if types and types[1:]:
         _print_several(run.quantize(model, output, types, progress=True, **options), as_json)
-    elif as_json:
-        print_json(_described(run.quantize(model, output, types[0], progress=True, **options)))
+        return
+    kind = types[0] if types else None
+    result = run.quantize(model, output, kind, size=size, progress=True, **options)
+    if as_json:
+        print_json(_described(result))
     else:
-        _print_summary(run.quantize(model, output, types[0], progress=True, **options))
+        _print_summary(result)
 
 
 def _print_several(results: list["Quantized"], as_json: bool) -> None:
@@ -132,6 +144,7 @@ def _described(result: "Quantized") -> dict[str, Any]:
         "bits_per_weight": result.bits_per_weight,
         "seconds": result.seconds,
         "refinement": result.refinement and _refinement(result.refinement),
+        "plan": result.plan and plan.described(result.plan),
         "problems": [vars(problem) for problem in result.problems],
         "tensors": [
             {
@@ -192,8 +205,12 @@ def _print_summary(result: "Quantized") -> None:
     if result.refinement and not kept:
         _print_refinement(result.refinement)
 
+    if result.plan:
+        plan.print_verdict(result.plan)
+
     tensors = f"{byte_size(result.nbytes)} of tensors from {byte_size(result.source_bytes)}"
-    figures = f"{result.type}, {tensors}, {result.bits_per_weight:.2f} bits per weight"
+    kind = f"planned for {result.plan.size}" if result.plan else result.type
+    figures = f"{kind}, {tensors}, {result.bits_per_weight:.2f} bits per weight"
     if not result.file_bytes:
         say(f"Dry run: {figures}.", indent=2)
         return

@@ -53,8 +53,9 @@ def collect(
 
 
 class Collecting(Consumer):
-    def __init__(self, options: RunOptions) -> None:
-        self._options = options
+    def __init__(self, options: RunOptions, corpus: Corpus | None = None) -> None:
+        """A `corpus` takes the place of the text that `execute` is given."""
+        self._options, self._given = options, corpus
         self._earlier: Imatrix | None = None
         self._saver: Saver | None = None
         self.stopped: str | None = None
@@ -117,7 +118,7 @@ class Collecting(Consumer):
             stack.enter_context(claiming(output))  # Before a download.
             self._checkpoint = Checkpoint.of(output)
             stack.callback(self._checkpoint.tidy)
-        self._corpus = Corpus(files, texts, options.text)
+        self._corpus = self._given or Corpus(files, texts, options.text)
         self._model = ModelSpec(model, options)
         if output is not None:
             spare_inputs(output, [*self._model.paths, *self._corpus.paths])

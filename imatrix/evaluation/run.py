@@ -17,9 +17,8 @@ from imatrix.evaluation.scores import Evaluation, Score
 from imatrix.evaluation.subjects import Candidate, Reference
 from imatrix.evaluation.workspace import scratch_root, workspace
 from imatrix.formats import hub
-from imatrix.formats.header import MAGIC
 from imatrix.formats.model import read_model
-from imatrix.formats.writing import claiming, replacing
+from imatrix.formats.writing import claiming_all, replacing
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import EvaluateKeywords
 from imatrix.options.run import RunOptions
@@ -82,7 +81,8 @@ def evaluate(
             *text.corpus.paths,
             *(p for each in headers for p in each.paths),
         ]
-        _claim(stack, [*outputs.values(), *([] if save_base is None else [save_base])], inputs)
+        saved = [] if save_base is None else [save_base]
+        stack.enter_context(claiming_all([*outputs.values(), *saved], inputs))
         _require_one(candidates)
         build = scorer.build()
         if file:
@@ -129,18 +129,6 @@ def evaluate(
             _raise_with(errors[0], result)
         space.finished = True
     return result
-
-
-def _claim(stack: ExitStack, outputs: Sequence[FilePath], inputs: Sequence[FilePath]) -> None:
-    taken = set()
-    for output in outputs:
-        if "\0" not in os.fspath(output) and os.path.realpath(output) in taken:
-            raise OutputError(f"{output} is named for two outputs; give each its own file.")
-        stack.enter_context(claiming(output, inputs))
-        taken.add(os.path.realpath(output))
-        # With its value forgotten, an option takes the next model for its own.
-        if bases.magic(Path(output)).startswith(MAGIC):
-            raise OutputError(f"{output} is a GGUF file, which would be lost; name another output.")
 
 
 def _require_one(candidates: Sequence[Candidate]) -> None:

@@ -8,8 +8,8 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -72,6 +72,25 @@ def claiming(path: FilePath, inputs: Iterable[FilePath] = ()) -> Iterator[None]:
 def spare_inputs(output: FilePath, inputs: Iterable[FilePath]) -> None:
     if any(is_same_file(output, source) for source in inputs):
         raise OutputError(f"{output} is also an input; choose another output.")
+
+
+@contextmanager
+def claiming_all(outputs: Iterable[FilePath], inputs: Sequence[FilePath]) -> Iterator[None]:
+    """For outputs that are no GGUF files, and so must not replace one."""
+    taken = set()
+    with ExitStack() as stack:
+        for output in outputs:
+            if "\0" not in os.fspath(output) and os.path.realpath(output) in taken:
+                raise OutputError(f"{output} is named for two outputs; give each its own file.")
+            stack.enter_context(claiming(output, inputs))
+            taken.add(os.path.realpath(output))
+            # With its value forgotten, an option takes the next model for its own.
+            with suppress(OSError), Path(output).open("rb") as file:
+                if file.read(4) == b"GGUF":
+                    raise OutputError(
+                        f"{output} is a GGUF file, which would be lost; name another output."
+                    )
+        yield
 
 
 def is_same_file(first: FilePath, second: FilePath) -> bool:

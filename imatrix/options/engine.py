@@ -24,7 +24,7 @@ _DENSE = r"\.ffn_(up|down|gate)\."
 
 _FIRST_LAYERS = integer(0, 4096)  # Far above any model: each layer kept on the CPU costs a pattern.
 
-_REFINING_TOO = "collect Collector evaluate refine"
+_REFINING_TOO = "collect Collector evaluate refine plan"
 _engine = partial(option, on="collect Collector evaluate", panel="Engine", llama="")
 _gpu = partial(_engine, panel="GPU")
 _position = partial(_engine, panel="Positions (default: as the model says)", results=True)

@@ -124,7 +124,7 @@ _NAMES = Value(_names, "str | Sequence[str]", list[str])
 _LAYERS = Value(_layers, "int | str | Sequence[int]", list[str])
 _RULES = Value(_rules, "str | Iterable[str] | Mapping[str, str]", list[str])
 _TYPE = Value(_tensor_type, "str")
-_tensors = partial(option, on="quantize check", panel="Single tensors", results=True)
+_tensors = partial(option, on="quantize plan check", panel="Single tensors", results=True)
 _whole = partial(option, on="quantize", results=True)
 
 
@@ -138,7 +138,8 @@ class Recipe(Declared):
     type: str
     # fmt: off
     pure: bool = _tensors(
-        "--pure", SWITCH, "Give every tensor the type itself, not a mixture.", False)
+        "--pure", SWITCH, "Give every tensor the type itself, not a mixture.", False,
+        on="quantize check")
     tensor_type: Sequence[tuple[str, str]] = _tensors(
         "--tensor-type PATTERN=TYPE", _RULES, "A type for matching tensors, as attn_q=q8_0.", ())
     tensor_type_file: Sequence[FilePath] = _tensors(
@@ -151,7 +152,7 @@ class Recipe(Declared):
         "--leave-output-tensor", SWITCH, "Keep the output head as it is.", False)
     allow_requantize: bool = _whole(
         "--allow-requantize", SWITCH, "Accept a model that is quantized already.", False,
-        hidden="check")
+        on="quantize plan", hidden="check")
     keep_split: bool = _whole(
         "--keep-split", SWITCH, "Write as many parts as the model has.", False, hidden="check")
     split_max_size: int | None = _whole(

@@ -46,12 +46,12 @@ def _folder(given: Any) -> str | None:
 
 _COUNT = integer(0, 1 << 31)
 _FORMAT = choice(("gguf", "dat"))._replace(cli=Literal["gguf", "dat"])
-_ALL = "collect Collector quantize evaluate"
+_ALL = "collect Collector quantize plan evaluate"
 
-_text = partial(option, on="collect refine evaluate corpus", panel="Text", results=True)
+_text = partial(option, on="collect refine plan evaluate corpus", panel="Text", results=True)
 _content = partial(option, on="collect Collector", panel="What is collected", results=True)
 _long = partial(option, on="collect", panel="Long runs")
-_machine = partial(option, on="collect Collector refine", panel="Machine")
+_machine = partial(option, on="collect Collector refine plan", panel="Machine")
 
 
 class Launch(NamedTuple):
@@ -88,7 +88,7 @@ class RunOptions(Declared):
     ctx_size: int | None = _text(
         "--ctx-size -c N", integer(2, 1 << 20),
         "Tokens per chunk. Default: 512, or the model's limit if lower.",
-        on="collect Collector refine evaluate corpus", llama="$CTX_SIZE")
+        on="collect Collector refine plan evaluate corpus", llama="$CTX_SIZE")
     from_chunk: int = _text(
         "--from-chunk N", _COUNT, "Skip the first N chunks.", 0, llama="--chunk")
     until_converged: float | None = _text(
@@ -100,7 +100,7 @@ class RunOptions(Declared):
         "--process-output", SWITCH, "Collect for the output head too.", False, llama="")
     nextn: bool = _content(
         "--nextn", SWITCH, "Run the model's NextN (MTP) layer too.", False,
-        on="collect Collector refine", llama="")
+        on="collect Collector refine plan", llama="")
     model_draft: FilePath | None = _content(
         "--model-draft -md FILE", PATH, "The NextN layer, where it is a file of its own.",
         llama="--spec-draft-model $SPEC_DRAFT_MODEL", results=False)
@@ -113,7 +113,7 @@ class RunOptions(Declared):
 
     resume: bool = _long(
         "--resume", SWITCH, "Go on from the output's checkpoint; with none there, start afresh.",
-        False, on="collect refine")
+        False, on="collect refine plan")
     output_frequency: int = _long(
         "--output-frequency N", _COUNT,
         "Save every N chunks, if that is cheap enough. Default: 10.", 10, llama="-ofreq")
@@ -140,7 +140,7 @@ class RunOptions(Declared):
         "Who multiplies on the CPU: auto (the fastest, by measurement), blas, kernel, narrow "
         "(the kernel in 16 or 8 bits), or ggml, which reproduces llama-imatrix to rounding. "
         "Default: auto, or narrow when refining.",
-        "auto", results=True, on="collect Collector refine evaluate")
+        "auto", results=True, on="collect Collector refine plan evaluate")
     sums: str = _machine(
         "--sums WHERE", choice(("auto", "host", "device")),
         "Where a GPU's activations are summed: device, host, or auto (the default), which is the "

@@ -16,7 +16,7 @@ ROLES = ("system", "user", "reasoning", "assistant", "tools")
 LOCATING = ("field", "column")
 _FIRST_RELEASE = ("parse_special", "field", "encoding")
 
-_USES = "collect refine evaluate corpus"
+_USES = "collect refine plan evaluate corpus"
 _text = partial(option, on=_USES, panel="Text", results=True)
 
 

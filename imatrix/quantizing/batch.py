@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from imatrix.analysis.suspects import Problem
 from imatrix.checking import fitting
@@ -32,6 +33,9 @@ from imatrix.quantizing.refine import Refinement, Refining
 from imatrix.quantizing.targets import Keys, Target, staging, target_for
 from imatrix.quantizing.writer import Writer, importances_of
 from imatrix.workers.machine import Machine
+
+if TYPE_CHECKING:
+    from imatrix.planning.plans import Plan
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +76,8 @@ class Quantized:
     refinement: Refinement | None = None
     file_bytes: int | None = None
     """The size of the files, headers included. None after a dry run."""
+    plan: "Plan | None" = None
+    """If it was made for a size."""
 
     @property
     def nbytes(self) -> int:
@@ -129,7 +135,7 @@ def quantize_all(
     """
     started = time.monotonic()
     if corpus is not None:
-        _require_refinable(requests)
+        require_refinable(requests)
     matrix, label = (None, "") if imatrix is None else given(imatrix)
     imatrix_file = None if matrix is imatrix else label
     guided = corpus is not None or matrix is not None
@@ -154,7 +160,7 @@ def quantize_all(
         return [_result(model, output, time.monotonic() - started) for output in outputs]
 
 
-def _require_refinable(requests: Sequence[Request]) -> None:
+def require_refinable(requests: Sequence[Request]) -> None:
     for request, (name, why) in itertools.product(requests, _NOT_WHEN_REFINING.items()):
         if name in request.recipe.given():
             raise OptionError(f"--refine takes no {flag(name)}: {why}.")

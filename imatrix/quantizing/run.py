@@ -30,8 +30,12 @@ Types = list[str] | tuple[str, ...]
 def quantize(
     model: FilePath,
     output: FilePath | None,
-    type: str,
+    type: str | None = None,
     *,
+    size: str | int | None = None,
+    sensitivities: FilePath | None = None,
+    only_types: str | Iterable[str] | None = None,
+    check: bool | None = None,
     imatrix: ImatrixSource | None = None,
     refine: bool = False,
     dry_run: bool = False,
@@ -56,8 +60,12 @@ def quantize(
 def quantize(
     model: FilePath,
     output: FilePath | None,
-    type: str | Types,
+    type: str | Types | None = None,
     *,
+    size: str | int | None = None,
+    sensitivities: FilePath | None = None,
+    only_types: str | Iterable[str] | None = None,
+    check: bool | None = None,
     imatrix: ImatrixSource | None = None,
     refine: bool = False,
     dry_run: bool = False,
@@ -70,16 +78,38 @@ def quantize(
     A list of types is made in one pass, and gives a list of results. `output` is then a folder,
     in which the files have names such as Model-Q4_K_M.gguf.
 
+    In place of a type, `size` asks for the best model of that size, as in `plan`, which explains
+    `sensitivities`, `only_types` and `check`. Without `imatrix` or `refine`, one is collected.
+
     A dry run needs no output. `refine` runs the model over `files` and `texts`, or the built-in
     corpus, and lets later columns make up for the error of earlier ones. The options for text and
-    for running a model belong to `refine`.
+    for running a model belong to `refine` and `size`.
     """
     keywords = accepted(options, "quantize", "refine")
-    _refuse_mixing(keywords | {"files": files, "texts": texts}, refine, imatrix is not None)
-    several = isinstance(type, list | tuple)
-    recipes = _recipes(keywords, type if isinstance(type, list | tuple) else [type])
+    if refine and imatrix is not None:
+        raise OptionError(
+            "--refine collects its own importances from text, so it takes no --imatrix; "
+            "leave one of them out."
+        )
     if output is None and not dry_run:
         raise OptionError("There is no output; name one with -o, or ask for a --dry-run.")
+    if (type is None) == (size is None):
+        raise OptionError("Give either a type or a size.")
+    if size is not None:
+        from imatrix.planning.sized import Wish, quantize_to_size  # Slow to import.
+
+        wish = Wish.of(size, only_types, refine, None if dry_run else output, keywords)
+        text = Corpus(as_paths(files or ()), texts, wish.options.text)
+        rules = as_paths(keywords.get("tensor_type_file", ()))
+        return quantize_to_size(model, wish, text, sensitivities, imatrix, check, rules)
+    assert type is not None
+    planned = {"sensitivities": sensitivities, "only_types": only_types, "check": check}
+    for name in (name for name, value in planned.items() if value is not None):
+        raise OptionError(f"{flag(name)} is only for --size; leave it out.")
+    if not refine:
+        _refuse_running(keywords | {"files": files, "texts": texts})
+    several = isinstance(type, list | tuple)
+    recipes = _recipes(keywords, type if isinstance(type, list | tuple) else [type])
     keywords["override_kv"] = recipes[0].override_kv  # Refining runs the model as it will be.
     run = refining_options(keywords | {"output": output}) if refine else RunOptions.of(keywords)
     for recipe in recipes:
@@ -115,13 +145,8 @@ def _recipes(keywords: dict[str, Any], types: Sequence[str]) -> list[Recipe]:
     return list({each.type: each for each in (replace(first, type=t) for t in types)}.values())
 
 
-def _refuse_mixing(keywords: dict[str, Any], refine: bool, has_imatrix: bool) -> None:
-    if refine and has_imatrix:
-        raise OptionError(
-            "--refine collects its own importances from text, so it takes no --imatrix; "
-            "leave one of them out."
-        )
-    for name, value in {} if refine else keywords.items():
+def _refuse_running(keywords: dict[str, Any]) -> None:
+    for name, value in keywords.items():
         if (
             value is None
             or value is False

@@ -3,17 +3,10 @@
 import functools
 import logging
 
-import numpy as np
 import pytest
 
 import imatrix
 import tests.vulkan
-from imatrix.calibration.accumulators import Correlations
-from imatrix.calibration.model import ModelSpec
-from imatrix.calibration.runner import ModelRunner
-from imatrix.calibration.stats import Chunk
-from imatrix.calibration.tasks import Task
-from imatrix.options.run import RunOptions
 from scripts import gpu_check
 from scripts import random_models as models
 from tests.calibration import faulty
@@ -80,40 +73,26 @@ def test_a_model_larger_than_the_card_goes_in_windows(collect, vulkan, tmp_path,
     assert max(distances(found, collect(deep, device="none"))) < 3e-2
 
 
-def correlations(model, build, **options):
-    options = RunOptions.of({**SMALL, "llama_cpp": build, **options})
-    runner = ModelRunner(ModelSpec(model, options), options, accumulator=Correlations)
-    tokens = np.random.default_rng(0).integers(256, size=(3, 32), dtype=np.int32)
-    chunks, found, carried = [Chunk(n, n, row, "") for n, row in enumerate(tokens)], {}, {}
-    try:
-        runner.load()
-        for window, _ in runner.windows():
-            [outcome] = runner.run([Task(chunks, window, carried)])
-            found, carried = found | outcome.stats.products, outcome.carried
-    finally:
-        runner.close()
-    return found
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_correlations(vulkan, model, kind):
-    found = correlations(model(kind), vulkan, sums="device")
-    for options, within in (({"sums": "host"}, 1e-4), ({"device": "none"}, 3e-2)):
-        expected = correlations(model(kind), vulkan, **options)
-        assert found.keys() == expected.keys()
-        for name, products in expected.items():
-            assert np.abs(found[name] - products).sum() < within * np.abs(products).sum(), name
-
-
-def test_refining_on_a_gpu_gains_as_it_does_on_the_cpu(vulkan, model, text_file, tmp_path, caplog):
+@pytest.mark.parametrize("kind", ["moe", "mla"])
+def test_refining_on_a_gpu_gains_as_on_the_cpu(vulkan, model, text_file, tmp_path, caplog, kind):
     caplog.set_level(logging.INFO)
-    base, text = model("moe"), {"files": text_file, "ctx_size": 64, "chunks": 8, "threads": 1}
+    base, text = model(kind), {"files": text_file, "ctx_size": 64, "chunks": 8, "threads": 1}
     paths = [tmp_path / f"{name}.gguf" for name in ("gpu", "cpu")]
-    for path, device in zip(paths, ("Vulkan0", "none"), strict=True):
-        imatrix.quantize(base, path, "Q4_0", refine=True, llama_cpp=vulkan, device=device, **text)
+    ways = {"device": "Vulkan0", "sums": "device"}, {"device": "none"}
+    for path, way in zip(paths, ways, strict=True):
+        imatrix.quantize(base, path, "Q4_0", refine=True, llama_cpp=vulkan, **way, **text)
     assert "Vulkan0" in caplog.text
     gpu, cpu = imatrix.evaluate(base, *paths, **text).models
     assert gpu.kld == pytest.approx(cpu.kld, rel=0.2)
+
+
+def test_measuring_on_a_gpu_predicts_what_it_does_on_the_cpu(vulkan, model):
+    options = {"ctx_size": 32, "chunks": 2, "threads": 1, "llama_cpp": vulkan, "check": False}
+    gpu, cpu = (
+        imatrix.plan(model("moe"), None, "Q4_0", device=device, **options)
+        for device in ("Vulkan0", "none")
+    )
+    assert gpu.predicted_kld == pytest.approx(cpu.predicted_kld, rel=0.3)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -105,7 +105,7 @@ def test_a_consumer_gets_each_weights_sums_in_one_window(
     whole, budget, mla_model, text_file, tmp_path
 ):
     class Keeping(loop.Consumer):
-        def take_window(self, window, stats):
+        def take_window(self, passage, stats):
             taken.append(dict(stats.matrix.items()))
             stats.drop_sums()
 

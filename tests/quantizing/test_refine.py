@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import imatrix
-from imatrix.calibration import memory
 from imatrix.calibration.loop import Loop
 from imatrix.calibration.runner import ModelRunner
 from imatrix.errors import ModelError, OptionError, OutputError
@@ -112,24 +111,52 @@ def test_neurons_that_only_another_language_wakes_are_not_ruined(tmp_path):
     assert after.kld < 1.5 * before.kld
 
 
-def test_each_head_and_expert_is_refined_by_its_own_inputs(text_file, tmp_path, monkeypatch):
-    jobs = watch_jobs(monkeypatch)
-    model = models.mla(tmp_path / "model")
-    quantize(model, tmp_path / "out", "Q4_0", files=text_file, **QUICK)
-    matrix = imatrix.collect(model, text_file, ctx_size=64, chunks=10, process_output=True)
-    jobs = [job for job in jobs if job.rounding]
-    names = [[conversion.source.name for conversion in job.conversions] for job in jobs]
-    assert ["blk.1.ffn_gate_exps.weight", "blk.1.ffn_up_exps.weight"] in names
-    assert {"blk.0.attn_k_b.weight", "blk.1.attn_v_b.weight"} < {first for first, *_ in names}
-    for job, group in zip(jobs, names, strict=True):
-        diagonals = job.rounding.products.diagonal(axis1=1, axis2=2)
-        for name in group:
-            assert np.abs(diagonals - matrix[name].squares).sum() < 0.02 * diagonals.sum()
+def watch_inputs(monkeypatch):
+    """By the first weight of each job: the others, and each matrix's count and column sums."""
+    seen, write = {}, Writer.write
+
+    def watching(self, jobs):
+        for job in (job for job in jobs if job.rounding):
+            first, *others = (conversion.source for conversion in job.conversions)
+            inputs, matrices = job.rounding.inputs, range(first.matrices)
+            squares = [sum((b.x**2).sum(axis=0) for b in inputs.batches(m)) for m in matrices]
+            counts = list(map(inputs.count, matrices))
+            seen[first.name] = [other.name for other in others], counts, squares
+        return write(self, jobs)
+
+    monkeypatch.setattr(Writer, "write", watching)
+    return seen
 
 
-def test_the_bytes_depend_on_neither_workers_nor_threads_nor_memory_nor_windows(
-    moe_model, text_file, tmp_path, monkeypatch
+def test_each_head_and_expert_is_fitted_to_its_inputs_in_the_quantized_model(
+    mla_model, text_file, tmp_path, monkeypatch
 ):
+    seen = watch_inputs(monkeypatch)
+    quantize(mla_model, tmp_path / "out", "Q2_K", pure=True, files=text_file, **QUICK)
+    options = {"ctx_size": 64, "chunks": 10, "process_output": True, "matmul": "blas"}
+    original, quantized = (
+        imatrix.collect(model, text_file, **options) for model in (mla_model, tmp_path / "out")
+    )
+    assert seen["blk.1.ffn_gate_exps.weight"][0] == ["blk.1.ffn_up_exps.weight"]
+    for name in ("blk.0.attn_k_b", "blk.1.attn_v_b", "blk.1.ffn_gate_exps", "output"):
+        _, counts, squares = seen[name := f"{name}.weight"]
+        near, far = (np.abs(squares - m[name].squares).sum() for m in (quantized, original))
+        assert near < far / 5, name
+        np.testing.assert_allclose(counts, quantized[name].counts, atol=2)
+
+
+@pytest.mark.parametrize("model", ["dense", "moe"])
+def test_later_layers_make_up_for_the_error_of_earlier_ones(text_file, tmp_path, model):
+    """In 8 bits they add next to no error of their own, so all that is gained is made up for."""
+    model, coarse = getattr(models, model)(tmp_path / "model"), {"token_embedding_type": "q2_k"}
+    quantize(model, tmp_path / "ours", "Q8_0", files=text_file, **coarse, **QUICK | {"chunks": 48})
+    quantize(model, tmp_path / "theirs", "Q8_0", **coarse)
+    held_out = {"files": text_file, "from_chunk": 100, "chunks": 16, "ctx_size": 64, "threads": 1}
+    theirs, ours = evaluate(model, tmp_path / "theirs", tmp_path / "ours", **held_out).models
+    assert ours.kld < 0.7 * theirs.kld
+
+
+def test_the_bytes_depend_on_neither_workers_nor_threads_nor_memory(moe_model, text_file, tmp_path):
     def made(**options):
         options = QUICK | {"chunks": 20} | options
         quantize(moe_model, tmp_path / "out", "Q4_0", files=text_file, **options)
@@ -140,8 +167,6 @@ def test_the_bytes_depend_on_neither_workers_nor_threads_nor_memory_nor_windows(
     first = made()
     assert made(workers=3, threads=3) == first
     assert made(threads=3, max_memory=re.search(r"works is (\w+)", str(refusal.value))[1]) == first
-    monkeypatch.setattr(memory, "FEWEST_WINDOWS", 1)
-    assert made() == first
 
 
 def test_what_cannot_be_refined_keeps_its_standard_bytes_and_is_counted(text_file, tmp_path):

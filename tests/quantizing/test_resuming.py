@@ -4,16 +4,14 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import imatrix
-from imatrix.calibration import memory
 from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.errors import MismatchError, OutputError
 from imatrix.quantizing.run import quantize
 from scripts import random_models as models
-from tests.quantizing.test_refine import QUICK, watch_jobs
+from tests.quantizing.test_refine import QUICK, watch_inputs, watch_jobs
 
 
 def interrupt(model, output, after, **options):
@@ -63,19 +61,16 @@ def test_the_inputs_of_layers_that_run_twice_wait_on_disk_and_all_count(
     zoo, text_file, tmp_path, monkeypatch
 ):
     model, options = zoo["hrm_text-dense"], {"files": text_file, "chunks": 2}
-    monkeypatch.setattr(memory, "FEWEST_WINDOWS", 2)
     quantize(model, tmp_path / "whole", "Q4_0", **QUICK | options)
-    interrupt(model, tmp_path / "out", 1, **options)
-    assert any(role.startswith("inputs") for role in Checkpoint.of(tmp_path / "out").load().files)
-    jobs = watch_jobs(monkeypatch)
+    interrupt(model, tmp_path / "out", 3, **options)
+    assert any(role.startswith("rows") for role in Checkpoint.of(tmp_path / "out").load().files)
+    seen = watch_inputs(monkeypatch)
     quantize(model, tmp_path / "out", "Q4_0", resume=True, **QUICK | options)
     assert (tmp_path / "out").read_bytes() == (tmp_path / "whole").read_bytes()
     matrix = imatrix.collect(model, text_file, ctx_size=64, chunks=2, process_output=True)
-    seen = {job.conversions[0].source.name: job.rounding for job in jobs if job.rounding}
-    assert max(inputs.counts[0] for inputs in seen.values()) > 2 * 64
-    for name, inputs in seen.items():
-        assert inputs.counts == matrix[name].counts
-        np.testing.assert_allclose(inputs.products[0].diagonal(), matrix[name].squares[0], 0.02)
+    assert max(counts[0] for _, counts, _ in seen.values()) > 2 * 64
+    for name, (_, counts, _) in seen.items():
+        assert counts == matrix[name].counts.tolist()
 
 
 def test_a_killed_command_goes_on_with_resume(cli, text_file, tmp_path):
@@ -123,7 +118,8 @@ def test_a_checkpoint_outlives_a_new_run_until_that_has_saved_its_own(dense_mode
 
 
 def test_a_run_whose_carried_state_is_lost_starts_again(dense_model, text_file, output, tmp_path):
-    next(output.parent.glob("*/carry-*")).unlink()
+    checkpoint = Checkpoint.of(output)
+    (checkpoint.folder / checkpoint.load().pending.carry).unlink()
     for path in (output, tmp_path / "whole"):
         quantize(dense_model, path, "Q4_0", files=text_file, resume=True, **QUICK)
     assert output.read_bytes() == (tmp_path / "whole").read_bytes()

@@ -1,0 +1,121 @@
+"""`imatrix plan`, and what `quantize --size` shares with it."""
+
+import collections
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from imatrix.cli.common import Json, byte_size, figure, print_json, print_table, say
+from imatrix.cli.flags import Files, with_options
+
+if TYPE_CHECKING:
+    from imatrix.planning.plans import Plan
+
+SIZE_HELP = "The most that the model may take: bytes (22G), bits (4.5bpw) or a mixture's (Q4_K_M)."
+Sensitivities = Annotated[
+    Path | None,
+    typer.Option(
+        "--sensitivities",
+        metavar="FILE",
+        help="The measurements that serve every size: read if FILE exists, else written there.",
+    ),
+]
+OnlyTypes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--only-types",
+        metavar="TYPES",
+        help="Choose only among these, with commas: K-quants, I-quants, legacy, or types' names.",
+    ),
+]
+Check = Annotated[
+    bool | None,
+    typer.Option(
+        "--check/--no-check",
+        help="Compare the plan with the stock mixture on held-out text. Default: yes, except for "
+        "a plan from existing sensitivities that makes no model.",
+        show_default=False,
+    ),
+]
+
+
+@with_options("plan", threads={"min": 1})
+def plan(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A GGUF model, best in BF16 or F16.")
+    ],
+    options: dict[str, Any],
+    size: Annotated[str, typer.Option("--size", metavar="SIZE", help=SIZE_HELP)],
+    output: Annotated[
+        Path,
+        typer.Option("-o", "--output", metavar="RECIPE", help="A file for --tensor-type-file."),
+    ],
+    sensitivities: Sensitivities = None,
+    only_types: OnlyTypes = None,
+    refine: Annotated[
+        bool, typer.Option("--refine", help="Plan for a model that will be refined.")
+    ] = False,
+    check: Check = None,
+    imatrix: Annotated[
+        str | None,
+        typer.Option("--imatrix", metavar="FILE", help="For the check. Default: collect one."),
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option("--html", metavar="PAGE", help="Show the plan as a page.")
+    ] = None,
+    files: Files = None,
+    as_json: Json = False,
+) -> None:
+    """Choose a type for each tensor by measurement, for the best model of a size."""
+    from imatrix.planning import run
+
+    options |= {"sensitivities": sensitivities, "only_types": only_types, "refine": refine}
+    options |= {"check": check, "imatrix": imatrix, "html": html, "files": files}
+    result = run.plan(model, output, size, progress=True, **options)
+    if as_json:
+        tensors = [
+            {"name": name, "type": kind, "bytes": result.tensor_bytes[name]}
+            for name, kind in result.types.items()
+        ]
+        print_json({"output": output, **described(result), "tensors": tensors})
+        return
+    sizes = collections.defaultdict(list)
+    for name, kind in result.types.items():
+        sizes[kind].append(result.tensor_bytes[name])
+    ranked = sorted(sizes.items(), key=lambda item: -sum(item[1]))
+    print_table(["Type", "Tensors", "Size"], [[k, len(of), byte_size(sum(of))] for k, of in ranked])
+    print_verdict(result)
+    figures = f"{byte_size(result.file_bytes)}, {result.bits_per_weight:.2f} bits per weight"
+    say(f"Wrote {output}: {figures}.")
+    say(f"Quantize with it as --tensor-type-file, an imatrix, and the type {result.type}.")
+
+
+def described(result: "Plan") -> dict[str, Any]:
+    return {
+        "size": result.size,
+        "type": result.type,
+        "bytes": result.nbytes,
+        "file_bytes": result.file_bytes,
+        "bits_per_weight": result.bits_per_weight,
+        "filled": result.filled,
+        "refined": result.refined,
+        "predicted_kld": result.predicted_kld,
+        "stock": result.stock._asdict(),
+        "check": result.check and asdict(result.check) | {"worse": result.check.worse},
+    }
+
+
+def print_verdict(result: "Plan") -> None:
+    stock = result.stock
+    if result.predicted_kld is not None:
+        other = f", against {figure(stock.kld, 3)} for {stock.name}" * (stock.kld is not None)
+        say(f"Predicted divergence: {figure(result.predicted_kld, 3)}{other}.")
+    if check := result.check:
+        say(
+            f"On held-out text: {figure(check.kld, 3)}, against {figure(check.stock_kld, 3)} for "
+            f"{stock.name} ({byte_size(stock.file_bytes)})."
+        )
+    else:
+        say(f"The plan was not checked against {stock.name}; --check does that.")

@@ -1,0 +1,46 @@
+"""The types that a plan chooses from, and the stock mixtures that it is held against."""
+
+from collections.abc import Iterable
+
+from imatrix.errors import OptionError
+from imatrix.ggml_types import BLOCKS, TENSOR_TYPES
+
+PROBE = "Q4_0"  # Quick to encode, and its blocks of 32 fit nearly every row.
+
+# Rows that do not divide into blocks of 256 take these, in every family.
+_LEGACY = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+_K = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
+#: llama-quantize wants an imatrix entry for these, and the embeddings and the head may have none.
+NEEDING_ENTRIES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
+CODEBOOKS = (*NEEDING_ENTRIES, "IQ3_S")
+_I = (*CODEBOOKS, "IQ4_XS", "IQ4_NL")
+ALL = (*_LEGACY, *_K, *_I)
+_FAMILIES = {"K-QUANTS": (*_K, *_LEGACY), "I-QUANTS": (*_I, "Q8_0"), "LEGACY": _LEGACY}
+
+MIXTURES = (
+    "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_M", "Q2_K", "IQ3_XXS", "IQ3_M", "Q3_K_S", "Q3_K_M",
+    "Q3_K_L", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0",
+)  # fmt: skip
+
+
+def allowed(names: str | Iterable[str] | None) -> tuple[str, ...]:
+    """From --only-types: families and types, with commas between them. By default all."""
+    given = ",".join([names] if isinstance(names, str) else map(str, names or ()))
+    wanted: set[str] = set()
+    for name in filter(None, given.upper().replace(",", " ").split()):
+        if name not in ALL and name not in _FAMILIES:
+            raise OptionError(
+                f"--only-types takes K-quants, I-quants, legacy, or any of {', '.join(ALL)}; "
+                f"not {name!r:.40}."
+            )
+        wanted.update(_FAMILIES.get(name, [name]))
+    return tuple(kind for kind in ALL if kind in wanted) or ALL
+
+
+def fits(kind: str, columns: int) -> bool:
+    return not columns % BLOCKS[TENSOR_TYPES[kind]][0]
+
+
+def nbytes(kind: str, weights: int) -> int:
+    values, size = BLOCKS[TENSOR_TYPES[kind]]
+    return weights // values * size

@@ -1,0 +1,30 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from imatrix.engine.abi import library
+from imatrix.engine.compute.gram import Gram
+
+
+@pytest.mark.parametrize(("matmul", "within"), [("blas", 1e-5), ("kernel", 1e-5), ("narrow", 1e-3)])
+@pytest.mark.parametrize(("left", "right"), [(None, 7), (None, 32), (None, 288), (64, 288)])
+def test_the_sums_are_right_whatever_the_columns_sizes_and_the_threads(matmul, within, left, right):
+    library.start()
+    random = np.random.default_rng(0)
+    a, b = (
+        (random.normal(size=(2300, columns)) * 10 ** random.uniform(-3, 3, columns)).astype("f4")
+        for columns in (left or right, right)
+    )
+    a = a if left else b
+
+    def batches():
+        for some in np.split(np.arange(2300), [5, 50, 230]):
+            rows = b[some]
+            yield a[some] if left else rows, rows
+
+    with ThreadPoolExecutor(3) as pool:
+        alone, together = (Gram(spread, matmul)(batches) for spread in (map, pool.map))
+    lengths = np.outer(*(np.linalg.norm(side.astype(float), axis=0) for side in (a, b)))
+    assert (np.abs(alone - a.T.astype(float) @ b.astype(float)) / lengths).max() < within
+    assert (alone == together).all()
