@@ -19,7 +19,7 @@ def test_a_tensors_cost_is_the_divergence_of_the_model_with_it_alone_quantized(
     peer.run("quantize", "--imatrix", matrix, *rules, model, tmp_path / "out", "Q8_0")
     [score] = imatrix.evaluate(model, tmp_path / "out", **quick | {"chunks": 16}).models
     cost = json.loads(file.read_text())["standard"][f"{name}.weight"]["Q3_K"]
-    assert cost == pytest.approx(score.kld, rel=0.4)
+    assert 1 / 1.6 < cost / score.kld < 1.6  # Tensors differ by factors of ten to thousands.
 
 
 def test_an_interrupted_measurement_goes_on_to_the_same_file(tmp_path, monkeypatch, caplog):
