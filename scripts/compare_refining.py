@@ -6,6 +6,7 @@ Prints the table of docs/refining.md, and ends with status 1 unless refining gai
 The columns that --without can leave out are `layers` and `words`.
 """
 
+import itertools
 import json
 import shutil
 import statistics
@@ -51,7 +52,7 @@ def words_right(model, text, threads):
             hits = llama.scores[: size - 1].argmax(axis=1) == chunk[1:]
             pieces = [llama.detokenize([token]) for token in chunk[1:]]
             starts = [place for place, piece in enumerate(pieces) if piece[:1].isspace()]
-            spans = (slice(*ends) for ends in zip(starts, starts[1:], strict=False))
+            spans = (slice(*ends) for ends in itertools.pairwise(starts))
             right += [bool(hits[s].all()) for s in spans if b"".join(pieces[s]).strip().isalpha()]
         path.write_text(json.dumps(right))
 

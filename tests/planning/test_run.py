@@ -13,6 +13,8 @@ from tests.quantizing.test_refine import contents
 
 browser, show = test_page.browser, test_page.show
 
+QUICK_TYPES = "K-quants,IQ4_XS"  # Each process takes seconds to set up the codebooks of the others.
+
 
 def types(path):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
@@ -24,12 +26,14 @@ def followed(peer, model, matrix, recipe, kind):
     return output
 
 
-@pytest.mark.parametrize("size", ["Q3_K_M", "4.5bpw", "1500K"])
+@pytest.mark.parametrize(
+    ("size", "only"), [("Q3_K_M", None), ("4.5bpw", QUICK_TYPES), ("1500K", QUICK_TYPES)]
+)
 def test_llama_quantize_follows_the_recipe_to_a_file_that_just_fits(
-    measured, matrix, peer, tmp_path, size
+    measured, matrix, peer, tmp_path, size, only
 ):
     model, file = measured
-    plan = imatrix.plan(model, tmp_path / "recipe.txt", size, sensitivities=file)
+    plan = imatrix.plan(model, tmp_path / "recipe.txt", size, sensitivities=file, only_types=only)
     output = followed(peer, model, matrix, tmp_path / "recipe.txt", plan.type)
     tensors = gguf.GGUFReader(output).tensors
     assert types(output) == plan.types
@@ -53,7 +57,8 @@ def test_quantizing_to_a_size_beats_the_stock_mixture_as_predicted(
     measured, matrix, peer, quick, tmp_path, caplog
 ):
     (model, file), output = measured, tmp_path / "out.gguf"
-    result = imatrix.quantize(model, output, size="Q4_K_M", sensitivities=file, imatrix=matrix)
+    wish = {"size": "Q4_K_M", "sensitivities": file, "only_types": QUICK_TYPES}
+    result = imatrix.quantize(model, output, imatrix=matrix, **wish)
     assert list(tmp_path.iterdir()) == [output] and not caplog.text
     assert gguf.GGUFReader(output).fields["quantize.planned.size"].contents() == "Q4_K_M"
     assert result.plan.check.kld < result.plan.check.stock_kld
@@ -63,10 +68,8 @@ def test_quantizing_to_a_size_beats_the_stock_mixture_as_predicted(
     )
 
     peer.run("quantize", "--imatrix", matrix, model, tmp_path / "stock.gguf", "Q4_K_M")
-    refined = imatrix.quantize(
-        model, tmp_path / "refined", size="Q4_K_M", sensitivities=file, refine=True, check=False,
-        **quick | {"chunks": 24},
-    )  # fmt: skip
+    wish |= quick | {"chunks": 24, "refine": True, "check": False}
+    refined = imatrix.quantize(model, tmp_path / "refined", **wish)
     paths = tmp_path / "stock.gguf", output, *refined.outputs
     stock, ours, best = imatrix.evaluate(model, *paths, **quick | {"from_chunk": 100}).models
     assert best.kld < ours.kld < 0.8 * stock.kld
@@ -80,7 +83,8 @@ def test_a_plan_that_does_worse_says_so(measured, matrix, tmp_path, caplog):
     for name, costs in content["standard"].items():
         costs.update({kind: cost * 1e-4 for kind, cost in costs.items() if "attn" in name})
     (wrong := tmp_path / "wrong.json").write_text(json.dumps(content))
-    plan = imatrix.plan(model, None, "Q5_K_M", sensitivities=wrong, imatrix=matrix, check=True)
+    options = {"sensitivities": wrong, "imatrix": matrix, "only_types": QUICK_TYPES}
+    plan = imatrix.plan(model, None, "Q5_K_M", check=True, **options)
     assert plan.check.worse and "did worse than Q5_K_M on held-out text" in caplog.text
 
 
@@ -171,6 +175,7 @@ def test_no_input_or_model_is_overwritten(measured, dense_model, tmp_path):
 
 def test_the_commands(cli, measured, matrix, show, tmp_path):
     given, page = (measured[0], "--size", "4bpw", "--sensitivities", measured[1]), tmp_path / "page"
+    given += "--only-types", QUICK_TYPES
     done = cli("plan", *given, "-o", tmp_path / "recipe", "--html", page, "--json", check=True)
     found = json.loads(done.stdout)
     assert found["bytes"] == sum(tensor["bytes"] for tensor in found["tensors"])
