@@ -50,8 +50,8 @@ def evaluate(
             "-f",
             "--file",
             metavar="TEXT",
-            help="Text that took no part in calibrating: a file, a folder or -; repeatable. "
-            "Default: a built-in text.",
+            help="Text that took no part in calibrating: a file, a folder, - or "
+            "hf://datasets/OWNER/REPO[/FILE]; repeatable. Default: a built-in text.",
             show_default=False,
         ),
     ] = None,

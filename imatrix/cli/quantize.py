@@ -53,8 +53,8 @@ def quantize(
         bool,
         typer.Option(
             "--refine",
-            help="Run the model over text, and use its inputs' correlations: a better model of "
-            "the same size, without an imatrix.",
+            help="Run the model over text, and fit each weight to make up for the errors of "
+            "quantizing: a better model of the same size, without an imatrix.",
         ),
     ] = False,
     sensitivities: plan.Sensitivities = None,
