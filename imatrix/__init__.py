@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from imatrix.progress import ProgressReport
     from imatrix.quantizing.refine import Refinement
     from imatrix.quantizing.run import Quantized, quantize
+    from imatrix.releasing.results import Release, ReleasedModel, Schedule, ScheduledFile
+    from imatrix.releasing.run import release
 
     __version__: str
 
@@ -67,6 +69,8 @@ _HOMES = {
     "progress": "ProgressReport",
     "quantizing.refine": "Refinement",
     "quantizing.run": "Quantized quantize",
+    "releasing.results": "Release ReleasedModel Schedule ScheduledFile",
+    "releasing.run": "release",
 }
 
 __all__ = [
@@ -94,6 +98,10 @@ __all__ = [
     "ProgressReport",
     "Quantized",
     "Refinement",
+    "Release",
+    "ReleasedModel",
+    "Schedule",
+    "ScheduledFile",
     "Score",
     "SourceReport",
     "TextError",
@@ -112,6 +120,7 @@ __all__ = [
     "merge",
     "plan",
     "quantize",
+    "release",
     "save",
     "write_corpus",
 ]

@@ -19,6 +19,7 @@ FUNCTIONS = {
     "PlanKeywords": ("plan",),
     "CheckKeywords": ("check",),
     "EvaluateKeywords": ("evaluate",),
+    "ReleaseKeywords": ("release",),
     "DoctorKeywords": ("doctor",),
 }
 IMPORTS = '''\

@@ -1,4 +1,7 @@
-"""Collects an importance matrix for SmolLM2, quantizes it three ways, and compares them."""
+"""Collects an importance matrix for SmolLM2, quantizes it three ways, and compares them.
+
+It ends with a small release: a folder of two types with their model card.
+"""
 
 import argparse
 import shlex
@@ -38,6 +41,11 @@ def main() -> None:
     step(
         "Measure how far each is from the original on other text: a lower divergence is better",
         *["evaluate", model, *made, "-f", Path("data/evaluation.txt"), "--chunks", 4],
+    )
+    step(
+        "Do the whole job in one command, here with the importance matrix that is there already",
+        *["release", model, "-o", out / "release", "--type", TYPE, "--type", "Q8_0"],
+        *["--imatrix", matrix, "--test-chunks", 2],
     )
 
 

@@ -1,8 +1,9 @@
 """Installs the project as a user would, in a clean environment, and collects from elsewhere.
 
-Usage: python -m scripts.installing [wheel] [sdist] [git] [lowest] [uncompiled]
+Usage: python -m scripts.installing [wheel] [sdist] [git] [lowest] [uncompiled] [release]
 `lowest` is the wheel with every dependency but the engine at its lower bound, and runs the tests
 on those. `uncompiled` follows the README for a machine that has llama.cpp, here conda-forge's.
+`release` takes SmolLM2 from the Hub to a finished folder, with llama.cpp's converter and torch.
 """
 
 import json
@@ -16,9 +17,10 @@ import venv
 from pathlib import Path
 
 from scripts import builds, peer
-from scripts.models import prepare
+from scripts.models import REPOSITORIES, prepare
 
 ROOT = Path(__file__).resolve().parent.parent
+CONVERTER_NEEDS = ("torch==2.13.0", "transformers", "sentencepiece")
 
 
 def run(*command: object, cwd: Path, **variables: str) -> str:
@@ -34,6 +36,23 @@ def lower_bounds() -> list[str]:
     return [need.replace(">=", "==") for need in needs if not need.startswith("llama")]
 
 
+def try_releasing(command: Path, folder: Path) -> dict[str, bool]:
+    repository, types = REPOSITORIES["smollm2"], ["--type", "Q4_0", "--type", "Q8_0"]
+    arguments = repository, "-o", "release", "--llama-cpp", peer.source(), *types, "--json"
+    small = "--chunks", 2, "--test-chunks", 2
+    result = json.loads(run(command, "release", *arguments, *small, cwd=folder))
+    coarse, fine = result["models"]
+    card = (folder / "release/README.md").read_text("utf-8")
+    return {
+        "the files have the Hub's names": (
+            folder / "release/SmolLM2-135M-Instruct-Q4_0.gguf"
+        ).exists(),
+        "both are close to the original, in order": 0 < fine["kld"] < 0.01 < coarse["kld"] < 0.5,
+        "the card names the source": f"base_model: {repository}\n" in card,
+        "the card has the source's licence": "license: apache-2.0\n" in card,
+    }
+
+
 def try_out(way: str, built: Path, folder: Path) -> None:
     wheel = next(built.glob("*.whl"))
     # The tests' own release of the engine, which pip has compiled already.
@@ -46,6 +65,7 @@ def try_out(way: str, built: Path, folder: Path) -> None:
         "sdist": [next(built.glob("*.tar.gz"))],
         "git": [f"git+{ROOT.as_uri()}"],
         "lowest": [wheel, *lower_bounds(), "pytest", "hypothesis", "playwright"],
+        "release": [wheel, *CONVERTER_NEEDS],
         "uncompiled": ["--no-cache-dir", wheel],
     }[way]
     model, started = prepare("smollm2-bf16"), time.monotonic()
@@ -66,6 +86,8 @@ def try_out(way: str, built: Path, folder: Path) -> None:
         "the built-in corpus gives every entry": (summary["entries"], summary["chunks"])
         == (210, 2),
     }
+    if way == "release":
+        facts |= try_releasing(python.with_name("imatrix"), folder)
     if untrue := [fact for fact, holds in facts.items() if not holds]:
         sys.exit(f"{way}: it is not so that {untrue[0]}")
     if way == "lowest":
@@ -74,6 +96,8 @@ def try_out(way: str, built: Path, folder: Path) -> None:
             [python, "-X", "dev", "-m", "pytest", "--durations=10"], cwd=ROOT, check=True
         )
     print(f"{way}: installed, and collected with the built-in corpus, in {seconds:.0f} s")
+    if way == "release":
+        print(f"{way}: made a release from the Hub in {time.monotonic() - started - seconds:.0f} s")
 
 
 def main() -> None:

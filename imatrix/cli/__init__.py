@@ -26,6 +26,7 @@ COMMANDS = (
     "plan",
     "quantize",
     "evaluate",
+    "release",
     "doctor",
 )
 _OWN_OPTIONS = ("-h", "--help", "--version")

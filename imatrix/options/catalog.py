@@ -4,14 +4,23 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from imatrix.errors import OptionError
-from imatrix.options.declaring import Function, document
+from imatrix.options.declaring import Function, Option, document
 from imatrix.options.engine import EngineOptions
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
 from imatrix.options.text import TextOptions
 
+_NOT_IN_A_RELEASE = ("resume", "prune_layers")  # It always goes on, and is of the whole model.
+
+
+def _with_release(name: str, declared: Option) -> Option:
+    """A release takes the options of quantizing and of refining."""
+    taken = declared.shown("quantize", "refine") and name not in _NOT_IN_A_RELEASE
+    return declared._replace(on=f"{declared.on} release") if taken else declared
+
+
 OPTIONS = {
-    name: declared
+    name: _with_release(name, declared)
     for kind in (Recipe, RunOptions, TextOptions, EngineOptions)
     for name, declared in kind.declarations()
     if declared.help  # A field without it shares another class's option.

@@ -24,15 +24,22 @@ class _Shared1(TypedDict, total=False):
 
 
 class _Shared2(TypedDict, total=False):
+    split_max_size: int | str | None
+    include_weights: str | Sequence[str] | None
+    exclude_weights: str | Sequence[str] | None
+    max_buffer_size: int | None
+
+
+class _Shared3(TypedDict, total=False):
     verbose: bool | None
     llama_cpp: FilePath | None
 
 
-class _Shared3(TypedDict, total=False):
+class _Shared4(TypedDict, total=False):
     progress: Reporting | None
 
 
-class _Shared4(TypedDict, total=False):
+class _Shared5(TypedDict, total=False):
     chunks: int | None
     from_chunk: int | None
     field: str | Sequence[str] | None
@@ -43,31 +50,31 @@ class _Shared4(TypedDict, total=False):
     max_faulty: float | None
 
 
-class _Shared5(TypedDict, total=False):
+class _Shared6(TypedDict, total=False):
     ctx_size: int | None
     parse_special: bool | None
     chat_template_file: FilePath | None
 
 
-class _Shared6(TypedDict, total=False):
+class _Shared7(TypedDict, total=False):
     process_output: bool | None
     model_draft: FilePath | None
     ppl: bool | None
     ray: str | None
 
 
-class _Shared7(TypedDict, total=False):
+class _Shared8(TypedDict, total=False):
     nextn: bool | None
     workers: int | None
     max_memory: int | str | None
     sums: str | None
 
 
-class _Shared8(TypedDict, total=False):
+class _Shared9(TypedDict, total=False):
     resume: bool | None
 
 
-class _Shared9(TypedDict, total=False):
+class _Shared10(TypedDict, total=False):
     threads: int | None
     matmul: str | None
     n_gpu_layers: int | str | None
@@ -77,7 +84,7 @@ class _Shared9(TypedDict, total=False):
     override_kv: str | Sequence[str] | Mapping[str, object] | None
 
 
-class _Shared10(TypedDict, total=False):
+class _Shared11(TypedDict, total=False):
     cpu_moe: bool | None
     n_cpu_moe: int | None
     n_cpu_ffn: int | None
@@ -108,7 +115,7 @@ class _Shared10(TypedDict, total=False):
 
 
 class CollectKeywords(
-    _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10,
+    _Shared3, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared11,
     total=False
 ):
     output: FilePath | None
@@ -121,47 +128,50 @@ class CollectKeywords(
 
 
 class CollectorKeywords(
-    _Shared2, _Shared3, _Shared5, _Shared6, _Shared7, _Shared9, _Shared10, total=False
+    _Shared3, _Shared4, _Shared6, _Shared7, _Shared8, _Shared10, _Shared11, total=False
 ):
     pass
 
 
 class CorpusKeywords(
-    _Shared2, _Shared3, _Shared4, _Shared5, total=False
+    _Shared3, _Shared4, _Shared5, _Shared6, total=False
 ):
     pass
 
 
 class QuantizeKeywords(
-    _Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared7, _Shared8, _Shared9,
-    total=False
+    _Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared8, _Shared9,
+    _Shared10, total=False
 ):
-    split_max_size: int | str | None
-    include_weights: str | Sequence[str] | None
-    exclude_weights: str | Sequence[str] | None
     prune_layers: int | str | Sequence[int] | None
-    max_buffer_size: int | None
 
 
 class PlanKeywords(
-    _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared7, _Shared8, _Shared9, total=False
+    _Shared1, _Shared3, _Shared4, _Shared5, _Shared6, _Shared8, _Shared9, _Shared10, total=False
 ):
     pass
 
 
 class CheckKeywords(
-    _Shared0, _Shared1, _Shared2, _Shared3, total=False
+    _Shared0, _Shared1, _Shared3, _Shared4, total=False
 ):
     pass
 
 
 class EvaluateKeywords(
-    _Shared2, _Shared3, _Shared4, _Shared5, _Shared9, _Shared10, total=False
+    _Shared3, _Shared4, _Shared5, _Shared6, _Shared10, _Shared11, total=False
+):
+    pass
+
+
+class ReleaseKeywords(
+    _Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared8, _Shared10,
+    total=False
 ):
     pass
 
 
 class DoctorKeywords(
-    _Shared2, total=False
+    _Shared3, total=False
 ):
     pass

@@ -30,7 +30,7 @@ from imatrix.progress import Progress
 from imatrix.quantizing import vetting
 from imatrix.quantizing.jobs import slab_rows
 from imatrix.quantizing.refine import Refinement, Refining
-from imatrix.quantizing.targets import Keys, Target, staging, target_for
+from imatrix.quantizing.targets import Keys, Target, remove_other_splits, staging, target_for
 from imatrix.quantizing.writer import Writer, importances_of
 from imatrix.workers.machine import Machine
 
@@ -157,6 +157,8 @@ def quantize_all(
         for warning in dict.fromkeys(warnings):
             log.warning("%s", warning)
         _make(model, [output for output in outputs if output.target.paths], corpus, options)
+        for first, *_ in filter(None, (output.target.paths for output in outputs)):
+            remove_other_splits(first, [*sources, *inputs])
         return [_result(model, output, time.monotonic() - started) for output in outputs]
 
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,14 +11,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from imatrix.engine.choice import Choice
-from imatrix.errors import OutputError
-from imatrix.formats import splits
+from imatrix.errors import ModelError, OutputError
+from imatrix.formats import names, splits
 from imatrix.formats.header import ALIGNMENT
-from imatrix.formats.model import ModelHeader
-from imatrix.formats.writing import replacing
+from imatrix.formats.model import ModelHeader, read_model
+from imatrix.formats.writing import is_same_file, replacing
 from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
 from imatrix.options.recipe import Recipe
 from imatrix.options.values import FilePath
+
+log = logging.getLogger(__name__)
 
 _GUESSED = 1024  # LLAMA_FTYPE_GUESSED
 
@@ -91,6 +94,29 @@ def file_type(model: ModelHeader, recipe: Recipe) -> int | str:
     [(commonest, _)] = collections.Counter(t.type for t in model.tensors.values()).most_common(1)
     name = next((name for name, number in TENSOR_TYPES.items() if number == commonest), "")
     return FILE_TYPES.get(name, 0) | _GUESSED
+
+
+def remove_other_splits(first: Path, inputs: Sequence[FilePath]) -> None:
+    """Removes what an earlier run wrote for the same output in another number of files."""
+    stem = splits.stem(first.name)
+    with suppress(OSError):
+        for path in sorted(first.parent.iterdir()):
+            if path.name == first.name or not names.is_whole(path.name):
+                continue
+            with suppress(ModelError):
+                if splits.stem(path.name) == stem and first.suffix == ".gguf":
+                    _remove_if_same(read_model(path), read_model(first), inputs)
+
+
+def _remove_if_same(old: ModelHeader, new: ModelHeader, inputs: Sequence[FilePath]) -> None:
+    def kind(model: ModelHeader) -> object:
+        return model.lineage, model.tensors.keys(), model.metadata.get("general.file_type")
+
+    spared = *inputs, *new.paths
+    if kind(old) == kind(new) and not any(is_same_file(p, s) for p in old.paths for s in spared):
+        for path in old.paths:
+            path.unlink()
+        log.info("Removed %s, which held this model split in another way.", old.paths[0])
 
 
 @contextmanager

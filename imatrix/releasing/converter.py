@@ -49,7 +49,7 @@ class Converter:
         if cause := self._run("--help"):
             raise EngineError(
                 f"{self.script} cannot start under {self.python} ({cause}); give it its packages "
-                f"with: {_one_line(_installing(self.script.parent))}"
+                f"with: {one_line(_installing(self.script.parent))}"
             )
 
     def convert(self, folder: Path, output: Path, name: str, *options: str) -> None:
@@ -96,7 +96,7 @@ def instructions(folder: str, output: str, download: Sequence[str] = ()) -> str:
     checkout = Path("llama.cpp")
     script = [checkout / ".venv" / _PYTHON, checkout / SCRIPT]
     converting = [*script, folder, "--outtype", "auto", "--outfile", output]
-    return _one_line([_CLONE, *_installing(checkout), download, converting])
+    return one_line([_CLONE, *_installing(checkout), download, converting])
 
 
 def _installing(checkout: Path) -> list[Sequence[object]]:
@@ -106,6 +106,6 @@ def _installing(checkout: Path) -> list[Sequence[object]]:
     ]
 
 
-def _one_line(commands: Sequence[Sequence[object]]) -> str:
+def one_line(commands: Sequence[Sequence[object]]) -> str:
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
     return " && ".join(join([str(word) for word in command]) for command in commands if command)

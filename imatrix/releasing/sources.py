@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from imatrix.errors import ModelError, OutputError
@@ -82,13 +83,39 @@ class Source:
         """The size of the weights, and so roughly that of a converted copy."""
         return sum(map(self.place.size, self.weights))
 
+    def count_weights(self) -> int:
+        """Roughly, from the size of the files and the precision that they are said to have."""
+        if self.converter:
+            config = (self.place.fetch([_CONFIG]) / _CONFIG).read_bytes()
+            return self.nbytes // (4 if re.search(rb'dtype"\s*:\s*"float32', config) else 2)
+        if names.of_type(self.weights, ["F32", "FP32"]):
+            return self.nbytes // 4
+        return self.nbytes // (1 if names.of_type(self.weights, ["Q8_0"]) else 2)
+
+    def bytes_to_download(self) -> int:
+        return sum(map(self.place.size, self._not_downloaded()))
+
+    def is_at_hand(self, folder: Path) -> bool:
+        """Whether `obtain` has nothing to convert, and nothing large to download."""
+        if self.converter and not self._kept(folder):
+            return False
+        return not set(self._not_downloaded()) - set(self.weights if self.converter else ())
+
+    def _not_downloaded(self) -> list[str]:
+        if not isinstance(place := self.place, Repository):
+            return []
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = partial(try_to_load_from_cache, place.address.name, revision=place.commit)
+        return [f for f in (*self.weights, *self.projectors) if not isinstance(cached(f), str)]
+
     def obtain(self, folder: FilePath, progress: bool = False) -> Obtained:
         """Downloads and converts what is missing. Only a conversion writes to `folder`.
 
         A converted model, such as Model-BF16.gguf, is kept there for as long as its source stays.
         """
         if self.converter:
-            model, *projectors = self._converted(Path(folder), progress)
+            model, *projectors = self._kept(Path(folder)) or self._converted(Path(folder), progress)
         else:
             model, projectors = self.place.fetch(self.weights[:1], progress) / self.weights[0], []
         if self.projectors:
@@ -97,14 +124,21 @@ class Source:
         known = self.credits.completed_by(credits.of_header(read_model(model).metadata))
         return Obtained(model, projectors, known)
 
+    def _record_in(self, folder: Path) -> Path:
+        return folder / f".{self.name}.converted.json"
+
+    def _kept(self, folder: Path) -> list[Path]:
+        """The files of an earlier conversion, if neither they nor their source have changed."""
+        with suppress(OSError, ValueError, LookupError, TypeError):  # Then it is made again.
+            saved = json.loads(self._record_in(folder).read_bytes())
+            paths = [folder / Path(name).name for name in saved["files"]]
+            if saved == _record(self._digest(), paths):
+                return paths
+        return []
+
     def _converted(self, folder: Path, progress: bool) -> list[Path]:
-        record, digest = folder / f".{self.name}.converted.json", self._digest()
+        record, digest = self._record_in(folder), self._digest()
         with claiming(record):
-            with suppress(OSError, ValueError, LookupError, TypeError):  # Then it is made again.
-                saved = json.loads(record.read_bytes())
-                paths = [folder / Path(name).name for name in saved["files"]]
-                if paths and saved == _record(digest, paths):
-                    return paths
             if (free := shutil.disk_usage(folder).free) < self.nbytes:
                 raise OutputError(
                     f"{self.name} needs {self.nbytes / 1e6:,.0f} MB as a GGUF file, and {folder} "
@@ -223,7 +257,7 @@ def _of_safetensors(place: Folder | Repository, weights: list[str], launch: Laun
             folder, download = name, ["hf", "download", shown, *pinned, "--local-dir", name]
         raise ModelError(
             f"{shown} is in safetensors, and this llama.cpp has no {converter.SCRIPT}; name a "
-            f"built checkout with --llama-cpp, or give {name}.gguf as the model after running: "
+            f"checkout with --llama-cpp, or give {name}.gguf as the model after running: "
             + converter.instructions(folder, f"{name}.gguf", download)
         )
     known = _card(place, repository)._replace(base_model=repository)

@@ -1,0 +1,133 @@
+"""`release`: a model -> a folder of quantized models, measured, with their card."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from imatrix.errors import OutputError
+from imatrix.formats import splits
+from imatrix.formats.writing import claiming
+from imatrix.options.catalog import accepted, documented
+from imatrix.options.keywords import ReleaseKeywords
+from imatrix.options.values import FilePath, as_paths
+from imatrix.quantizing.targets import output_folder
+from imatrix.releasing import presenting, scheduling
+from imatrix.releasing.inventory import PRIVATE, STATE, Inventory
+from imatrix.releasing.making import Maker
+from imatrix.releasing.order import Order, take_order
+from imatrix.releasing.results import Release, ReleasedModel, Schedule
+from imatrix.releasing.sources import find_source
+from imatrix.releasing.steps import Steps
+
+log = logging.getLogger(__name__)
+
+
+@documented("release")
+def release(
+    model: FilePath,
+    output: FilePath,
+    types: str | Iterable[str] | None = None,
+    *,
+    sizes: str | int | Iterable[str | int] | None = None,
+    refine: bool = False,
+    imatrix: FilePath | None = None,
+    files: FilePath | Sequence[FilePath] | None = None,
+    texts: Iterable[Any] | None = None,
+    test_files: FilePath | Sequence[FilePath] | None = None,
+    test_chunks: int | None = None,
+    dry_run: bool = False,
+    on_schedule: Callable[[Schedule], object] | None = None,
+    **options: Unpack[ReleaseKeywords],
+) -> Release:
+    """Collects an imatrix, quantizes, measures, and writes a model card, in the folder `output`.
+
+    `model` is a GGUF file, a folder of safetensors, or a repository on the Hub. There is a file
+    for each of `types` and for each of `sizes`; with neither, for each of the usual types.
+    `files` and `texts` are the calibration text, and `test_files` the text to measure on. Both
+    have a built-in default. `imatrix` names a file to use instead of collecting one.
+
+    `on_schedule` is called with what will be made, before anything is downloaded or run. A dry
+    run stops there and writes nothing. Calling again does only what is missing or out of date.
+    """
+    started = time.monotonic()
+    model, folder = as_paths(model)[0], Path(as_paths(output)[0])
+    scheduling.require_writable(folder)
+    order = take_order(
+        accepted(options, "release"),
+        types,
+        sizes,
+        refine=refine,
+        imatrix=imatrix,
+        files=files,
+        texts=texts,
+        test_files=test_files,
+        test_chunks=test_chunks,
+    )
+    source, private = find_source(model, order.converting), folder / PRIVATE
+    name, tell = source.name, on_schedule or (lambda schedule: None)
+
+    with contextlib.ExitStack() as stack:
+        if not dry_run:
+            _reserve(stack, folder)
+        inventory = Inventory(folder, order.run.progress)
+        if not (at_hand := source.is_at_hand(private)):
+            tell(schedule := scheduling.rough(order, source, folder))
+            scheduling.require_room(schedule)
+            if dry_run:
+                return Release(name, schedule, _unmade(order, schedule), time.monotonic() - started)
+        obtained = source.obtain(private, order.run.progress is True)
+        steps = Steps(order, name, obtained, inventory)
+        schedule = scheduling.exact(order, steps, inventory)
+        if at_hand:
+            tell(schedule)
+        scheduling.require_room(schedule)
+        if dry_run:
+            return Release(name, schedule, _unmade(order, schedule), time.monotonic() - started)
+
+        maker = Maker(order, name, steps, inventory)
+        try:
+            maker.make()
+        except KeyboardInterrupt:
+            log.warning("Run the same command again to go on with the release in %s.", folder)
+            raise
+        evaluation = maker.evaluation()
+        models = presenting.released_models(order, steps, inventory, evaluation)
+        presenting.warn_of_poor_plans(models)
+        card = presenting.write_card(
+            order, name, obtained.credits, steps, inventory, evaluation, models
+        )
+        inventory.tidy(keep=steps.base)
+
+    keys = {presenting.CARD_KEY, steps.chart.key, *(step.key for _, step in steps.with_files())}
+    if left := inventory.leftovers(keys):
+        log.warning(
+            "%s also holds %s, which this command did not ask for; the card and the upload "
+            "command leave that out.",
+            *(folder, ", ".join(left)),
+        )
+    upload = presenting.upload_command(name, folder, card, left)
+    seconds = time.monotonic() - started
+    return Release(name, schedule, models, seconds, evaluation.base, maker.imatrix, card, upload)
+
+
+def _reserve(stack: contextlib.ExitStack, folder: Path) -> None:
+    """A run that is refused leaves no new folder behind."""
+    stack.enter_context(output_folder(folder))
+    private = stack.enter_context(output_folder(folder / PRIVATE))
+    try:
+        stack.enter_context(claiming(private / STATE))
+    except OutputError as error:
+        raise OutputError(str(error).replace(str(private / STATE), str(folder))) from None
+
+
+def _unmade(order: Order, schedule: Schedule) -> list[ReleasedModel]:
+    files = (file for file in schedule.files if file.kind == "model")
+    models = []
+    for wanted, file in zip(order.wanted, files, strict=True):
+        parts = [str(schedule.folder / name) for name in splits.all_parts(file.name)]
+        how: dict[str, Any] = {"refined": order.refine, "planned": wanted.size is not None}
+        models.append(ReleasedModel(parts[0], file.bytes, label=wanted.label, parts=parts, **how))
+    return sorted(models, key=lambda model: (model.bytes, model.label))
