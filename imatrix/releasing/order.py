@@ -158,7 +158,7 @@ def _only_converts(launch: Launch) -> bool:
 
 
 def _refuse_pipes(names: Iterable[FilePath]) -> None:
-    for name in map(os.fspath, names):
+    for name in (os.fspath(each) for each in names):
         path = Path(name)
         if name == "-" or (os.path.exists(name) and not (path.is_file() or path.is_dir())):  # noqa: PTH110
             raise TextError(

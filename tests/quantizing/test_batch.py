@@ -107,3 +107,15 @@ def test_refined_types_are_those_of_single_runs_whether_split_or_not(
     assert [(t.name, t.data.tobytes()) for t in merged.tensors] == [
         (t.name, t.data.tobytes()) for t in single.tensors
     ]
+
+
+def test_a_model_replaces_its_own_earlier_parts_and_no_other_file(thin_model, tmp_path):
+    def names_after(kind, size):
+        quantize(thin_model, tmp_path / "out.gguf", kind, split_max_size=size)
+        return sorted(contents(tmp_path))
+
+    assert len(names_after("Q8_0", "300K")) > 2
+    halves = ["out-00001-of-00002.gguf", "out-00002-of-00002.gguf"]
+    assert names_after("Q8_0", "600K") == halves
+    assert names_after("Q4_0", None) == [*halves, "out.gguf"]
+    assert names_after("Q8_0", None) == ["out.gguf"]
