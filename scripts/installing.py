@@ -43,10 +43,9 @@ def try_releasing(command: Path, folder: Path) -> dict[str, bool]:
     result = json.loads(run(command, "release", *arguments, *small, cwd=folder))
     coarse, fine = result["models"]
     card = (folder / "release/README.md").read_text("utf-8")
+    named = folder / "release/SmolLM2-135M-Instruct-Q4_0.gguf"
     return {
-        "the files have the Hub's names": (
-            folder / "release/SmolLM2-135M-Instruct-Q4_0.gguf"
-        ).exists(),
+        "the files have the Hub's names": named.exists(),
         "both are close to the original, in order": 0 < fine["kld"] < 0.01 < coarse["kld"] < 0.5,
         "the card names the source": f"base_model: {repository}\n" in card,
         "the card has the source's licence": "license: apache-2.0\n" in card,

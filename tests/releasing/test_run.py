@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 import re
 import shlex
@@ -101,7 +100,7 @@ def folder(finished, tmp_path):
 
 
 def test_llama_cpp_loads_every_file_and_measures_what_the_card_says(
-    cli, peer, model, text_file, tmp_path
+    cli, peer, model, tmp_path
 ):
     out, test = tmp_path / "it's out", write_text(tmp_path / "test.txt", 600)
     wanted = "--type", "q4_0", "--type", "Q8_0", "--size", "6bpw", "--split-max-size", "200K"
@@ -116,7 +115,7 @@ def test_llama_cpp_loads_every_file_and_measures_what_the_card_says(
     for each in result["models"]:
         log = perplexity_log("Same top p:", "-m", each["path"], *logits, "--kl-divergence")
         kld, perplexity = (
-            float(re.search(rf"Mean +{name} +: +(\S+)".replace(" +:", " *:"), log)[1])
+            float(re.search(rf"Mean +{name} *: +(\S+)", log)[1])
             for name in ("KLD", r"PPL\(Q\)")
         )
         row = next(line for line in card.splitlines() if f"[{Path(each['path']).name}]" in line)
@@ -317,8 +316,7 @@ def test_a_damaged_state_is_named(model, folder):
         imatrix.release(model, folder, TYPES, **SMALL)
 
 
-def test_an_embedding_model_is_judged_by_its_embeddings(tmp_path, caplog):
-    caplog.set_level(logging.WARNING)
+def test_an_embedding_model_is_judged_by_its_embeddings(tmp_path):
     texts = iter(["Some words to calibrate on. " * 20])
     result = imatrix.release(bert(tmp_path / "Bert.gguf"), tmp_path, TYPES, texts=texts, **SMALL)
     coarse, fine = result.models
