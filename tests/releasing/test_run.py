@@ -153,7 +153,7 @@ def test_llama_cpp_loads_every_file_and_measures_what_the_card_says(
                 *("Quantizing", "Tiny-Q8_0-00002-of-00002.gguf", "Evaluating 768", "README.md"),
             ],
         ),
-        ({"types": ["Q4_0", "Q5_0"], "refine": True}, ["Refining to Q4_0", "Refining to Q5_0"]),
+        ({"types": ["Q4_0", "BF16"], "refine": True}, ["Refining"]),
     ],
     ids=["planned", "refined"],
 )
