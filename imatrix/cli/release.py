@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from imatrix.cli.common import Json, byte_size, counted, print_json, print_table, say
-from imatrix.cli.flags import Files, with_options
+from imatrix.cli.flags import with_options
 from imatrix.cli.llama_flags import reads_repositories
 
 if TYPE_CHECKING:
@@ -64,7 +64,16 @@ def release(
         str | None,
         typer.Option("--imatrix", metavar="FILE", help="Use this imatrix, and collect none."),
     ] = None,
-    files: Files = None,
+    files: Annotated[
+        list[str] | None,
+        typer.Option(
+            "-f",
+            "--file",
+            metavar="TEXT",
+            help="Calibration text: a file, a folder or hf://datasets/OWNER/REPO[/FILE]; "
+            "repeatable, each with its own text options after it. Default: the built-in corpus.",
+        ),
+    ] = None,
     test_files: Annotated[
         list[str] | None,
         typer.Option(

@@ -10,12 +10,12 @@ from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
 from imatrix.options.text import TextOptions
 
-_NOT_IN_A_RELEASE = ("resume", "prune_layers")  # It always goes on, and is of the whole model.
-
 
 def _with_release(name: str, declared: Option) -> Option:
-    """A release takes the options of quantizing and of refining."""
-    taken = declared.shown("quantize", "refine") and name not in _NOT_IN_A_RELEASE
+    """A release takes the options of quantizing and of refining, but is of the whole model."""
+    if name == "resume":  # It always goes on, but its steps' notes advise this flag.
+        return declared._replace(hidden=f"{declared.hidden} release")
+    taken = declared.shown("quantize", "refine") and name != "prune_layers"
     return declared._replace(on=f"{declared.on} release") if taken else declared
 
 

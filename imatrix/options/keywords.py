@@ -165,8 +165,8 @@ class EvaluateKeywords(
 
 
 class ReleaseKeywords(
-    _Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared8, _Shared10,
-    total=False
+    _Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared8, _Shared9,
+    _Shared10, total=False
 ):
     pass
 

@@ -13,6 +13,7 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from imatrix.analysis import scatter
 from imatrix.analysis.labels import visible
+from imatrix.corpus.sources import BUILT_IN
 from imatrix.evaluation import report
 from imatrix.evaluation.columns import MISSING, Column, columns
 from imatrix.evaluation.report import markdown_text
@@ -182,7 +183,8 @@ def _how(model: ReleasedModel) -> str:
 
 
 def _text(calibration: Calibration) -> str:
-    texts = _listed([markdown_text(text) for text in calibration.texts]) or "an unnamed text"
+    names = ["imatrix's " * (text == BUILT_IN) + markdown_text(text) for text in calibration.texts]
+    texts = _listed(names) or "an unnamed text"
     if not (chunks := calibration.chunks):
         return texts
     return f"{texts} ({chunks:,} chunk{'s' * (chunks != 1)} of {calibration.chunk_size:,} tokens)"

@@ -196,6 +196,11 @@ class Inventory:
                 if _WORK.fullmatch(path.name) and path.name != f"work-{keep.inputs}":
                     shutil.rmtree(path)
 
+    def remove_empty_workspaces(self) -> None:
+        for path in self.private.glob("work-*"):
+            with contextlib.suppress(OSError):
+                path.rmdir()
+
     def _vacate(self, name: str) -> None:
         path = self.folder / name
         if self.is_ours(name):

@@ -84,6 +84,7 @@ def take_order(
 ) -> Order:
     # Not "auto", which would let the clock decide the bytes of the imatrix and of every model.
     keywords = {"matmul": "narrow", **keywords}
+    keywords.pop("resume", None)
     if not keywords.get("keep_split"):
         keywords.setdefault("split_max_size", SPLIT_MAX_SIZE)
     sizes = _listed(sizes)

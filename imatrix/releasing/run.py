@@ -73,6 +73,8 @@ def release(
         if not dry_run:
             _reserve(stack, folder)
         inventory = Inventory(folder, order.run.progress)
+        if not dry_run:
+            stack.callback(inventory.remove_empty_workspaces)
         if not (at_hand := source.is_at_hand(private)):
             tell(schedule := scheduling.rough(order, source, folder))
             scheduling.require_room(schedule)

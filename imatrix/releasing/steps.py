@@ -26,6 +26,7 @@ from imatrix.workers.process import Remote
 if TYPE_CHECKING:
     from imatrix.engine.examination import Examination
 
+_EXAMINATION = "imatrix.engine.examination:Examination"
 _LEAST_BYTES_A_TOKEN, _MOST_BYTES_A_TOKEN = 2, 6  # Of a file of text.
 _BYTES_A_TENSOR = {"sensitivities": 2000, "recipe": 50}
 
@@ -48,11 +49,6 @@ class Steps:
     def __init__(self, order: Order, name: str, source: Obtained, inventory: Inventory) -> None:
         self._order, self._name, self._inventory = order, name, inventory
         self.header: ModelHeader = read_model(source.model)
-        engine: Remote[Examination] = Remote(
-            "imatrix.engine.examination:Examination", order.run.launch
-        )
-        with engine:
-            self.build = engine.call(lambda it: it.build_name())
         self._given = imatrices.load(order.imatrix) if order.imatrix else None
         #: The files that go into the release as they are.
         self.copies = {
@@ -66,7 +62,10 @@ class Steps:
             [sensitivities_name(name)],
             _BYTES_A_TENSOR["sensitivities"] * len(self.header.tensors),
         )
-        self.models = [*self._stock(), *self._planned()]
+        engine: Remote[Examination] = Remote(_EXAMINATION, order.run.launch)
+        with engine:  # It starts while the types are chosen.
+            self.models = [*self._stock(), *self._planned()]
+            self.build = engine.call(lambda it: it.build_name())
         self.chart = Step(f"{name} chart", lambda: None, [f"{name}-divergence.svg"])
         self._require_free_names()
 

@@ -18,8 +18,9 @@ from huggingface_hub import ModelCard
 from huggingface_hub.utils import filter_repo_objects
 
 import imatrix
-from imatrix.errors import FormatError, ImatrixError, OutputError
+from imatrix.errors import FormatError, ImatrixError, ModelError, OutputError
 from imatrix.formats.writing import claiming
+from imatrix.releasing import making
 from scripts import random_models as models
 from scripts.compare_quantizing import perplexity_log
 from scripts.text import write_text
@@ -99,12 +100,12 @@ def folder(finished, tmp_path):
     return shutil.copytree(finished.card.parent, tmp_path / "copy", copy_function=shutil.copy)
 
 
-def test_llama_cpp_loads_every_file_and_measures_what_the_card_says(
-    cli, peer, model, tmp_path
-):
+def test_llama_cpp_loads_every_file_and_measures_what_the_card_says(cli, peer, model, tmp_path):
     out, test = tmp_path / "it's out", write_text(tmp_path / "test.txt", 600)
     wanted = "--type", "q4_0", "--type", "Q8_0", "--size", "6bpw", "--split-max-size", "200K"
-    done = cli("release", "-m", model, "-o", out, *wanted, "--test-file", test, *SMALL_FLAGS, "--json")
+    done = cli(
+        "release", "-m", model, "-o", out, *wanted, "--test-file", test, *SMALL_FLAGS, "--json"
+    )
     assert done.returncode == 0, done.stderr
     result, card = json.loads(done.stdout), (out / "README.md").read_text("utf-8")
     assert [(m["label"], len(m["parts"])) for m in result["models"]] == [
@@ -115,8 +116,7 @@ def test_llama_cpp_loads_every_file_and_measures_what_the_card_says(
     for each in result["models"]:
         log = perplexity_log("Same top p:", "-m", each["path"], *logits, "--kl-divergence")
         kld, perplexity = (
-            float(re.search(rf"Mean +{name} *: +(\S+)", log)[1])
-            for name in ("KLD", r"PPL\(Q\)")
+            float(re.search(rf"Mean +{name} *: +(\S+)", log)[1]) for name in ("KLD", r"PPL\(Q\)")
         )
         row = next(line for line in card.splitlines() if f"[{Path(each['path']).name}]" in line)
         cells = [float(cell.split()[0].rstrip("%")) for cell in row.split("|")[3:-1]]
@@ -198,7 +198,9 @@ def test_only_what_depends_on_a_change_is_made_again(model, folder, tmp_path, ca
     changed = shutil.copy(model, tmp_path)
 
     def kept(**options):
-        result = imatrix.release(changed, folder, "Q4_0", files=text, dry_run=True, **SMALL | options)
+        result = imatrix.release(
+            changed, folder, "Q4_0", files=text, dry_run=True, **SMALL | options
+        )
         return [file.done for file in result.schedule.files]
 
     assert kept(threads=2) == [True, True]
@@ -260,12 +262,14 @@ def test_another_models_release_in_the_folder_stays(model, folder, finished, tmp
     assert (folder / "Other-imatrix.dat").read_bytes() == given.read_bytes()
 
 
-def test_a_dry_run_shows_the_ladder_with_its_sizes_and_writes_nothing(cli, model, finished, tmp_path):
+def test_a_dry_run_shows_the_ladder_with_its_sizes_and_writes_nothing(
+    cli, model, finished, tmp_path
+):
     done = cli("release", model, "-o", tmp_path / "out", "--dry-run", "--json")
     foreseen = {each["label"]: each for each in json.loads(done.stdout)["models"]}
     assert {"IQ2_M", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"} < foreseen.keys()
     for made in finished.models:
-        assert 0 <= foreseen[made.label]["bytes"] - os.path.getsize(made.path) < 2048
+        assert 0 <= foreseen[made.label]["bytes"] - Path(made.path).stat().st_size < 2048
         assert foreseen[made.label]["kld"] is None
     assert "Tiny-Q4_K_M.gguf" in done.stderr and not list(tmp_path.iterdir())
 
@@ -294,13 +298,28 @@ def test_what_cannot_fit_is_shown_and_refused(model, tmp_path, monkeypatch):
         ({"test_files": "missing.txt"}, "missing.txt"),
         ({"test_chunks": 0}, "--test-chunks takes"),
         ({"imatrix": "missing.gguf"}, "missing.gguf"),
-        ({"resume": True}, "release has no option 'resume'"),
+        ({"prune_layers": 1}, "release has no option 'prune_layers'"),
+        ({"ctx_size": 100_000}, "too few tokens"),
     ],
 )
 def test_refusals_come_before_any_work(model, tmp_path, options, message):
     with pytest.raises(ImatrixError, match=message):
         imatrix.release(model, tmp_path / "out", **{"types": "Q4_0"} | options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_file_that_predicts_nan_fails_the_release(model, folder, monkeypatch):
+    def spoiling(*arguments, **options):
+        [made] = quantize_all(*arguments, **options)
+        reader = gguf.GGUFReader(made.outputs[0], "r+")
+        next(t for t in reader.tensors if t.name == "output_norm.weight").data[:] = np.nan
+        reader.data.flush()
+
+    quantize_all = making.quantize_all
+    monkeypatch.setattr(making, "quantize_all", spoiling)
+    with pytest.raises(ModelError, match=r"Tiny-Q5_0\.gguf predicts NaN"):
+        imatrix.release(model, folder, [*TYPES, "Q5_0"], **SMALL)
+    assert "Q5_0" not in (folder / "README.md").read_text("utf-8")
 
 
 def test_a_folder_takes_one_run_at_a_time(model, folder):
