@@ -52,7 +52,9 @@ def refine(model, chunks):
     words = ["quantize", model, "-o", model.with_name("out"), "--type", "Q4_K_M", "--refine"]
     words += ["--output-tensor-type", "bf16", "--chunks", chunks]
     started, most, used = time.monotonic(), 0, {}
-    with psutil.Popen([sys.executable, "-m", "imatrix", *map(str, words)], stdout=sys.stderr) as run:
+    with psutil.Popen(
+        [sys.executable, "-m", "imatrix", *map(str, words)], stdout=sys.stderr
+    ) as run:
         while run.poll() is None:
             with contextlib.suppress(psutil.Error):
                 processes = [run, *run.children(recursive=True)]

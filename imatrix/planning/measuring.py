@@ -72,6 +72,7 @@ class Measuring(Consumer):
         self._state = self._identity.starting_point(checkpoint, options.resume)
         self._layers = max((Place.of(name).layer or 0 for name in names), default=0) + 1
         self._bar = Progress(options.progress, "Measuring tensors")
+        self._tokens = 0.0
 
     def execute(self) -> Sensitivities:
         options, state = self._options, self._state
@@ -114,7 +115,8 @@ class Measuring(Consumer):
         return 2 * (memory.PROCESS + largest)
 
     def advance(self, chunks: float) -> None:
-        self._bar.advance(chunks * self._model.size)
+        before, self._tokens = self._tokens, self._tokens + chunks * self._model.size
+        self._bar.advance(round(self._tokens) - round(before))
 
     def forget_pass(self, left_out: Mapping[int, str]) -> None:
         self._state.pending, self._state.files, self._state.notes = None, {}, {"uses": []}
