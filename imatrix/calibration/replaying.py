@@ -66,7 +66,8 @@ class Replaying:
         for trial in replay.trials:
             drift, divergence = self._try(replay, trial, stages), None
             if self._plan.scored and self._plan.scored[-1] in trial.nodes:
-                logits = stages.logits(0, len(replay.chunk.tokens))
+                size = len(replay.chunk.tokens)
+                logits = stages.logits(size // 2, size - size // 2)  # As `evaluate` scores them.
                 base = logits.copy() if base is None else base
                 divergence = _divergence(base, logits)
             effects.append(Effect(drift, divergence))
