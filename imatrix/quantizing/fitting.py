@@ -15,10 +15,24 @@ import numpy as np
 
 from imatrix.analysis.coverage import RARE_ROWS
 from imatrix.calibration.observations import Observations
+from imatrix.engine.abi.blocks import row_bytes
 from imatrix.quantizing import gptq
 from imatrix.quantizing.jobs import FEW_ROWS, Bytes, Codec, Encode, Floats, Tools
 
 Pairs = Iterator[tuple[Floats, Floats]]
+
+
+def shifted(weights: Floats, shift: Floats, bits: float) -> Floats:
+    """No row moves much further than rounding to so many `bits` would move it.
+
+    A weight that does little on the calibration text would otherwise grow without limit to make up
+    for the others, and ruin a text on which it does much. The further a shift is beyond the
+    limit, the less of it is taken. Trained models seldom reach the limit.
+    """
+    share = min(max(gptq.STRETCH * 1.6 * 2**-bits, 1 / 8), 1 / 2)
+    most, lengths = share * np.linalg.norm(weights, axis=1), np.linalg.norm(shift, axis=1)
+    factors = np.divide(most, lengths, out=np.ones_like(most), where=lengths > most)
+    return np.asarray(weights + shift * factors[:, None] ** 3, np.float32)
 
 
 class Fit(NamedTuple):
@@ -53,7 +67,8 @@ class Fit(NamedTuple):
 
         def encode(weights: Floats, codec: Codec, rows: slice) -> Bytes:
             if shift is not None:
-                weights = weights + (shift[rows] if drifts else weights @ shift)
+                bits = 8 * row_bytes(codec.kind, codec.size) / codec.size
+                weights = shifted(weights, shift[rows] if drifts else weights @ shift, bits)
             return gptq.quantize(weights, feedback, codec, blocks(codec.kind))
 
         return encode

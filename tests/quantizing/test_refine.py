@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import imatrix
+from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.calibration.loop import Loop
 from imatrix.calibration.runner import ModelRunner
 from imatrix.errors import ModelError, OptionError, OutputError
@@ -111,6 +112,24 @@ def test_neurons_that_only_another_language_wakes_are_not_ruined(tmp_path):
     assert after.kld < 1.5 * before.kld
 
 
+def test_an_expert_that_only_another_language_makes_loud_is_not_ruined(text_file, tmp_path):
+    def sleepy(tensors):
+        """On ASCII, the feed-forward block's result is far smaller than the error before it."""
+        tensors["token_embd.weight"][:, 0] = np.where(np.arange(512) // 128 == 1, 4, -4)
+        tensors["blk.0.ffn_norm.weight"][0] = 1
+        tensors["blk.0.ffn_gate_exps.weight"][:, :, 0] = 2.5
+        tensors["blk.0.ffn_up_exps.weight"] *= 0.1
+
+    model = models.moe(tmp_path / "model", layers=1, experts=2, alter=sleepy)
+    text, ours, theirs = tmp_path / "text", tmp_path / "ours", tmp_path / "theirs"
+    text.write_bytes(text_file.read_text("utf-8").encode("ascii", "ignore"))
+    quantize(model, ours, "Q4_0", files=text, **QUICK)
+    standard(model, theirs, "Q4_0", text)
+    russian = "Съешь же ещё этих мягких французских булок, да выпей чаю. " * 5
+    before, after = evaluate(model, theirs, ours, texts=[russian], ctx_size=64, threads=1).models
+    assert after.kld < 1.5 * before.kld
+
+
 def watch_inputs(monkeypatch):
     """By the first weight of each job: the others, and each matrix's count and column sums."""
     seen, write = {}, Writer.write
@@ -148,7 +167,7 @@ def test_each_head_and_expert_is_fitted_to_its_inputs_in_the_quantized_model(
 @pytest.mark.parametrize("model", ["dense", "moe"])
 def test_later_layers_make_up_for_the_error_of_earlier_ones(text_file, tmp_path, model):
     """In 8 bits they add next to no error of their own, so all that is gained is made up for."""
-    model, coarse = getattr(models, model)(tmp_path / "model"), {"token_embedding_type": "q2_k"}
+    model, coarse = getattr(models, model)(tmp_path / "model"), {"token_embedding_type": "q4_0"}
     quantize(model, tmp_path / "ours", "Q8_0", files=text_file, **coarse, **QUICK | {"chunks": 48})
     quantize(model, tmp_path / "theirs", "Q8_0", **coarse)
     held_out = {"files": text_file, "from_chunk": 100, "chunks": 16, "ctx_size": 64, "threads": 1}
@@ -226,9 +245,10 @@ def test_a_model_of_each_kind_refines_and_then_runs(request, zoo, tmp_path, name
     assert after.keys() == before.keys()
     original, refined = (weights(model, result.refinement.refined) for model in (source, output))
     for name in result.refinement.refined:
-        # Sixteen levels over ±2.4σ leave a normal weight an error of 0.09σ.
+        # Sixteen levels over ±2.4σ leave a normal weight an error of 0.09σ. Making up for other
+        # weights may add 0.28σ, in another direction.
         error = np.linalg.norm(refined[name] - original[name]) / np.linalg.norm(original[name])
-        assert error < 0.15, name
+        assert error < 0.31, name
 
 
 @pytest.mark.parametrize("nextn", [False, True])
@@ -286,7 +306,7 @@ def test_the_text_is_not_overwritten(dense_model, text_file):
 def test_more_text_than_the_disk_has_room_for_is_refused_with_what_fits(
     dense_model, text_file, tmp_path, monkeypatch
 ):
-    usage = shutil.disk_usage(tmp_path)._replace(free=3 << 20)
+    usage = shutil.disk_usage(tmp_path)._replace(free=4 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     options = {"files": text_file, **QUICK}
     with pytest.raises(OutputError, match="add --chunks") as refusal:
@@ -310,12 +330,12 @@ def test_the_command_refines_on_the_built_in_corpus_and_sums_up(cli, dense_model
 
 
 @pytest.mark.parametrize(
-    ("carried", "workers", "warned"), [(1e6, 2, False), (30e6, 1, False), (100e6, 1, True)]
+    ("carried", "workers", "warned"), [(1e6, 2, False), (120e6, 1, False), (400e6, 1, True)]
 )
 def test_workers_are_let_go_if_what_the_chunks_carry_would_not_fit(
     moe_model, text_file, tmp_path, monkeypatch, caplog, carried, workers, warned
 ):
-    """Five copies of eight chunks' carry take 0.04, 1.2 and 4 GB for each worker."""
+    """Five copies of two models' carry take 0.01, 1.2 and 4 GB for each worker."""
     windows, through, seen = ModelRunner.windows, Loop._through, set()
 
     def heavy(self, start=0):
@@ -326,6 +346,7 @@ def test_workers_are_let_go_if_what_the_chunks_carry_would_not_fit(
         return through(self, *arguments)
 
     monkeypatch.setattr(ModelRunner, "windows", heavy)
+    monkeypatch.setattr(Checkpoint, "free_bytes", lambda self: 1 << 40)
     monkeypatch.setattr(Loop, "_through", counting)
     options = QUICK | {"chunks": 9, "ctx_size": 16, "threads": 2, "max_memory": "2G"}
     quantize(moe_model, tmp_path / "out", "Q8_0", files=text_file, **options)
