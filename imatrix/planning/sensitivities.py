@@ -64,9 +64,9 @@ def load(path: FilePath, model: ModelHeader) -> Sensitivities:
 def _parsed(content: Any, path: FilePath) -> Sensitivities:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise ValueError("it is other JSON")
-    if (version := content["version"]) != VERSION:
+    if (version := int(content["version"])) != VERSION:
         raise FormatError(
-            f"{path} has version {version!r:.20}, and this imatrix knows none past {VERSION}; "
+            f"{path} has version {version!s:.20}, and this imatrix knows none past {VERSION}; "
             "upgrade imatrix."
         )
     standard, refined = _costs(content["standard"]), _costs(content["refined"])
