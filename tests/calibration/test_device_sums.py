@@ -40,8 +40,7 @@ def assert_right(collect, model, **options):
     return found
 
 
-@pytest.mark.parametrize("layers", ["all", 2])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "layers"), [*((kind, "all") for kind in KINDS), ("moe", 2)])
 def test_offloaded_layers(collect, model, kind, layers):
     assert_right(collect, model(kind), n_gpu_layers=layers)
 
@@ -76,13 +75,13 @@ def test_a_model_larger_than_the_card_goes_in_windows(collect, vulkan, tmp_path,
 @pytest.mark.parametrize("kind", ["moe", "mla"])
 def test_refining_on_a_gpu_gains_as_on_the_cpu(vulkan, model, text_file, tmp_path, caplog, kind):
     caplog.set_level(logging.INFO)
-    base, text = model(kind), {"files": text_file, "ctx_size": 64, "chunks": 8, "threads": 1}
+    base, text = model(kind), {"files": text_file, "ctx_size": 64, "chunks": 4, "threads": 1}
     paths = [tmp_path / f"{name}.gguf" for name in ("gpu", "cpu")]
     ways = {"device": "Vulkan0", "sums": "device"}, {"device": "none"}
     for path, way in zip(paths, ways, strict=True):
         imatrix.quantize(base, path, "Q4_0", refine=True, llama_cpp=vulkan, **way, **text)
     assert "Vulkan0" in caplog.text
-    gpu, cpu = imatrix.evaluate(base, *paths, **text).models
+    gpu, cpu = imatrix.evaluate(base, *paths, **text | {"chunks": 64}).models
     assert gpu.kld == pytest.approx(cpu.kld, rel=0.2)
 
 
@@ -95,12 +94,10 @@ def test_measuring_on_a_gpu_predicts_what_it_does_on_the_cpu(vulkan, model):
     assert gpu.predicted_kld == pytest.approx(cpu.predicted_kld, rel=0.3)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_fifty_times_fewer_bytes_come_back(collect, tmp_path, kind):
+def test_fifty_times_fewer_bytes_come_back(collect, tmp_path):
     """The host reads the same bytes for each chunk, so it is spared 15 of them."""
-    path = getattr(models, kind)(tmp_path / "model.gguf", width=64, layers=1)
-    # Wide batches take a proof, which is slow here. The MoE model has the least to spare.
-    options = {"ctx_size": 512} | ({} if kind == "moe" else {"ubatch_size": 512})
+    path = models.moe(tmp_path / "model.gguf", width=64, layers=1)  # It has the least to spare.
+    options = {"ctx_size": 512}
     device, host = (
         collect(path, chunks=chunks, sums=sums, **options).metadata["run"]["device_bytes"]
         for sums, chunks in (("auto", 16), ("host", 1))

@@ -86,7 +86,7 @@ def test_every_piece_is_there_once_and_as_transformers_has_it(name, reference):
             assert rendered(name, record).text == expected
 
 
-@pytest.mark.parametrize("name", filter(NO_CHAT.search, NAMES))
+@pytest.mark.parametrize("name", list(filter(NO_CHAT.search, NAMES)))
 def test_a_template_that_is_not_for_conversations_says_what_it_loses(name):
     try:
         result = rendered(name, SHAPES["GSM8K"])

@@ -82,7 +82,7 @@ def test_an_embedding_model_is_judged_by_its_embeddings(peer, tmp_path, make):
     command = [sys.executable, "-c", EMBED, json.dumps(texts), base, quantized]
     cosines, *expected = plainly(*json.loads(subprocess.check_output(command)))
 
-    evaluate(base, texts=texts, ctx_size=16, threads=1, save_base=saved)
+    evaluate(base, texts=["".join(texts)], ctx_size=16, threads=1, save_base=saved)
     result = evaluate(saved, quantized, threads=2)
     [score] = result.models
     assert 1 - score.cosine == pytest.approx(1 - cosines.mean(), rel=0.03)

@@ -219,6 +219,8 @@ def test_every_command_takes_models_and_imatrices_from_the_hub(
             f"corpus -m {M} -f {text} --chunks 1 -o d.txt",
             f"quantize {M} --type Q8_0 --imatrix {I} -o q.gguf",
             f"evaluate {M} {M} {small}",
+            f"plan {M} --size 9bpw --imatrix {I} -o r.txt --no-check {small}",
+            f"release {M} -o folder --type Q8_0 --test-chunks 1 {small}",
         ):
             done = CliRunner().invoke(app, line.split())
             print(done.exit_code or "done", done.exception or line.split()[0])

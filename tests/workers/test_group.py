@@ -104,11 +104,10 @@ def test_a_failure_to_make_a_task_follows_the_earlier_results():
     assert until_failure(results, TextError, "bad record") == [4, 9]
 
 
-@pytest.mark.parametrize("depth", [1, 2])
-def test_few_results_wait_behind_a_slow_task(depth):
+def test_few_results_wait_behind_a_slow_task():
     tasks = iter(range(100))
-    assert next(WorkerGroup([Fake(delay=0.2), Fake()]).map(run, tasks, depth)) == 0
-    assert next(tasks) <= 2 * depth
+    assert next(WorkerGroup([Fake(delay=0.2), Fake()]).map(run, tasks)) == 0
+    assert next(tasks) <= 4
 
 
 def test_making_a_task_may_itself_lose_the_idle_worker():

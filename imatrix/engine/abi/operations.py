@@ -34,7 +34,7 @@ class Operations(contextlib.ExitStack):
         self.name = llama.ggml_backend_dev_name(device).decode(errors="replace")
         self._kind = llama.ggml_backend_dev_buffer_type(device)
         self._device, self._backend, self._room = device, None, 0
-        self._renew()
+        self.renew()
         self.callback(lambda: llama.ggml_backend_free(self._backend))
         self._allocator = llama.ggml_gallocr_new(self._kind)
         self.callback(llama.ggml_gallocr_free, self._allocator)
@@ -55,7 +55,7 @@ class Operations(contextlib.ExitStack):
         setattr(self, name, add)
         return add
 
-    def _renew(self) -> None:
+    def renew(self) -> None:
         """A Vulkan backend still names buffers that were freed, and Mesa 22 follows those names."""
         if not (backend := llama.ggml_backend_dev_init(self._device, None)):
             raise Unfit(f"{self.name} takes no second backend")
@@ -111,7 +111,7 @@ class Operations(contextlib.ExitStack):
             raise Unfit(f"{self.name} has too little memory left")
         if (room := llama.ggml_gallocr_get_buffer_size(allocator, 0)) != self._room:
             self._room = room
-            self._renew()
+            self.renew()
         llama.ggml_gallocr_alloc_graph(allocator, graph)
         for leaf, values in self._inputs:
             fill(leaf, values)

@@ -118,6 +118,7 @@ def _on_device(ops: Operations, batches: Batches) -> Floats:
     finally:
         if held is not None:
             held.close()
+            ops.renew()
     gaps = np.abs(total[:_CHECKED, :_CHECKED] - corner)
     if not (gaps <= _TOLERANCE * np.sqrt(np.outer(*lengths))).all():
         raise Unfit(f"{ops.name} disagrees with the host on the correlations")

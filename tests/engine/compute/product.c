@@ -2,18 +2,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static char *take(int64_t size) {
+static char *take_input(int64_t size) {
     char *data = malloc(size);
     if (fread(data, 1, size, stdin) != (size_t)size) exit(2);
     return data;
 }
 
 int main(void) {
-    int64_t *sizes = (int64_t *)take(40), count = sizes[0], order[64], bounds[] = {0, count};
+    int64_t *sizes = (int64_t *)take_input(40), count = sizes[0], order[64], bounds[] = {0, count};
     weight w = {0, sizes[2] / sizes[3] * sizes[4], sizes[1], sizes[2], sizes[3], sizes[4], 0};
-    w.data = take(w.features * w.stride);
+    w.data = take_input(w.features * w.stride);
     int64_t stride = 4 * w.length;
-    char *x = take(count * stride), *y = malloc(4 * count * w.features);
+    char *x = take_input(count * stride), *y = malloc(4 * count * w.features);
 #ifndef FLOAT32
     char *narrowed = malloc(count * narrow_bytes(w.length));
     narrow(x, stride, count, w.length, narrowed);
