@@ -22,7 +22,6 @@ from scripts.models import prepare
 
 MODELS = "granite4-bf16", "smollm2-bf16", "granite-bf16"
 TYPES = "IQ2_M", "Q2_K", "IQ3_M", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"
-HEAD = "q6_k"
 WORD_CHUNKS = 8
 
 
@@ -62,8 +61,10 @@ def words_right(model, text, threads):
 def row(bench, kind):
     """Its columns, and its cells for the whole model."""
     arguments = bench.arguments
-    standard = bench.standard(kind, "--token-embedding-type", HEAD, "--output-tensor-type", HEAD)
-    refined = bench.refined(type=kind, token_embedding_type=HEAD)
+    [width] = {t.shape[0] for t in gguf.GGUFReader(bench.model).tensors if t.name in judging.ENDS}
+    head = "q8_0" if width % 256 else "q6_k"
+    standard = bench.standard(kind, "--token-embedding-type", head, "--output-tensor-type", head)
+    refined = bench.refined(type=kind, token_embedding_type=head)
     spliced = [] if "layers" in arguments.without else [with_the_head_of(standard, refined)]
     whole, *layers = bench.cells(standard, refined, *spliced)
     words = ""
