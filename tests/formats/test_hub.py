@@ -220,10 +220,10 @@ def test_every_command_takes_models_and_imatrices_from_the_hub(
             f"quantize {M} --type Q8_0 --imatrix {I} -o q.gguf",
             f"evaluate {M} {M} {small}",
             f"plan {M} --size 9bpw --imatrix {I} -o r.txt --no-check {small}",
-            f"release {M} -o folder --type Q8_0 --test-chunks 1 {small}",
         ):
             done = CliRunner().invoke(app, line.split())
             print(done.exit_code or "done", done.exception or line.split()[0])
     """
     lines = fetch(str(tmp_path), str(text_file), script=script)
-    assert sorted(lines) == sorted(f"done {name}" for name in COMMANDS if name != "doctor")
+    others = "doctor", "release"  # A release also lists the repository; see tests/releasing.
+    assert sorted(lines) == sorted(f"done {name}" for name in COMMANDS if name not in others)
