@@ -1,6 +1,7 @@
 """`imatrix plan`, and what `quantize --size` shares with it."""
 
 import collections
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -81,11 +82,7 @@ def plan(
         ]
         print_json({"output": output, **described(result), "tensors": tensors})
         return
-    sizes = collections.defaultdict(list)
-    for name, kind in result.types.items():
-        sizes[kind].append(result.tensor_bytes[name])
-    ranked = sorted(sizes.items(), key=lambda item: -sum(item[1]))
-    print_table(["Type", "Tensors", "Size"], [[k, len(of), byte_size(sum(of))] for k, of in ranked])
+    print_types((kind, result.tensor_bytes[name]) for name, kind in result.types.items())
     print_verdict(result)
     figures = f"{byte_size(result.file_bytes)}, {result.bits_per_weight:.2f} bits per weight"
     say(f"Wrote {output}: {figures}.")
@@ -105,6 +102,15 @@ def described(result: "Plan") -> dict[str, Any]:
         "stock": result.stock._asdict(),
         "check": result.check and asdict(result.check) | {"worse": result.check.worse},
     }
+
+
+def print_types(tensors: Iterable[tuple[str, int]]) -> None:
+    """A row for each type, from each tensor's type and bytes."""
+    sizes = collections.defaultdict(list)
+    for kind, nbytes in tensors:
+        sizes[kind].append(nbytes)
+    ranked = sorted(sizes.items(), key=lambda item: -sum(item[1]))
+    print_table(["Type", "Tensors", "Size"], [[k, len(of), byte_size(sum(of))] for k, of in ranked])
 
 
 def print_verdict(result: "Plan") -> None:

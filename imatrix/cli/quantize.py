@@ -183,13 +183,7 @@ def _print_refinement(refinement: "Refinement") -> None:
 def _print_summary(result: "Quantized") -> None:
     from imatrix.matrix import Place
 
-    sizes = defaultdict(list)
-    for tensor in result.tensors:
-        sizes[tensor.type].append(tensor.nbytes)
-    ranked = sorted(sizes.items(), key=lambda item: -sum(item[1]))
-    print_table(
-        ["Type", "Tensors", "Size"], [[name, len(of), byte_size(sum(of))] for name, of in ranked]
-    )
+    plan.print_types((tensor.type, tensor.nbytes) for tensor in result.tensors)
 
     fallbacks = defaultdict(list)
     for tensor in result.fallbacks:

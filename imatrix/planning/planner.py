@@ -102,11 +102,11 @@ class Planner:
 
     def plan(self, size: Size, measured: Sensitivities, refined: bool) -> Plan:
         costs = measured.refined if refined else measured.standard
-        types = self._choose(size, costs)
+        types, stock = self._choose(size, costs), self.stock(size)
         nbytes = {
             name: kinds.nbytes(kind, math.prod(self._model.tensors[name].shape))
             if costs.get(name) and name not in self._fixed
-            else self._kept(name, self.stock(size)).nbytes
+            else self._kept(name, stock).nbytes
             for name, kind in types.items()
         }
         padded = sum(each + -each % ALIGNMENT for each in nbytes.values())
@@ -119,9 +119,9 @@ class Planner:
             filled=(padded + rest) / (self.budget(size) + rest),
             predicted_kld=self._predicted(types, costs),
             file_bytes=self.file_bytes(padded),
-            stock=self._estimate(self.stock(size), measured),
+            stock=self._estimate(stock, measured),
             refined=refined,
-            recipe=self._recipe(size, types),
+            recipe=self._recipe(stock, types),
         )
 
     def ladder(self, measured: Sensitivities) -> list[Estimate]:
@@ -154,9 +154,8 @@ class Planner:
         types = {name: o.type for names, o in zip(items, chosen, strict=True) for name in names}
         return {name: types[name] for name in self._source}
 
-    def _recipe(self, size: Size, types: Mapping[str, str]) -> Recipe:
+    def _recipe(self, stock: Mixture, types: Mapping[str, str]) -> Recipe:
         """Its rules name every tensor that llama.cpp would quantize."""
-        stock = self.stock(size)
         # Rules count only under a quantized type.
         kind = stock.name if any(choice.block_size > 1 for choice in stock.tensors) else "Q8_0"
         touched = {c.name for c in self.mixtures["Q8_0"].tensors if c.converted}
