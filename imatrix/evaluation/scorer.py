@@ -9,6 +9,7 @@ from imatrix.calibration.model import ModelSpec
 from imatrix.corpus.tokenizer import Tokenizer
 from imatrix.errors import doing
 from imatrix.evaluation.bases import Base, SavedBase
+from imatrix.formats.header import TensorInfo
 from imatrix.formats.model import ModelHeader
 from imatrix.ggml_types import BF16, F16, F32
 from imatrix.options.engine import EngineOptions
@@ -41,7 +42,8 @@ class Job(NamedTuple):
     threads: int
     lanes: int
     backends: Mapping[str, str]
-    shapes: Mapping[str, tuple[int, ...]]
+    tensors: Mapping[str, TensorInfo]
+    mirrored: bool  # Whether the engine's own arithmetic may be done in its place.
 
 
 class Loaded(NamedTuple):
@@ -105,9 +107,9 @@ class Scorer:
     ) -> Kind:
         self._path = path = header.paths[0]
         threads = self._options.threads or Machine.here().cores
-        shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
+        mirrored = self._options.matmul != "ggml"
         lanes = min(_LANES, threads, chunks)
-        job = Job(path, options, size, embeds, threads, lanes, backends, shapes)
+        job = Job(path, options, size, embeds, threads, lanes, backends, header.tensors, mirrored)
         kind, self._lanes, notes = self._call(f"loading {path}", lambda it: it.load(job))
         for note in notes:
             if (path, note) not in self._said:

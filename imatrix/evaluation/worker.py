@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.engine.abi import library
-from imatrix.engine.compute import tuning
+from imatrix.engine.compute import mirror, tuning
 from imatrix.engine.compute.softmax import softmax
 from imatrix.engine.model import placement, scoring
 from imatrix.engine.model.footprint import Demand
@@ -21,7 +21,9 @@ from imatrix.evaluation import bases, divergence
 from imatrix.evaluation.bases import Base, PerplexityBase, SavedBase
 from imatrix.evaluation.divergence import Tokens
 from imatrix.evaluation.scorer import Job, Kind, Loaded
+from imatrix.ggml_types import BF16, F16, F32
 from imatrix.options.engine import EngineOptions
+from imatrix.workers.machine import Machine
 
 Output = NDArray[np.float32]
 
@@ -65,8 +67,10 @@ class Worker:
         backends = {} if placed.offloading else job.backends
         # Repacked, as it will be wherever the model is used. Our kernels need the file's layout.
         self._model = model = Model(job.path, placed.options, repack=not backends)
+        shapes = {name: tensor.shape for name, tensor in job.tensors.items()}
+        originals = _originals(job) if job.mirrored and not placed.offloading else None
         self._predictors = [
-            Predictor(model, job.size, job.threads, backends, job.shapes) for _ in range(lanes)
+            Predictor(model, job.size, job.threads, backends, shapes, originals) for _ in range(lanes)
         ]
         self._job, self._pool = job, ThreadPoolExecutor(lanes)
         return Loaded(_kind(model), lanes, placed.notes)
@@ -127,3 +131,14 @@ class Worker:
 
 def _kind(model: Model) -> Kind:
     return Kind(scoring.vocabulary_digest(model), scoring.pooling(model) is not None)
+
+
+def _originals(job: Job) -> mirror.Originals | None:
+    """None if there is nothing to mirror, and empty if memory cannot hold the weights twice."""
+    tensors = job.tensors.values()
+    if not any(mirror.ways(t.type) for t in tensors if t.type not in (F32, F16, BF16)):
+        return None
+    if 2 * sum(tensor.nbytes for tensor in tensors) > Machine.here().memory:
+        return {}
+    files = {path: np.memmap(path, np.uint8, "r") for path in {tensor.path for tensor in tensors}}
+    return {t.name: files[t.path][t.offset : t.offset + t.nbytes] for t in tensors}

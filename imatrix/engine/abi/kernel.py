@@ -44,6 +44,16 @@ class Feedback(ctypes.Structure):
     _fields_ = tuple((name, c_void_p) for name in ("order", "gains", "costs"))
 
 
+class Product(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("weight", "x", "inputs", "y")),
+        *((name, c_int64) for name in ("features", "length", "tokens")),
+    )
+
+
+#: Each of mirror.h's functions for a type and an order.
+Way = ctypes.CFUNCTYPE(None, ctypes.POINTER(Product), c_int64, c_int64, c_void_p)
+
 _PRODUCT = ctypes.POINTER(Weight), ctypes.POINTER(Routes)
 # Each function's result and arguments. An arithmetic has only those that it needs.
 _SIGNATURES = {
@@ -59,6 +69,8 @@ _SIGNATURES = {
         *(None, ctypes.POINTER(Grid), ctypes.POINTER(Feedback)),
         *(c_int64, c_void_p, c_int64, *[c_void_p] * 3),
     ),
+    "input_bytes": (c_int64, c_int64, c_int64),
+    "panel_bytes": (c_int64, c_int64),
     "normalizers": (None, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
     "attention_bytes": (c_int64, c_int64, c_int64, c_int64),
     "attend": (

@@ -23,6 +23,7 @@ _CHANGED = "the model's graph changed from one chunk to the next"
 
 # The rows are the engine's memory, and must not be kept beyond the call.
 Sink = Callable[[WeightUse, NDArray[np.float32], routing.Routing], None]
+Ask = Callable[[Tensor], tuple[bool, bool]]  # Whether the engine computes it, and we visit it.
 
 
 @dataclasses.dataclass
@@ -72,11 +73,11 @@ def _skip(node: Tensor) -> tuple[bool, bool]:
 
 
 class Hook:
-    """Give `callback` to a context, and compute inside `recording` or `following`."""
+    """Give `callback` to a context, and compute inside one of the methods."""
 
     def __init__(self) -> None:
         self.callback = llama.ggml_backend_sched_eval_callback(self._call)
-        self._ask: Callable[[Tensor], tuple[bool, bool]] = _skip
+        self._ask: Ask = _skip
         self._visit: Callable[[Tensor], None] = lambda node: None
         self._failure: BaseException | None = None
 
@@ -104,7 +105,8 @@ class Hook:
         return visit or not asking
 
     @contextlib.contextmanager
-    def _raising(self) -> Iterator[None]:
+    def calling(self, ask: Ask, visit: Callable[[Tensor], None]) -> Iterator[None]:
+        self._ask, self._visit = ask, visit
         try:
             yield
         finally:
@@ -119,14 +121,12 @@ class Hook:
             record(node)
             return compute, False
 
-        self._ask = ask
-        with self._raising():
+        with self.calling(ask, lambda node: None):
             yield
 
     @contextlib.contextmanager
     def following(self, forward: ForwardPass) -> Iterator[None]:
-        self._ask, self._visit = forward.ask, forward.visit
-        with self._raising():
+        with self.calling(forward.ask, forward.visit):
             yield
         if forward.index != len(forward.steps) - 1:
             raise EngineError(_CHANGED)

@@ -1,5 +1,6 @@
 """What a model makes of a chunk, in a worker: its predictions, or else its embedding."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from imatrix.engine.abi.context import Tokens
 from imatrix.engine.abi.library import llama
 from imatrix.engine.compute.matmul import Multiplier
+from imatrix.engine.compute.mirror import Mirror, Originals
 from imatrix.engine.graph.hook import ForwardPass, Hook
 from imatrix.engine.graph.plan import Planner, Step
 from imatrix.engine.graph.record import Recorder
@@ -60,15 +62,17 @@ class Predictor:
     """A context of `model`. Several may run side by side, each called from a thread.
 
     With `backends`, our own kernels multiply those kinds of weights, whose `shapes` they need.
+    Otherwise the results are the engine's to the bit. Given `originals`, a `Mirror` gets them sooner.
     """
 
     def __init__(
-        self, model: Model, size: int, threads: int, backends: Mapping[str, str], shapes: Shapes
+        self, model: Model, size: int, threads: int, backends: Mapping[str, str], shapes: Shapes, originals: Originals | None = None
     ) -> None:
         fields: dict[str, Any] = {}
         if (pooled := pooling(model)) is not None:
             fields |= {"embeddings": True, "pooling_type": pooled}
-        self._hook = Hook() if set(backends.values()) - {"ggml"} else None
+        planned, self._originals = set(backends.values()) - {"ggml"}, originals
+        self._hook = Hook() if planned or originals is not None else None
         if self._hook:
             fields["cb_eval"] = self._hook.callback
         self._context = model.new_context(size, threads, **fields)
@@ -80,7 +84,7 @@ class Predictor:
             raise _unfit(model)
         self._steps: list[Step] = []
         self._multipliers: dict[int, Multiplier] = {}
-        if self._hook:
+        if self._hook and planned:
             recorder = Recorder(shapes)
             with self._hook.recording(recorder.record, compute=False):
                 self._process(np.zeros(size, np.int32))
@@ -93,16 +97,20 @@ class Predictor:
         Either is the engine's own memory, and holds until the next call.
         """
         llama.llama_set_n_threads(self._context.pointer, threads, threads)
-        if self._hook:
-            multiplier = self._multipliers.setdefault(threads, Multiplier(threads))
-            with self._hook.following(ForwardPass(self._steps, lambda *_: None, multiplier, {})):
-                self._process(tokens)
-        else:
+        with self._hooked(self._multipliers.setdefault(threads, Multiplier(threads))):
             self._process(tokens)
         if self._embeds:
             return self._context.embedding()
         half = len(tokens) // 2
         return self._context.logits(half, len(tokens) - half - 1)
+
+    def _hooked(self, multiplier: Multiplier) -> contextlib.AbstractContextManager[None]:
+        if not self._hook:
+            return contextlib.nullcontext()
+        if self._steps:
+            return self._hook.following(ForwardPass(self._steps, lambda *_: None, multiplier, {}))
+        mirror = Mirror(self._originals or {}, multiplier)
+        return self._hook.calling(mirror.ask, mirror.visit)
 
     def _process(self, tokens: Tokens) -> None:
         # The last token's logits are not scored. Leaving them out would change how the engine

@@ -1,0 +1,115 @@
+"""The reference throughout is the engine, left alone."""
+
+import functools
+
+import numpy as np
+import pytest
+from gguf import GGUFReader
+
+from imatrix.engine.abi import library
+from imatrix.engine.compute import kernel, mirror
+from imatrix.engine.model.loading import Model
+from imatrix.engine.model.scoring import Predictor
+from imatrix.evaluation.run import evaluate
+from imatrix.ggml_types import TENSOR_TYPES
+from imatrix.options.engine import EngineOptions
+from scripts import random_models as models
+from tests.evaluation.results import SMALL
+
+TYPES = "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q4_0", "Q5_0", "Q8_0", "IQ4_NL"
+TOKENS = np.random.default_rng(0).integers(0, 256, 64, np.int32)
+
+
+@pytest.fixture(autouse=True)
+def nothing_proven(monkeypatch):
+    library.start()
+    if not mirror.library():
+        pytest.skip("The mirror is for x86.")
+    monkeypatch.setattr(mirror, "proven", {})
+
+
+@pytest.fixture(scope="module")
+def quantized(peer, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mirrored")
+
+    @functools.cache
+    def make(kind, build=models.dense, **options):
+        path = folder / f"{len(list(folder.iterdir()))}.gguf"
+        source = build(folder / "source.gguf", **options)
+        peer.run("quantize", "--pure", source, path, kind)
+        return path
+
+    return make
+
+
+def logits(path, mirrored, repack=True, threads=1, tokens=TOKENS, originals=None):
+    if mirrored and originals is None:
+        originals = {tensor.name: tensor.data for tensor in GGUFReader(path).tensors}
+    with Model(path, EngineOptions(), repack=repack) as model:
+        predictor = Predictor(model, len(tokens), threads, {}, {}, originals)
+        predictor.run(tokens[::-1].copy(), threads)  # After which the head is proven too.
+        return predictor.run(tokens, threads).copy()
+
+
+@pytest.mark.parametrize("repack", [False, True])
+@pytest.mark.parametrize("kind", TYPES)
+def test_each_type_is_taken_over_and_changes_no_bit(quantized, kind, repack):
+    if not mirror.ways(TENSOR_TYPES[kind]):
+        pytest.skip("This type needs VNNI.")
+    path = quantized(kind)
+    assert np.array_equal(logits(path, True, repack), logits(path, False, repack))
+    assert mirror.proven
+    assert all(mirror.proven.values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Q5_0", {"width": 320, "vocabulary_size": 300}),
+        ("Q4_0", {"width": 320, "vocabulary_size": 301}),
+        ("Q6_K", {"vocabulary_size": 301}),
+        ("Q4_K", {"build": models.moe}),
+        ("Q4_0", {"build": models.mla}),
+        ("Q8_0", {"build": models.mamba}),
+    ],
+)
+@pytest.mark.parametrize(("count", "threads"), [(64, 3), (47, 1)])
+def test_uneven_sizes_and_other_architectures(quantized, kind, options, count, threads):
+    path, how = quantized(kind, **options), {"threads": threads, "tokens": TOKENS[:count]}
+    assert np.array_equal(logits(path, True, **how), logits(path, False, **how))
+
+
+def test_an_order_that_rounds_otherwise_is_not_used(quantized, monkeypatch):
+    path, (_, repacked) = quantized("Q4_K"), mirror.ways(TENSOR_TYPES["Q4_K"])
+    monkeypatch.setattr(mirror, "ways", lambda kind: [repacked] * (kind == TENSOR_TYPES["Q4_K"]))
+    assert np.array_equal(logits(path, True, False), logits(path, False, False))
+    assert set(mirror.proven.values()) == {None}
+
+
+def test_a_weight_of_zeros_proves_nothing(quantized):
+    def alter(tensors):
+        tensors["blk.0.ffn_down.weight"][:] = 0
+
+    path = quantized("Q4_K", alter=alter)
+    assert np.array_equal(logits(path, True), logits(path, False))
+
+
+def test_repacked_weights_without_their_originals_are_left_to_the_engine(quantized):
+    path = quantized("Q4_K")
+    assert np.array_equal(logits(path, True, originals={}), logits(path, False))
+
+
+def test_the_code_for_processors_without_vnni_agrees_too(quantized, monkeypatch):
+    monkeypatch.setenv("CC", f"{kernel.compiler()[0]} -mno-avx512f -mno-avxvnni")
+    monkeypatch.setattr(mirror, "library", functools.cache(mirror.library.__wrapped__))
+    monkeypatch.setattr(mirror, "ways", mirror.ways.__wrapped__)
+    assert not mirror.ways(TENSOR_TYPES["Q8_0"])
+    for path in map(quantized, ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0")):
+        assert np.array_equal(logits(path, True), logits(path, False))
+    assert all(mirror.proven.values())
+
+
+def test_evaluate_gives_the_figures_of_the_engine_alone(dense_model, quantized, text_file):
+    paths = dense_model, quantized("Q4_K"), quantized("Q5_0")
+    ours, plain = (evaluate(*paths, files=text_file, matmul=m, **SMALL) for m in ("auto", "ggml"))
+    assert ours.models == plain.models
