@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -110,15 +111,14 @@ class Replaying:
         """We multiply by a copy on the host. A device gets its values, in the weight's own type."""
         shapes, wanted = self._setup.shapes, {}
         for index in trial.nodes:
-            node, step = self._plan.nodes[index], steps[index]
-            step.collect = None
+            node, steps[index].collect = self._plan.nodes[index], None
             for name in node.weights & trial.copies.keys() if self._plan.live[index] else ():
                 copy = trial.copies[name]
                 if node.role is Role.LOOKUP:
-                    _also(step, functools.partial(_look_up, copy, shapes[name]))
+                    _also(steps, index, functools.partial(_look_up, copy, shapes[name]))
                 elif node.use and node.use.replaceable:
-                    step.compute, step.backend = False, None
-                    _also(step, functools.partial(self._multiply, copy, shapes[name]))
+                    steps[index].compute, steps[index].backend = False, None
+                    _also(steps, index, functools.partial(self._multiply, copy, shapes[name]))
                 elif node.use:
                     wanted[name] = copy
         if self._residence:
@@ -140,14 +140,13 @@ class Replaying:
 
     def _watch(self, steps: list[Step], index: int, trial: Trial, original: Carried) -> "_Watch":
         watch = _Watch(self._plan.summed[index].matrices)
-        _also(steps[index], watch.inputs)
+        _also(steps, index, watch.inputs)
         found = self._landings.get(index)
         if found and found.join in trial.nodes and found.join in original:
             for gate in found.gates:
-                _also(steps[gate], watch.gate)
-            _also(
-                steps[found.join], functools.partial(watch.join, found.factor, original[found.join])
-            )
+                _also(steps, gate, watch.gate)
+            join = functools.partial(watch.join, found.factor, original[found.join])
+            _also(steps, found.join, join)
         return watch
 
 
@@ -192,8 +191,9 @@ class _Watch:
         }
 
 
-def _also(step: Step, extra: Callable[[Tensor], None]) -> None:
-    step.extras, step.visit = (*step.extras, extra), True
+def _also(steps: list[Step], index: int, extra: Callable[[Tensor], None]) -> None:
+    """In a copy of the step, which may lie outside the window."""
+    steps[index] = replace(steps[index], extras=(*steps[index].extras, extra), visit=True)
 
 
 def _mapped(copy: Copy, shape: tuple[int, ...]) -> NDArray[np.uint8]:

@@ -70,7 +70,8 @@ class Worker:
         shapes = {name: tensor.shape for name, tensor in job.tensors.items()}
         originals = _originals(job) if job.mirrored and not placed.offloading else None
         self._predictors = [
-            Predictor(model, job.size, job.threads, backends, shapes, originals) for _ in range(lanes)
+            Predictor(model, job.size, job.threads, backends, shapes, originals)
+            for _ in range(lanes)
         ]
         self._job, self._pool = job, ThreadPoolExecutor(lanes)
         return Loaded(_kind(model), lanes, placed.notes)

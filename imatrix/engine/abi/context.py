@@ -47,7 +47,7 @@ class Context:
         With a `trunk`, tokens start at position 1, each beside its state for the one before.
         """
         tokens = np.atleast_2d(tokens)
-        if trunk or llama.has("llama_process"):
+        if trunk or not llama.has("llama_decode"):
             failed = self._process(tokens, encode, first_output, trunk)
         else:
             failed = self._process_plain_batch(tokens, encode, first_output)
@@ -89,7 +89,7 @@ class Context:
             llama.llama_batch_ext_free(batch)
 
     def _process_plain_batch(self, tokens: Tokens, encode: bool, first_output: int) -> int:
-        """For builds from before `llama_process`."""
+        """llama.cpp has deprecated this way, but it takes one call and not three for each token."""
         sequences, positions = np.indices(tokens.shape, np.int32).reshape(2, -1)
         arrays: dict[str, NDArray[Any]] = {
             "token": np.ascontiguousarray(tokens, np.int32),

@@ -5,7 +5,6 @@ every later rounding. kernel_source/mirror.h therefore has the engine's orders o
 engine does the first product of each kind itself, and keeps that kind unless one order matches it.
 """
 
-import ctypes
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -84,7 +83,9 @@ class Mirror:
         elif np.isfinite(y).all() and y.any():  # Any order would give zeros.
             ours = np.empty_like(y)
             found = ways(node.source(0).type)
-            same = (way for way in found if np.array_equal(self._multiply(way, data, node, ours), y))
+            same = (
+                way for way in found if np.array_equal(self._multiply(way, data, node, ours), y)
+            )
             proven[kind] = next(same, None)
 
     def _multiply(self, way: Way, data: int, node: Tensor, y: Floats) -> Floats:
@@ -92,7 +93,7 @@ class Mirror:
         assert sizes
         features, length, tokens = node.ne[0], x.ne[0], x.ne[1]
         inputs = scratch(sizes.input_bytes(tokens, length), "narrowed").ctypes.data
-        job = ctypes.byref(abi.Product(data, x.data, inputs, y.ctypes.data, features, length, tokens))
+        job = abi.Product(data, x.data, inputs, y.ctypes.data, features, length, tokens)
         some = -(-tokens // by.threads)
         height = -(-features // (1 if by.threads == 1 else 4 * by.threads) // _STEP) * _STEP
 

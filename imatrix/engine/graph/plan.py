@@ -39,6 +39,8 @@ class Planner:
     ) -> None:
         """Sums the weights that are `wanted` in a stage. `scored_stage` must yield its logits."""
         self.nodes = nodes
+        self._skipping = [Step(node.op) for node in nodes]
+        self._carried: dict[int, list[int]] = {}
         self.summed = {
             index: node.use
             for index, node in enumerate(nodes)
@@ -83,14 +85,15 @@ class Planner:
 
     def carried(self, cut: int) -> list[int]:
         """The nodes before a cut that were the last to write something that is read after it."""
-        writers = {
-            node.writes: index
-            for index, node in enumerate(self.nodes[:cut])
-            if self.live[index] and node.writes is not None
-        }
-        return sorted(
-            i for storage, i in writers.items() if self._last_read.get(storage, -1) >= cut
-        )
+        if cut not in self._carried:
+            writers = {
+                node.writes: index
+                for index, node in enumerate(self.nodes[:cut])
+                if self.live[index] and node.writes is not None
+            }
+            read = (i for storage, i in writers.items() if self._last_read.get(storage, -1) >= cut)
+            self._carried[cut] = sorted(read)
+        return self._carried[cut]
 
     def carried_sizes(self, cut: int) -> dict[int, int]:
         return {index: self.nodes[index].size for index in self.carried(cut)}
@@ -102,8 +105,16 @@ class Planner:
         tables: Mapping[str, tuple[int, int]],
         cut: int | None = None,
     ) -> list[Step]:
-        """With a `cut` inside the window, what is saved is what a chunk carries there."""
-        steps = [Step(node.op) for node in self.nodes]
+        """With a `cut` inside the window, what is saved is what a chunk carries there.
+
+        Only the window's own steps may be changed, since other plans share the rest.
+        """
+        restored, saved = (
+            self.carried(at) for at in (window.start, window.stop if cut is None else cut)
+        )
+        steps, own = self._skipping.copy(), {*window, *restored, *saved}
+        for index in own:
+            steps[index] = Step(self.nodes[index].op)
         for index in window:
             step, node = steps[index], self.nodes[index]
             if (use := node.use) and self.live[index] and use.replaceable:
@@ -117,11 +128,11 @@ class Planner:
             if use and index in self.summed and self.owners[use.weight] == use.weight:
                 step.collect = use
         # Restoring at the writer's own turn needs no knowledge of how the engine reuses memory.
-        for index in self.carried(window.start):
+        for index in restored:
             steps[index].restore = True
-        for index in self.carried(window.stop if cut is None else cut):
+        for index in saved:
             steps[index].save = True
-        for step in steps:
+        for step in (steps[index] for index in own):
             work = step.replaced or step.collect
             step.visit = bool(work or step.restore or step.save or step.release)
         return steps

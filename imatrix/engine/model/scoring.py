@@ -62,11 +62,17 @@ class Predictor:
     """A context of `model`. Several may run side by side, each called from a thread.
 
     With `backends`, our own kernels multiply those kinds of weights, whose `shapes` they need.
-    Otherwise the results are the engine's to the bit. Given `originals`, a `Mirror` gets them sooner.
+    Otherwise the results are the engine's to the bit, and with `originals` a `Mirror` helps.
     """
 
     def __init__(
-        self, model: Model, size: int, threads: int, backends: Mapping[str, str], shapes: Shapes, originals: Originals | None = None
+        self,
+        model: Model,
+        size: int,
+        threads: int,
+        backends: Mapping[str, str],
+        shapes: Shapes,
+        originals: Originals | None = None,
     ) -> None:
         fields: dict[str, Any] = {}
         if (pooled := pooling(model)) is not None:
