@@ -60,7 +60,7 @@ def row(bench, size):
 
 
 def main(words=None):
-    arguments, changes = judging.parse(__doc__, words, MODELS, SIZES), {}
+    arguments, changes = judging.parse(__doc__, words, MODELS, SIZES, 16), {}
     print("| Model | Size | Stock | Types alone | Ends fixed | With `--refine` | Prediction |")
     print("|---|---|" + "--:|" * 5)
     notes = []

@@ -85,7 +85,7 @@ def row(bench, kind):
 
 
 def main(words=None):
-    arguments, changes = judging.parse(__doc__, words, MODELS, TYPES), []
+    arguments, changes = judging.parse(__doc__, words, MODELS, TYPES, 32), []
     print("| Model | Type | Bits | Prose | Code | Layers alone | Words right | Time |")
     print("|---|---|" + "--:|" * 6)
     for name in arguments.models:

@@ -78,14 +78,14 @@ def seconds(path):
     return float(Path(f"{path}.seconds").read_text())
 
 
-def parse(doc, words, models, types):
+def parse(doc, words, models, types, chunks):
     parser = argparse.ArgumentParser(
         description=doc, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("prose", type=Path, help="to judge on")
     parser.add_argument("code", type=Path, help="to judge on")
     parser.add_argument("--text", type=Path, help="to calibrate on (the built-in corpus's)")
-    parser.add_argument("--chunks", type=int, default=16, help="to calibrate on (%(default)s)")
+    parser.add_argument("--chunks", type=int, default=chunks, help="to calibrate on (%(default)s)")
     parser.add_argument("--judged", type=int, default=8, help="chunks of each text (%(default)s)")
     parser.add_argument("--models", nargs="+", choices=models, default=models)
     parser.add_argument("--types", nargs="+", default=types)

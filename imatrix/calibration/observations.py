@@ -33,6 +33,18 @@ def shortening(x: Floats, longest: float = LONGEST) -> Floats:
         return np.asarray(np.nan_to_num(limit / np.maximum(lengths, limit)), np.float32)
 
 
+@np.errstate(all="ignore")
+def shares(gates: Floats) -> Floats:
+    """How much of a token's drift each of its experts is asked for, from a row of their gates.
+
+    Experts can predict different parts of the drift, so their shares add up to more than one. They
+    stop at two, where experts that all succeed would leave a drift as large as the one they met.
+    """
+    sizes = np.abs(gates)
+    whole = np.maximum(np.linalg.norm(sizes, axis=1), sizes.sum(axis=1) / 2)
+    return np.asarray(np.nan_to_num(sizes / whole[:, None]), np.float32)
+
+
 def write(path: Path, place: int, count: int, record: Mapping[str, NDArray[Any]]) -> None:
     """One of `count` records. Each writer also writes the header, which is the same for all."""
     kind = np.dtype([(name, array.dtype, array.shape) for name, array in record.items()])

@@ -183,10 +183,9 @@ class _Watch:
         drift[limits.ravel() == 0] = 0
         gates = np.broadcast_to(factor * self._gates, weight.shape).reshape(len(ours), -1)
         weight = weight.reshape(gates.shape) * tokens
-        shares = np.nan_to_num(np.abs(gates) / np.linalg.norm(gates, axis=1, keepdims=True))
         self.record |= {
             "weight": (weight * gates).ravel(),
-            "share": (weight * shares**2).ravel(),
+            "share": (weight * observations.shares(gates)).ravel(),
             "drift": drift,
         }
 

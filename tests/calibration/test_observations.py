@@ -38,3 +38,11 @@ def test_each_expert_gets_its_own_rows_from_chunks_written_in_any_order(tmp_path
         assert seen.count(expert) == len(places)
         np.testing.assert_array_equal(inputs, [x[n, i // 2] * weight[n, i] for n, i in places])
         np.testing.assert_array_equal(gaps, [drift[n, i // 2] * share[n, i] for n, i in places])
+
+
+@pytest.mark.parametrize(
+    ("gates", "expected"),
+    [([-0.3], [1]), ([0.3, 0.4], [0.6, 0.8]), ([1] * 8, [0.25] * 8), ([0, 0], [0, 0])],
+)
+def test_a_lone_weight_takes_the_whole_drift_and_experts_at_most_twice_it(gates, expected):
+    np.testing.assert_allclose(observations.shares(np.float32([gates])), [expected], rtol=1e-6)
