@@ -3,9 +3,10 @@
     python -m scripts.compare_planning wiki.test.raw zipfile.py
 
 Prints the table of docs/planning.md, and ends with status 1 unless the plan gains in every cell.
-The columns that --without can leave out are `fixed` and `refined`.
+The columns that --without can leave out are `fixed`, `refined` and `alike`.
 """
 
+import json
 import statistics
 import sys
 
@@ -21,12 +22,21 @@ SIZES = "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M"
 MEASURED_CHUNKS = 4
 
 
-def sensitivities(bench):
+def sensitivities(bench, **text):
     def measure(path):
         imatrix.plan(bench.model, None, "8bpw", sensitivities=path, check=False, **options)
 
-    options = bench.text | {"chunks": MEASURED_CHUNKS, "threads": bench.threads}
+    options = bench.text | {"chunks": MEASURED_CHUNKS, "threads": bench.threads} | text
     return step("sensitivities.json", measure, bench.model, *options.values(), judging.PACKAGE)
+
+
+def predicted(bench, plan, text):
+    """The plan's divergence on a judging text, from measuring a part of it that is not judged."""
+    size = judging.JUDGED_SIZE
+    chunks = MEASURED_CHUNKS * judging.CALIBRATION_SIZE // size
+    file = sensitivities(bench, files=text, ctx_size=size, chunks=chunks)
+    costs = json.loads(file.read_bytes())["standard"]
+    return sum(row.get(plan.types[name], 0) for name, row in costs.items())
 
 
 def planned(bench, size, **pins):
@@ -55,14 +65,19 @@ def row(bench, size):
         ", ".join(f"{cell.standard:#.3g}" for cell in cells["types"]),
         *(", ".join(map(str, cells.get(name, ()))) for name in ("types", "fixed", "refined")),
         percent(plan.predicted_kld / statistics.mean(cell.ours for cell in cells["types"]) - 1),
+        "",
     ]
+    if "alike" not in without:
+        pairs = zip((bench.arguments.prose, bench.arguments.code), cells["types"], strict=True)
+        columns[-1] = ", ".join(percent(predicted(bench, plan, t) / c.ours - 1) for t, c in pairs)
     return columns, cells
 
 
 def main(words=None):
     arguments, changes = judging.parse(__doc__, words, MODELS, SIZES, 16), {}
-    print("| Model | Size | Stock | Types alone | Ends fixed | With `--refine` | Prediction |")
-    print("|---|---|" + "--:|" * 5)
+    gains = "Types alone | Ends fixed | With `--refine`"
+    print(f"| Model | Size | Stock | {gains} | Prediction | From like text |")
+    print("|---|---|" + "--:|" * 6)
     notes = []
     for name in arguments.models:
         bench = Bench(prepare(name), arguments)
