@@ -89,7 +89,7 @@ def compare(arguments, folder):
     settings = best_settings(prepare("granite4-q4_k_m"), arguments.text)
     # Another kind of attention is other arithmetic, so we take the one that llama-perplexity does.
     attention = settings[settings.index("-fa") :][:2]
-    ours("evaluate", base, "--chunks", 1)  # Compiles and times our kernels, once for a machine.
+    ours("evaluate", models[0], "--chunks", 1)  # Compiles our kernels, once for a machine.
     files = {"theirs": folder / "logits", "ours": folder / "base"}
     text = "-f", arguments.text, "--chunks", arguments.chunks
     options = *settings, "--no-warmup", "--kl-divergence-base", files["theirs"]
@@ -132,7 +132,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--text", type=Path, default=DATA / "evaluation.txt")
-    parser.add_argument("--chunks", type=int, default=2)
+    parser.add_argument("--chunks", type=int, default=8)
     parser.add_argument("--matmul", default="auto", help="for our base")
     parser.add_argument("--from-their-base", action="store_true", help="score the eight again")
     with tempfile.TemporaryDirectory() as folder:

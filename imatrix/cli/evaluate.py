@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 _MATMUL = (
     "Who multiplies the base's weights on the CPU: ggml, as in llama-perplexity, or our own blas, "
-    "kernel or narrow (the quickest). Default: auto, which is ggml unless the base is alone."
+    "kernel or narrow (the quickest). Default: auto, which is ggml unless the base is alone. "
+    "Naming ggml also leaves the quantized models' products to llama.cpp, for the same figures."
 )
 
 
