@@ -27,6 +27,8 @@ SOURCE = b"".join(
 _ORDERS = "TILED", "REPACKED", "IN_LANES"
 _BUFFERS = {b"CPU": False, b"CPU_Mapped": False, b"CPU_REPACK": True}  # Whether it repacks.
 _LEAST_TOKENS = 16  # Fewer do not repay the unpacking.
+# Python starts our threads one at a time, so the more there are, the more work each must have.
+_WORK_FOR_THREADS = 20_000_000
 _STEP = 32  # Features that the kernel takes at a time, at most.
 
 Way = Callable[..., None]
@@ -64,6 +66,9 @@ class Mirror:
         if op_name(node.op) != "MUL_MAT" or not _is_plain(node):
             return True, False
         weight = node.source(0)
+        work = weight.ne[0] * node.ne[0] * node.ne[1]
+        if work < _WORK_FOR_THREADS * (self._multiplier.threads**2 - 1):
+            return True, False
         buffer = llama.ggml_backend_buffer_name(weight.buffer)
         original = self._originals.get(weight.label)
         if buffer not in _BUFFERS or (_BUFFERS[buffer] and original is None):
@@ -95,7 +100,7 @@ class Mirror:
         inputs = scratch(sizes.input_bytes(tokens, length), "narrowed").ctypes.data
         job = abi.Product(data, x.data, inputs, y.ctypes.data, features, length, tokens)
         some = -(-tokens // by.threads)
-        height = -(-features // (1 if by.threads == 1 else 4 * by.threads) // _STEP) * _STEP
+        height = -(-features // (1 if by.threads == 1 else 2 * by.threads) // _STEP) * _STEP
 
         def round_(first: int) -> None:
             way(job, first, min(first + some, tokens), None)

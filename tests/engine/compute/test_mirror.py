@@ -26,6 +26,7 @@ def nothing_proven(monkeypatch):
     if not mirror.library():
         pytest.skip("The mirror is for x86.")
     monkeypatch.setattr(mirror, "proven", {})
+    monkeypatch.setattr(mirror, "_WORK_FOR_THREADS", 0)
 
 
 @pytest.fixture(scope="module")
