@@ -51,6 +51,11 @@ class Keys:
     tensor_count: int = 0
 
 
+def padded(nbytes: int) -> int:
+    """The room that a tensor takes in a file that we or llama.cpp's quantizer write."""
+    return nbytes + -nbytes % ALIGNMENT
+
+
 def read_keys(source: Source, kept_arrays: Container[str] = ()) -> Keys:
     """Read from the magic number up to the list of tensors."""
     source.skip(len(MAGIC), "its header")

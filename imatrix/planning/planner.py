@@ -10,7 +10,7 @@ from typing import NamedTuple
 from imatrix.checking.choosing import at_the_ends, choose_types
 from imatrix.engine.choice import Choice
 from imatrix.errors import OptionError
-from imatrix.formats.header import ALIGNMENT
+from imatrix.formats.header import padded
 from imatrix.formats.model import ModelHeader
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import Launch
@@ -109,16 +109,16 @@ class Planner:
             else self._kept(name, stock).nbytes
             for name, kind in types.items()
         }
-        padded = sum(each + -each % ALIGNMENT for each in nbytes.values())
+        total = sum(map(padded, nbytes.values()))
         rest = size.budget(self._model, 0)[1]
         return Plan(
             size=size.label,
             types=types,
             tensor_bytes=nbytes,
             weights=sizes.weights(self._model),
-            filled=(padded + rest) / (self.budget(size) + rest),
+            filled=(total + rest) / (self.budget(size) + rest),
             predicted_kld=self._predicted(types, costs),
-            file_bytes=self.file_bytes(padded),
+            file_bytes=self.file_bytes(total),
             stock=self._estimate(stock, measured),
             refined=refined,
             recipe=self._recipe(stock, types),
@@ -205,7 +205,7 @@ class Planner:
     def _option(self, names: Sequence[str], kind: str, costs: Costs) -> Option:
         each = (kinds.nbytes(kind, math.prod(self._model.tensors[name].shape)) for name in names)
         cost = sum(self._cost(name, kind, costs, math.inf) for name in names)
-        return Option(sum(size + -size % ALIGNMENT for size in each), cost, kind)
+        return Option(sum(map(padded, each)), cost, kind)
 
 
 def _has_blocks(choice: Choice) -> bool:

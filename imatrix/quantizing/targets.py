@@ -13,7 +13,7 @@ from pathlib import Path
 from imatrix.engine.choice import Choice
 from imatrix.errors import ModelError, OutputError
 from imatrix.formats import names, splits
-from imatrix.formats.header import ALIGNMENT
+from imatrix.formats.header import padded
 from imatrix.formats.model import ModelHeader, read_model
 from imatrix.formats.writing import is_same_file, replacing
 from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
@@ -82,7 +82,7 @@ def target_for(
 
 
 def padded_size(choice: Choice) -> int:
-    return choice.nbytes + -choice.nbytes % ALIGNMENT
+    return padded(choice.nbytes)
 
 
 def file_type(model: ModelHeader, recipe: Recipe) -> int | str:
