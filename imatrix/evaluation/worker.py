@@ -21,7 +21,7 @@ from imatrix.evaluation import bases, divergence
 from imatrix.evaluation.bases import Base, PerplexityBase, SavedBase
 from imatrix.evaluation.divergence import Tokens
 from imatrix.evaluation.scorer import Job, Kind, Loaded
-from imatrix.ggml_types import BF16, F16, F32
+from imatrix.ggml_types import F16, F32
 from imatrix.options.engine import EngineOptions
 from imatrix.workers.machine import Machine
 
@@ -137,7 +137,7 @@ def _kind(model: Model) -> Kind:
 def _originals(job: Job) -> mirror.Originals | None:
     """None if there is nothing to mirror, and empty if memory cannot hold the weights twice."""
     tensors = job.tensors.values()
-    if not any(mirror.ways(t.type) for t in tensors if t.type not in (F32, F16, BF16)):
+    if not any(mirror.ways(t.type) for t in tensors if t.type not in (F32, F16)):
         return None
     if 2 * sum(tensor.nbytes for tensor in tensors) > Machine.here().memory:
         return {}

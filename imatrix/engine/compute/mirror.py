@@ -1,4 +1,4 @@
-"""Multiplies by quantized weights faster than the engine, wherever that gives the very same bits.
+"""Multiplies by weights faster than the engine, wherever that gives the very same bits.
 
 A quantized model rounds its activations to 8 bits, so a change in a float's last bit soon changes
 every later rounding. kernel_source/mirror.h therefore has the engine's orders of summing. The
@@ -22,7 +22,7 @@ from imatrix.ggml_types import F32
 
 SOURCE = b"".join(
     (Path(__file__).with_name("kernel_source") / name).read_bytes()
-    for name in ("vectors.h", "unpacking.h", "mirror.h")
+    for name in ("vectors.h", "unpacking.h", "mirror.h", "mirror_bf16.h")
 )
 _ORDERS = "TILED", "REPACKED", "IN_LANES"
 _BUFFERS = {b"CPU": False, b"CPU_Mapped": False, b"CPU_REPACK": True}  # Whether it repacks.

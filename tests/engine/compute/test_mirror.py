@@ -4,9 +4,11 @@ import functools
 
 import numpy as np
 import pytest
-from gguf import GGUFReader
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFReader, dequantize, quantize
 
 from imatrix.engine.abi import library
+from imatrix.engine.abi.kernel import Product
 from imatrix.engine.compute import kernel, mirror
 from imatrix.engine.model.loading import Model
 from imatrix.engine.model.scoring import Predictor
@@ -23,8 +25,9 @@ TOKENS = np.random.default_rng(0).integers(0, 256, 64, np.int32)
 @pytest.fixture(autouse=True)
 def nothing_proven(monkeypatch):
     library.start()
-    if not mirror.library():
-        pytest.skip("The mirror is for x86.")
+    if b"AVX2 = 1" not in library.llama.llama_print_system_info():
+        pytest.skip("The mirror is for x86 with AVX2.")
+    assert mirror.library()
     monkeypatch.setattr(mirror, "proven", {})
     monkeypatch.setattr(mirror, "_WORK_FOR_THREADS", 0)
 
@@ -53,10 +56,10 @@ def logits(path, mirrored, repack=True, threads=1, tokens=TOKENS, originals=None
 
 
 @pytest.mark.parametrize("repack", [False, True])
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("kind", [*TYPES, "BF16"])
 def test_each_type_is_taken_over_and_changes_no_bit(quantized, kind, repack):
     if not mirror.ways(TENSOR_TYPES[kind]):
-        pytest.skip("This type needs VNNI.")
+        pytest.skip("This processor leaves the type to the engine.")
     path = quantized(kind)
     assert np.array_equal(logits(path, True, repack), logits(path, False, repack))
     assert mirror.proven
@@ -68,6 +71,8 @@ def test_each_type_is_taken_over_and_changes_no_bit(quantized, kind, repack):
     [
         ("Q5_0", {"width": 320, "vocabulary_size": 300}),
         ("Q4_0", {"width": 320, "vocabulary_size": 301}),
+        ("BF16", {"width": 320, "vocabulary_size": 300}),
+        ("BF16", {"build": models.mamba}),
         ("Q6_K", {"vocabulary_size": 301}),
         ("Q4_K", {"build": models.moe}),
         ("Q4_0", {"build": models.mla}),
@@ -108,6 +113,24 @@ def test_the_code_for_processors_without_vnni_agrees_too(quantized, monkeypatch)
     for path in map(quantized, ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0")):
         assert np.array_equal(logits(path, True), logits(path, False))
     assert all(mirror.proven.values())
+
+
+@pytest.mark.parametrize(("features", "length", "tokens"), [(16, 8, 6), (37, 263, 17), (5, 3, 1)])
+def test_bf16_of_any_size_is_the_product_of_the_rounded_inputs(features, length, tokens):
+    """Small whole numbers sum exactly in any order, so numpy can be the reference."""
+    if not mirror.ways(TENSOR_TYPES["BF16"]):
+        pytest.skip("This processor leaves the type to the engine.")
+    random, sizes = np.random.default_rng(1), mirror.library()
+    weight = random.integers(-8, 9, (features, length)).astype(np.float32)
+    x = random.integers(-600, 600, (tokens, length)).astype(np.float32)  # Many are ties.
+    stored, y = quantize(weight, Type.BF16), np.empty((tokens, features), np.float32)
+    inputs = np.full(sizes.input_bytes(tokens, length), 255, np.uint8)
+    panels = np.full(sizes.panel_bytes(length), 255, np.uint8)
+    job = Product(*(a.ctypes.data for a in (stored, x, inputs, y)), features, length, tokens)
+    (way,) = mirror.ways(TENSOR_TYPES["BF16"])
+    way(job, 0, tokens, None)
+    way(job, 0, features, panels.ctypes.data)
+    assert np.array_equal(y, dequantize(quantize(x, Type.BF16), Type.BF16) @ weight.T)
 
 
 def test_evaluate_gives_the_figures_of_the_engine_alone(dense_model, quantized, text_file):

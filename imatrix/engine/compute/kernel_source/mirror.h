@@ -23,7 +23,9 @@
 #define PANELS 2
 #define HEIGHT (PANELS * LANES)
 #define WORDS (int)(sizeof(unpacked) / 4)
-#define EACH UNROLLED for (int t = 0; t < TILE_TOKENS; t++) UNROLLED for (int p = 0; p < PANELS; p++)
+#define MOST_TOKENS 6 /* In a tile of any type. Each TILE_TOKENS divides it. */
+#define EACH_OF(tokens) UNROLLED for (int t = 0; t < tokens; t++) UNROLLED for (int p = 0; p < PANELS; p++)
+#define EACH EACH_OF(TILE_TOKENS)
 
 /* How the engine turns the integer sums of a span of columns into a result. */
 enum {
@@ -48,11 +50,14 @@ typedef struct {
     ints starts[SLICE / 4];
 } panel;
 
+/* Scratch has room for a float a column, which is more than any quantized type needs. */
+_Static_assert(sizeof(input) <= SLICE * sizeof(float) && sizeof(panel) <= SLICE * sizeof(floats), "");
+
 EXPORT int64_t input_bytes(int64_t tokens, int64_t length) {
-    return DIVIDE_UP(tokens, TILE_TOKENS) * TILE_TOKENS * DIVIDE_UP(length, SLICE) * sizeof(input);
+    return DIVIDE_UP(tokens, MOST_TOKENS) * MOST_TOKENS * DIVIDE_UP(length, SLICE) * SLICE * sizeof(float);
 }
 
-EXPORT int64_t panel_bytes(int64_t length) { return PANELS * DIVIDE_UP(length, SLICE) * sizeof(panel); }
+EXPORT int64_t panel_bytes(int64_t length) { return PANELS * DIVIDE_UP(length, SLICE) * SLICE * sizeof(floats); }
 
 /* To Q8_K or Q8_0, whichever has the weight's size of block. */
 INLINE void round_slice(const format f, const float *restrict x, int columns, input *restrict into) {
@@ -146,6 +151,8 @@ INLINE void by_spans(const format f, const int order, const int span, const pane
     if (order == REPACKED && f.has_mins) EACH y[t][p] -= less[t][p];
 }
 
+INLINE floats of_eight(const floats s[8]) { return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7])); }
+
 #define FEW (LANES == 16 ? 3 : 1) /* Tokens whose eight sums fit the registers. */
 
 INLINE void in_lanes(const panel *w, const input *x, int64_t length, floats y[][PANELS], int p) {
@@ -167,10 +174,7 @@ INLINE void in_lanes(const panel *w, const input *x, int64_t length, floats y[][
             }
         }
     }
-    UNROLLED for (int t = 0; t < FEW; t++) {
-        floats *s = sums[t];
-        y[t][p] = ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
-    }
+    UNROLLED for (int t = 0; t < FEW; t++) y[t][p] = of_eight(sums[t]);
 }
 
 /* A weight of `features` rows, `tokens` rows `x` that are rounded into `inputs`, and the result. */
@@ -188,6 +192,14 @@ INLINE void round_tokens(const format f, const product *job, int64_t first, int6
         for (int64_t s = 0; s < slices; s++)
             round_slice(f, job->x + t * job->length + s * SLICE, MIN(SLICE, job->length - s * SLICE),
                         job->inputs + (t / TILE_TOKENS * slices + s) * TILE_TOKENS + t % TILE_TOKENS);
+}
+
+/* Of the tokens from `m` and the features from `n`, those that exist. */
+INLINE void store_tile(const product *job, int64_t m, int tokens, int64_t n, int64_t last, floats y[][PANELS]) {
+    float *into = job->y + m * job->features + n;
+    for (int t = 0; t < MIN(tokens, job->tokens - m); t++)
+        if (n + HEIGHT <= last) memcpy(into + t * job->features, y[t], sizeof y[t]);
+        else for (int i = 0; i < last - n; i++) into[t * job->features + i] = y[t][i / LANES][i % LANES];
 }
 
 INLINE void multiply_features(const format f, void unpack(const uint8_t *, unpacked *, int), const int order,
@@ -214,9 +226,7 @@ INLINE void multiply_features(const format f, void unpack(const uint8_t *, unpac
             if (order != IN_LANES) by_spans(f, order, span, w, x, length, y);
             else for (int p = 0; p < PANELS; p++)
                 for (int t = 0; t < TILE_TOKENS; t += FEW) in_lanes(w + p, x + t, length, y + t, p);
-            for (int t = 0; t < MIN(TILE_TOKENS, job->tokens - m); t++)
-                if (n + HEIGHT <= last) memcpy(into + t * job->features, y[t], sizeof y[t]);
-                else for (int i = 0; i < last - n; i++) into[t * job->features + i] = y[t][i / LANES][i % LANES];
+            store_tile(job, m, TILE_TOKENS, n, last, y);
         }
     }
 }
