@@ -5,24 +5,15 @@
  */
 #if LANES == 8
 
-INLINE float to_bf16(float x) {
-    uint32_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    bits = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
-    float rounded;
-    memcpy(&rounded, &bits, sizeof bits);
-    return x == x ? rounded : x;
-}
-
 static void sort_tokens(const product *job, int64_t first, int64_t last) {
     const int64_t length = job->length, steps = DIVIDE_UP(length, 8);
     if (last == job->tokens) last = DIVIDE_UP(last, MOST_TOKENS) * MOST_TOKENS; /* Zeros fill the last tile. */
     for (int64_t t = first; t < last; t++) {
-        float *into = (float *)job->inputs + t / MOST_TOKENS * 8 * steps * MOST_TOKENS + t % MOST_TOKENS;
+        word *into = (word *)job->inputs + t / MOST_TOKENS * 8 * steps * MOST_TOKENS + t % MOST_TOKENS;
         const int64_t known = t < job->tokens ? length : 0;
         for (int i = 0; i < 8; i++)
             for (int64_t k = i; k < 8 * steps; k += 8, into += MOST_TOKENS)
-                *into = k < known ? to_bf16(job->x[t * length + k]) : 0;
+                *into = k < known ? as_bf16(((const word *)job->x)[t * length + k]) : 0;
     }
 }
 

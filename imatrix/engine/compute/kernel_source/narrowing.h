@@ -47,10 +47,7 @@ EXPORT void narrow(const char *x, int64_t x_stride, int64_t count, int64_t lengt
 #ifdef GROUP
         narrow_row((const float *)x, length, (code *)into, (group *)((code *)into + length), 0);
 #else
-        for (int64_t k = 0; k < length; k++) { /* To the nearest, and to even. NaN stays NaN. */
-            uint32_t bits = ((const word *)x)[k], nearest = bits + 0x7fff + (bits >> 16 & 1);
-            ((uint16_t *)into)[k] = ((bits & INT32_MAX) > 0x7f800000 ? 0x7fc00000 : nearest) >> 16;
-        }
+        for (int64_t k = 0; k < length; k++) ((uint16_t *)into)[k] = as_bf16(((const word *)x)[k]) >> 16;
 #endif
     }
 }

@@ -139,6 +139,11 @@ EXPORT int is_emulated(void) {
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
 #endif
 
+/* A float's bits, rounded to the nearest BF16 and to even, in the upper half. NaN stays NaN. */
+INLINE uint32_t as_bf16(uint32_t bits) {
+    return (bits & INT32_MAX) > 0x7f800000 ? 0x7fc00000 : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+}
+
 INLINE void transpose(words square[LANES]) {
     UNROLLED for (int round = 1; round < LANES; round *= 2) {
         words zipped[LANES];
