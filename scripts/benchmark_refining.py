@@ -32,8 +32,7 @@ def stack(folder, experts, shape, random):
     with tempfile.TemporaryFile(dir=folder) as file:
         weights = np.memmap(file, convert.DTYPES["BF16"], "w+", shape=(experts, *shape))
     for expert in weights:
-        values = random.standard_normal(shape, dtype=np.float32) / np.float32(np.sqrt(shape[-1]))
-        expert[:] = values.view(np.uint32) >> 16
+        expert[:] = models.random_weights(random, shape).view(np.uint32) >> 16
     return weights
 
 

@@ -140,7 +140,7 @@ def build(
         block = {"attn_norm": (width,), "ffn_norm": (width,)} | layer_shapes(layer)
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
     random = np.random.default_rng(seed)
-    tensors = {f"{name}.weight": _weights(random, shape) for name, shape in shapes.items()}
+    tensors = {f"{name}.weight": random_weights(random, shape) for name, shape in shapes.items()}
     # Tokens, not the blocks' outputs, should dominate the residual, or routing collapses.
     tensors["token_embd.weight"] *= 4 if tied else np.sqrt(width)
     if alter:
@@ -164,7 +164,7 @@ def build(
     return path
 
 
-def _weights(random, shape):
+def random_weights(random, shape):
     values = random.standard_normal(shape, dtype=np.float32)
     if len(shape) == 1:
         # Uneven norms make some columns matter more than others, as in a trained model.
