@@ -68,7 +68,8 @@ class Worker:
         # Repacked, as it will be wherever the model is used. Our kernels need the file's layout.
         self._model = model = Model(job.path, placed.options, repack=not backends)
         shapes = {name: tensor.shape for name, tensor in job.tensors.items()}
-        originals = _originals(job) if job.mirrored and not placed.offloading else None
+        mirrored = job.mirrored and not placed.offloading and set(backends.values()) <= {"ggml"}
+        originals = _originals(job) if mirrored else None
         self._predictors = [
             Predictor(model, job.size, job.threads, backends, shapes, originals)
             for _ in range(lanes)
