@@ -14,7 +14,7 @@ from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import ReleaseKeywords
 from imatrix.options.values import FilePath, as_paths
 from imatrix.quantizing.targets import output_folder
-from imatrix.releasing import presenting, scheduling
+from imatrix.releasing import preflight, presenting, scheduling
 from imatrix.releasing.inventory import PRIVATE, STATE, Inventory
 from imatrix.releasing.making import Maker
 from imatrix.releasing.order import Order, take_order
@@ -67,6 +67,7 @@ def release(
         test_chunks=test_chunks,
     )
     source, private = find_source(model, order.converting), folder / PRIVATE
+    preflight.refuse_early(order, source, private)
     name, tell = source.name, on_schedule or (lambda schedule: None)
 
     with contextlib.ExitStack() as stack:
