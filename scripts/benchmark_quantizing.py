@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from imatrix.formats.writing import scratch_folder
+from imatrix.store.outputs import scratch_folder
 from imatrix.workers.machine import Machine
 from scripts.compare_quantizing import equal_tensors, ours, theirs, timed
 from scripts.models import NAMES, prepare

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from imatrix.formats.writing import scratch_folder
+from imatrix.store.outputs import scratch_folder
 from scripts import convert
 from scripts import random_models as models
 

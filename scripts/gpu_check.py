@@ -16,7 +16,7 @@ from pathlib import Path
 
 import imatrix
 from imatrix import builds
-from imatrix.options.values import parse_size
+from imatrix.units import parse_size
 from scripts import random_models
 from scripts.text import write_text
 

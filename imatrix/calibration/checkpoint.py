@@ -1,36 +1,31 @@
-"""A run's state on disk: the folder OUTPUT.checkpoint, described in docs/formats.md.
-
-Replacing one file, STATE, commits a new state. Other files have names that are never used again,
-so that an older state stays whole until then. No file is removed that is not known to be ours.
-"""
+"""A run's state in a work folder, OUTPUT.checkpoint, which docs/formats.md describes."""
 
 import contextlib
-import json
-import os
-import re
-import secrets
-import shutil
+import logging
 import tokenize
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from imatrix.calibration import migrations
-from imatrix.calibration.state import Pass, RunState
+from imatrix.calibration.state import Pass, RunState, is_carried
 from imatrix.calibration.stats import ChunkStats
-from imatrix.errors import FormatError, ImatrixError, OutputError
-from imatrix.formats.writing import beside, on_disk, replacing
+from imatrix.errors import ImatrixError, MismatchError
+from imatrix.formats.model import ModelHeader
 from imatrix.interrupts import uninterrupted
 from imatrix.matrix import Entry, Imatrix
 from imatrix.options.values import FilePath
+from imatrix.store import documents, migrations
+from imatrix.store.documents import Damaged
+from imatrix.store.keys import Key
+from imatrix.store.migrations import RUN
+from imatrix.store.outputs import beside, on_disk
+from imatrix.store.workdir import Record, WorkDir
 
-VERSION = 2
-STATE = "state.npz"
-_GENERATED = re.compile(r"(carry|earlier|inputs|part)-[0-9a-f]{16}")
-_LISTABLE = re.compile(r"(carry|earlier|inputs|part)-[0-9a-f]+|earlier\.gguf")
+log = logging.getLogger(__name__)
+
 _ARRAYS = {
     "matrix": ("squares", "sums", "counts"),
     "even": ("squares", "counts"),
@@ -39,143 +34,136 @@ _ARRAYS = {
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        """Refuses a folder whose state cannot be read, since that may be somebody else's."""
-        self.folder = folder
-        self.header: dict[str, Any] = {}  # Of the state on disk. Empty if there is none.
-        if folder.exists() and not folder.is_dir():
-            raise OutputError(f"{folder} is in the way; move it, or choose another output.")
-        with self.reading():
-            if (folder / STATE).exists():
-                with self._arrays() as arrays:
-                    self.header = migrations.upgraded(json.loads(arrays["header"].tobytes()))
-            elif (folder / migrations.REFINING_1).exists():
-                self.header = migrations.from_refining_1(folder)
-            else:
-                return
-            if (version := self.header["version"]) != VERSION:
-                raise FormatError(
-                    f"{folder} is a checkpoint of version {version}, and this imatrix knows none "
-                    f"past {VERSION}; upgrade imatrix, or delete that folder to start afresh."
-                )
-            if not all(map(_LISTABLE.fullmatch, self.header["sizes"].keys())):
-                raise ValueError("it lists a file that is not its own")
-            self.header["identity"]["options"].keys()
+    """Unfinished work goes on if it has the run's key. Other work is refused, never replaced."""
+
+    def __init__(
+        self, work: WorkDir, key: Key, models: Sequence[ModelHeader], resume: bool | None = None
+    ) -> None:
+        self.work = work
+        self.folder = work.folder
+        self.key = key
+        self._models = models
+        self._text_changes: list[str] = []
+        self.state = RunState()
+        #: Whether the state on disk is this run's.
+        self.saved = False
+        if resume is not False and (record := work.records.get(RUN)):
+            self._require_same_run(record.key)
+            self._take_up(record)
 
     @classmethod
-    def of(cls, output: FilePath) -> "Checkpoint":
-        return cls(beside(output, ".checkpoint"))
+    @contextlib.contextmanager
+    def of(
+        cls,
+        output: FilePath | None,
+        key: Key,
+        models: Sequence[ModelHeader],
+        resume: bool | None = None,
+    ) -> Iterator[Self]:
+        """Beside the output. Without one, nothing is left when the block ends."""
+        opening = WorkDir.temporary()
+        if output is not None:
+            opening = WorkDir.locked(
+                beside(output, ".checkpoint"),
+                lambda folder: migrations.checkpoint(folder, key, models),
+                owner=output,
+            )
+        with opening as work:
+            yield cls(work, key, models, resume)
 
-    def load(self) -> RunState:
-        header = self.header
-        with self.reading(), self._arrays() as arrays:
-            total = _unflatten(header["total"], "total", arrays)
-            state = RunState(header["identity"], dict(header["settings"]), total)
-            state.files, state.notes = dict(header["files"]), dict(header["notes"])
-            for name in state.files.values():
-                if not self._is_whole(name):
-                    raise ValueError(f"{name!r} is not the file that was saved")
-            # Without what its chunks carry, an unfinished pass is simply done again.
-            if (pending := header["pending"]) and self._is_whole(pending["carry"]):
-                stats = _unflatten(pending["stats"], "pass", arrays)
-                state.pending = Pass(**{**pending, "stats": stats})
-                range(state.pending.chunks, state.pending.cut)  # Both must be whole numbers.
-            return state
+    def refusal(self, difference: str | None = None) -> MismatchError:
+        """By default for other tokens, with the changes that may explain them."""
+        difference = difference or ", and with ".join(self._text_changes) or "another text"
+        return MismatchError(
+            f"{self.folder} is from an unfinished run with {difference}; repeat that run's "
+            "command, or add --no-resume to drop its work."
+        )
 
-    def save(self, state: RunState) -> None:
-        uninterrupted(lambda: self._save(state))
+    def save(self) -> None:
+        uninterrupted(self._save)
 
-    def _save(self, state: RunState) -> None:
-        arrays: dict[str, Any] = {}
-        pending = state.pending
-        header = {
-            **vars(state),
-            "version": VERSION,
-            "total": _flatten(state.total, "total", arrays),
-            "pending": pending
-            and vars(pending) | {"stats": _flatten(pending.stats, "pass", arrays)},
-            "sizes": {},
-        }
-        with self._writing():
-            for name in sorted(state.all_files()):
-                with (self.folder / name).open("r+b") as file:
-                    os.fsync(file.fileno())
-                    header["sizes"][name] = file.seek(0, os.SEEK_END)
-        text = json.dumps(header).encode()
-        with replacing(self.folder / STATE) as path, path.open("wb") as file:
-            np.savez(file, header=np.frombuffer(text, np.uint8), **arrays)
-        self._supersede(json.loads(text), migrations.REFINING_1)
+    def new_file(self, kind: str) -> Path:
+        """An empty one, which lasts until the next `tidy` unless the state names it."""
+        return self.work.new_file(kind)
 
-    def new_file(self, kind: str) -> str:
-        """A name in the folder, which then exists."""
-        with self._writing():
-            return f"{kind}-{secrets.token_hex(8)}"
-
-    def touch(self, kind: str) -> Path:
-        """An empty file there, which lasts until the next `tidy` unless a state names it."""
-        with self._writing():
-            (path := self.folder / self.new_file(kind)).touch()
-        return path
-
-    def free_bytes(self) -> int:
-        with self._writing():
-            return shutil.disk_usage(self.folder).free
-
-    def tidy(self, state: RunState | None = None) -> None:
-        """Removes what neither `state` nor the saved one needs, and at last an empty folder."""
-        needed = {*self.header.get("sizes", ()), *(state.all_files() if state else ())}
-        with contextlib.suppress(OSError):
-            for path in self.folder.iterdir():
-                if _GENERATED.fullmatch(path.name) and path.name not in needed:
-                    path.unlink()
-            if not state:
-                self.folder.rmdir()
+    def tidy(self) -> None:
+        self.work.sweep(self.state.all_files())
 
     def remove(self) -> None:
-        if self.header:
-            self._supersede({}, STATE, migrations.REFINING_1)
-        self.tidy()
+        self.work.commit(RUN, None)
+        self.saved = False
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """For work with what the folder holds: any fault in it is named as damage."""
+    def _require_same_run(self, saved: Key) -> None:
+        """The text is judged later, by its tokens."""
+        for _, difference in self.key.without_text().differences(saved.without_text()):
+            raise self.refusal(difference)
+        self._text_changes = [difference for _, difference in self.key.differences(saved)]
+
+    def _take_up(self, record: Record) -> None:
+        damaged = self.work.damaged(record)
         try:
-            yield
-        except FormatError:
-            raise
-        except (
-            *(OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, RuntimeError),
-            *(zipfile.BadZipFile, tokenize.TokenError, ImatrixError),
-        ) as error:
-            raise FormatError(
-                f"{self.folder} is a damaged checkpoint, or another program's ({error}); move or "
-                "delete that folder to start afresh."
-            ) from error
+            for name in damaged:
+                if not is_carried(name):
+                    raise Damaged(f"{name} is not as it was saved")
+            with documents.trusting():
+                self.state = self._loaded(record)
+        except Damaged as cause:
+            log.warning("%s is damaged (%s), so the run starts again.", self.folder, cause)
+            return
+        self.saved = True
+        if damaged:
+            log.warning("%s is damaged, so its pass is done again.", self.folder / damaged[0])
+            self.state.restart_pass()
+
+    def _loaded(self, record: Record) -> RunState:
+        facts = record.facts
+        with self._arrays(facts["sums"]) as arrays:
+            state = RunState(dict(facts["settings"]), _unflatten(facts["total"], "total", arrays))
+            if pending := facts["pending"]:
+                stats = _unflatten(pending["stats"], "pass", arrays)
+                state.pending = Pass(**{**pending, "stats": stats})
+        state.files = dict(facts["files"])
+        state.notes = dict(facts["notes"])
+        if not state.all_files() <= record.files.keys():
+            raise Damaged("it names a file that is not its own")
+        return state
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        with on_disk(self.folder):
-            self.folder.mkdir(exist_ok=True)
-            yield
-
-    @contextlib.contextmanager
-    def _arrays(self) -> Iterator[Any]:
-        if not (self.folder / STATE).exists():  # Refining's first version had none.
+    def _arrays(self, name: str | None) -> Iterator[Any]:
+        if name is None:
             yield {}
             return
-        with (self.folder / STATE).open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-            yield arrays
+        try:
+            with (self.folder / name).open("rb") as file, np.load(file) as arrays:
+                yield arrays
+        except (EOFError, RuntimeError, zipfile.BadZipFile, tokenize.TokenError, ImatrixError) as e:
+            raise Damaged(e) from None
 
-    def _is_whole(self, name: str) -> bool:
-        size, path = self.header["sizes"][name], self.folder / name
-        return path.is_file() and size in (None, path.stat().st_size)
-
-    def _supersede(self, header: dict[str, Any], *states: str) -> None:
-        older, self.header = self.header, header
-        unlisted = older.get("sizes", {}).keys() - header.get("sizes", {}).keys()
-        for name in (*states, *unlisted):
-            with contextlib.suppress(OSError):
-                (self.folder / name).unlink()
+    def _save(self) -> None:
+        for model in self._models:
+            model.require_unchanged()
+        state = self.state
+        arrays: dict[str, Any] = {}
+        facts: dict[str, Any] = {
+            "settings": state.settings,
+            "total": _flatten(state.total, "total", arrays),
+            "pending": None,
+            "files": state.files,
+            "notes": state.notes,
+            "sums": None,
+        }
+        if pending := state.pending:
+            facts["pending"] = vars(pending) | {"stats": _flatten(pending.stats, "pass", arrays)}
+        names = state.all_files()
+        if arrays:
+            sums = self.new_file("sums")
+            with on_disk(self.folder), sums.open("wb") as file:
+                np.savez(file, **arrays)
+            facts["sums"] = sums.name
+            names.add(sums.name)
+        files = {name: self.work.checksums(name, state.spans.get(name)) for name in sorted(names)}
+        self.work.commit(RUN, Record(self.key, facts, files))
+        self.saved = True
 
 
 def _flatten(stats: ChunkStats, prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:

@@ -17,12 +17,12 @@ from typing import NamedTuple
 from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.runner import ModelRunner
-from imatrix.calibration.state import Pass, RunState
+from imatrix.calibration.state import Pass
 from imatrix.calibration.stats import Chunk, ChunkStats
 from imatrix.calibration.tasks import Task
 from imatrix.errors import ModelError
-from imatrix.formats.writing import on_disk
 from imatrix.interrupts import uninterrupted
+from imatrix.store.outputs import free_bytes, on_disk
 
 log = logging.getLogger(__name__)
 
@@ -68,13 +68,12 @@ class Loop:
     def __init__(
         self,
         runner: ModelRunner,
-        state: RunState,
         checkpoint: Checkpoint,
         consumer: Consumer,
         lock: "threading.Lock | None" = None,
     ) -> None:
-        """`state` is changed in place, while `lock` is held and never halfway."""
-        self._runner, self._state, self._lock = runner, state, lock
+        """The checkpoint's state is changed in place, while `lock` is held and never halfway."""
+        self._runner, self._state, self._lock = runner, checkpoint.state, lock
         self._checkpoint, self._consumer = checkpoint, consumer
         # Then all chunks make one pass, and its tasks are the same whichever chunks are bad.
         self._ordered = runner.setup.replays
@@ -84,11 +83,12 @@ class Loop:
         """Goes on from the state, until the chunks end or the consumer has enough."""
         steps = self._steps(chunks)
         while not self._consumer.has_enough() and (step := next(steps, None)):
+            self._runner.model.require_unchanged()
             uninterrupted(functools.partial(self._commit, step), self._lock)
             if isinstance(step, ChunkStats) and not self._ordered:
                 self._report(step.left_out, self._state.total.left_out)
             self._consumer.state_changed()
-            self._checkpoint.tidy(self._state)
+            self._checkpoint.tidy()
 
     def _commit(self, step: Pass | ChunkStats) -> None:
         self._state.pending = step if isinstance(step, Pass) else None
@@ -116,7 +116,7 @@ class Loop:
             return 1 << 31
         carried = [size for _, size in self._runner.windows()]
         # Three files at most: one being read, one being written, and the checkpoint's.
-        fitting = self._checkpoint.free_bytes() // 2 // (3 * max(carried) + 1)
+        fitting = free_bytes(self._checkpoint.folder) // 2 // (3 * max(carried) + 1)
         most = max(1, min(PASS_CHUNKS, fitting))
         log.info(
             "The model does not fit in memory, so it runs in %d parts, and is read once for "
@@ -132,7 +132,7 @@ class Loop:
         while windows:
             window, _ = windows.pop(0)
             good = [chunk for chunk in chunks if chunk.number not in done.stats.left_out]
-            carry, stats = self._checkpoint.new_file("carry"), ChunkStats()
+            carry, stats = self._checkpoint.new_file("carry").name, ChunkStats()
             for part in self._through(window, good, done.carry, carry, len(good)):
                 stats.add(part)
                 part.drop_sums()

@@ -10,7 +10,7 @@ from imatrix.calibration.tasks import Survey
 from imatrix.engine.placed import Placement
 from imatrix.errors import OptionError
 from imatrix.options.run import RunOptions
-from imatrix.options.values import format_size
+from imatrix.units import format_size
 from imatrix.workers import resources
 from imatrix.workers.machine import Machine
 from imatrix.workers.resources import Needs, Plan

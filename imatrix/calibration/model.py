@@ -9,7 +9,6 @@ from imatrix.errors import MismatchError, ModelError, OptionError
 from imatrix.formats.model import EMBEDDINGS, OUTPUT, ModelHeader, TensorInfo, read_model
 from imatrix.matrix import Place, holds_experts
 from imatrix.options.run import RunOptions
-from imatrix.options.values import FilePath
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +18,9 @@ CHUNK_SIZE = 512
 class ModelSpec:
     """The model that a run is about, with its NextN draft if it has one."""
 
-    def __init__(self, model: FilePath, options: RunOptions) -> None:
-        self.header = read_model(model, options.progress)
+    def __init__(self, header: ModelHeader, options: RunOptions) -> None:
+        self.header = header
+        self._options = options
         self.draft = None
         if options.model_draft:
             self.draft = read_model(options.model_draft, options.progress)
@@ -48,6 +48,16 @@ class ModelSpec:
             chunks=options.chunks,
         )
 
+    def advise(self) -> None:
+        """Says, once for each run, what the user may not expect."""
+        advise_on_size(self.header, self._options.ctx_size)
+        if self._options.nextn and not self.nextn_layers:
+            log.warning("The model has no NextN layer, so --nextn changes nothing.")
+
+    def require_unchanged(self) -> None:
+        for header in self.headers:
+            header.require_unchanged()
+
     def samples(self) -> list[tuple[tuple[int, ...], float]]:
         """For each kind of weight, a typical multiplication and the products in a whole chunk."""
         kinds: dict[tuple[int, bool], list[TensorInfo]] = collections.defaultdict(list)
@@ -72,11 +82,8 @@ def _number(header: ModelHeader, key: str) -> int:
 
 def chunk_size(header: ModelHeader, asked: int | None, scoring: bool) -> int:
     """For `scoring`, a chunk's second half must hold a token that another follows."""
-    trained = _number(header, "context_length")
-    # Learned positions end where their table ends; other kinds go on, if badly.
     table = header.tensors.get("position_embd.weight")
-    limit = min(filter(None, (trained, table.shape[1] if table else 0)), default=math.inf)
-    size = asked or int(min(CHUNK_SIZE, limit))
+    size = asked or int(min(CHUNK_SIZE, _most_tokens(header)))
     if table and size > table.shape[1]:
         raise OptionError(
             f"{header.paths[0]} has positions for only {table.shape[1]} tokens, not {size}; "
@@ -84,11 +91,22 @@ def chunk_size(header: ModelHeader, asked: int | None, scoring: bool) -> int:
         )
     if scoring and size < 3:
         raise OptionError(f"A chunk of {size} tokens leaves none to score; raise --ctx-size.")
-    if size > limit:
-        log.warning("The model was trained on at most %d tokens, and chunks have %d.", limit, size)
-    elif size < CHUNK_SIZE and not asked:
-        log.info("Using chunks of %d tokens, the most that this model takes.", size)
     return size
+
+
+def advise_on_size(header: ModelHeader, asked: int | None) -> None:
+    limit = _most_tokens(header)
+    if asked and asked > limit:
+        log.warning("The model was trained on at most %d tokens, and chunks have %d.", limit, asked)
+    elif not asked and limit < CHUNK_SIZE:
+        log.info("Using chunks of %d tokens, the most that this model takes.", limit)
+
+
+def _most_tokens(header: ModelHeader) -> float:
+    """Learned positions end where their table ends; other kinds go on, if badly."""
+    table = header.tensors.get("position_embd.weight")
+    limits = _number(header, "context_length"), table.shape[1] if table else 0
+    return min(filter(None, limits), default=math.inf)
 
 
 def _nextn_layers(header: ModelHeader, draft: ModelHeader | None) -> int:
@@ -113,6 +131,4 @@ def _nextn_layers(header: ModelHeader, draft: ModelHeader | None) -> int:
             f"{source.paths[0]} has {layers} NextN layers, and only one can be run; "
             "leave out --nextn, and they get neutral entries."
         )
-    if not layers:
-        log.warning("The model has no NextN layer, so --nextn changes nothing.")
     return layers

@@ -23,8 +23,8 @@ from imatrix.engine.graph.hook import ForwardPass, Hook
 from imatrix.engine.graph.plan import Planner, Step
 from imatrix.engine.graph.record import Role
 from imatrix.engine.model.stages import Stages
-from imatrix.formats.writing import on_disk
 from imatrix.ggml_types import F16
+from imatrix.store.outputs import on_disk
 
 Carried = dict[int, NDArray[np.uint8]]
 

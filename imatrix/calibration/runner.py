@@ -16,7 +16,7 @@ from imatrix.errors import MismatchError, ModelError, OptionError, doing
 from imatrix.matrix import in_model_order
 from imatrix.options.engine import EngineOptions
 from imatrix.options.run import RunOptions
-from imatrix.options.values import format_size
+from imatrix.units import format_size
 from imatrix.workers.cluster import Cluster
 from imatrix.workers.group import Handle, WorkerGroup
 from imatrix.workers.launchers import Launcher, Local
@@ -47,6 +47,7 @@ class ModelRunner:
         accumulator: type[Accumulator] = Squares,
         consumer_bytes: Callable[[int], int] | None = None,
     ) -> None:
+        model.advise()
         self.model, self.options, self.accumulator = model, options, accumulator
         self._recorded, self._consumer_bytes = recorded or {}, consumer_bytes
         self.group: WorkerGroup[Worker] = WorkerGroup([])

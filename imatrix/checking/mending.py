@@ -9,11 +9,12 @@ import numpy as np
 
 from imatrix.checking import fitting
 from imatrix.errors import MismatchError
+from imatrix.formats import file_kinds
 from imatrix.formats.imatrices import ImatrixSource, given
 from imatrix.formats.model import ModelHeader, TensorInfo, read_model
-from imatrix.formats.writing import claiming
 from imatrix.matrix import Entry, Floats, Imatrix, holds_experts, in_model_order
 from imatrix.progress import Reporting
+from imatrix.store.outputs import claiming
 
 # Weights that one converter fuses and another keeps apart. They all multiply the same input.
 _FUSED = {"ffn_gate_up": ("ffn_gate", "ffn_up"), "attn_qkv": ("attn_q", "attn_k", "attn_v")}
@@ -61,7 +62,11 @@ def fix(
         changes += _repair(name, matrix[name])
         changes += _guess(name, matrix[name])
     if output is not None:
-        with claiming(output, [*header.paths, *([] if isinstance(imatrix, Imatrix) else [label])]):
+        with claiming(
+            output,
+            file_kinds.IMATRIX,
+            [*header.paths, *([] if isinstance(imatrix, Imatrix) else [label])],
+        ):
             matrix.save(output, output_format)
     return Mended(matrix, changes)
 

@@ -96,13 +96,6 @@ def figure(value: float | None, digits: int = 4) -> str:
     return f"{value:.{digits}g}"
 
 
-def byte_size(nbytes: float) -> str:
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= size:
-            return f"{nbytes / size:.1f} {unit}"
-    return f"{nbytes:.0f} B"
-
-
 def terminal_width() -> int | None:
     """None where output goes to a file or a pipe, which has room for everything."""
     if sys.stdout.isatty() or "COLUMNS" in os.environ:

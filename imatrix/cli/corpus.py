@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from imatrix.cli.common import Json, byte_size, print_json, print_table, say
+from imatrix.cli.common import Json, print_json, print_table, say
 from imatrix.cli.flags import Files, with_options
+from imatrix.units import byte_size
 
 
 @with_options("corpus")

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from imatrix.cli.common import Json, byte_size, print_json, say
+from imatrix.cli.common import Json, print_json, say
 from imatrix.cli.flags import with_options
 from imatrix.errors import EngineError
+from imatrix.units import byte_size
 
 if TYPE_CHECKING:
     from imatrix.diagnosis import Diagnosis

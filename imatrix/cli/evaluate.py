@@ -69,14 +69,6 @@ def evaluate(
         Path | None, _output("--markdown", "FILE", "Write the table as Markdown.")
     ] = None,
     csv: Annotated[Path | None, _output("--csv", "FILE", "Write every figure as CSV.")] = None,
-    resume: Annotated[
-        bool,
-        typer.Option(
-            "--resume/--no-resume",
-            help="Go on from where an interrupted run stopped (the default), or start afresh.",
-            show_default=False,
-        ),
-    ] = True,
     scratch_dir: Annotated[
         Path | None,
         typer.Option(
@@ -94,7 +86,7 @@ def evaluate(
     outputs = {"save_base": save_base, "html": html, "svg": svg, "markdown": markdown, "csv": csv}
     names = [base, *(models or ())]
     table = _Table(names, sys.stderr if as_json else sys.stdout)
-    options |= outputs | {"files": files or (), "resume": resume, "scratch_dir": scratch_dir}
+    options |= outputs | {"files": files or (), "scratch_dir": scratch_dir}
     try:
         result = run.evaluate(*names, on_score=table.add, progress=True, **options)
     except ImatrixError as error:

@@ -63,7 +63,7 @@ def inspect(
     """Show an imatrix's origin, statistics and anything suspect."""
     from imatrix.analysis import inspection
     from imatrix.formats.imatrices import load
-    from imatrix.formats.writing import claiming, replacing
+    from imatrix.store.outputs import claiming, replacing
 
     if sort not in _SORTS:
         raise typer.BadParameter(f"choose from {', '.join(_SORTS)}", param_hint="--sort")
@@ -71,8 +71,9 @@ def inspect(
     report = inspection.inspect(matrix)
     if html:
         from imatrix.analysis.page import imatrix_page
+        from imatrix.formats.file_kinds import PAGE
 
-        with claiming(html, [file]), replacing(html) as temporary:
+        with claiming(html, PAGE, [file]), replacing(html) as temporary:
             temporary.write_text(imatrix_page(matrix, file.name, report), encoding="utf-8")
     entries = [entry for entry in report["entries"] if _matches(entry["name"], pattern)]
     report["entries"] = _sorted(entries, sort, reverse)[:top]

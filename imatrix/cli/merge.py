@@ -46,14 +46,14 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Add imatrix files into one."""
-    from imatrix.formats import merging
+    from imatrix.formats import file_kinds, merging
     from imatrix.formats.converting import note_dat_losses
     from imatrix.formats.imatrices import format_of
     from imatrix.formats.shards import missing_shards
-    from imatrix.formats.writing import claiming
+    from imatrix.store.outputs import claiming
 
     weights, written_as = _weights(weight), format_of(output, output_format)
-    with claiming(output):
+    with claiming(output, file_kinds.IMATRIX):
         total = merging.merge(
             files, weights=weights, union=union, chunk_size=chunk_size, progress=True
         )

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from imatrix.cli.common import Json, byte_size, figure, print_json, print_table, say
+from imatrix.cli.common import Json, figure, print_json, print_table, say
 from imatrix.cli.flags import Files, with_options
+from imatrix.units import byte_size
 
 if TYPE_CHECKING:
     from imatrix.planning.plans import Plan

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from imatrix.cli import plan
-from imatrix.cli.common import Json, byte_size, counted, print_json, print_table, say
+from imatrix.cli.common import Json, counted, print_json, print_table, say
 from imatrix.cli.flags import Files, with_options
 from imatrix.cli.positional import Positional
+from imatrix.units import byte_size
 
 if TYPE_CHECKING:
     from imatrix.quantizing.refine import Refinement

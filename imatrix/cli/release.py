@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from imatrix.cli.common import Json, byte_size, counted, print_json, print_table, say
+from imatrix.cli.common import Json, counted, print_json, print_table, say
 from imatrix.cli.flags import with_options
 from imatrix.cli.llama_flags import reads_repositories
+from imatrix.units import byte_size
 
 if TYPE_CHECKING:
     from imatrix.releasing.results import Release, Schedule, ScheduledFile
@@ -143,4 +144,4 @@ def _print_summary(result: "Release") -> None:
     made = counted(len(result.models) - kept, "model") + (f" and kept {kept}" if kept else "")
     say(f"Made {made}. The card is {result.card}.", indent=2)
     say("Nothing was uploaded. To publish the folder, run:")
-    say(f"  {result.upload}")
+    print(f"  {result.upload}")  # It is quoted for a terminal already.

@@ -1,10 +1,8 @@
 """A model that stays loaded while a program feeds it text."""
 
 import dataclasses
-import tempfile
 import threading
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, Self, Unpack
 
 from imatrix.calibration import identity
@@ -19,13 +17,14 @@ from imatrix.corpus.cutter import Feed
 from imatrix.corpus.rendering import read_template
 from imatrix.corpus.windows import Tokens
 from imatrix.errors import OptionError, TextError, doing
-from imatrix.formats.writing import scratch_folder
+from imatrix.formats.model import read_model
 from imatrix.matrix import Imatrix
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import CollectorKeywords
 from imatrix.options.run import RunOptions
 from imatrix.options.values import FilePath
 from imatrix.progress import Progress
+from imatrix.store.keys import Key
 
 
 class Collector:
@@ -41,12 +40,12 @@ class Collector:
         self._options = RunOptions.of(accepted(options, "Collector"))
         if template := self._options.text.chat_template_file:
             read_template(template)  # A bad one is refused before the model loads.
-        self._model = ModelSpec(model, self._options)
+        self._model = ModelSpec(read_model(model, self._options.progress), self._options)
+        self._model.header.identity()  # Now, since the file may change once it is loaded.
         self._state = RunState()
         self._adding, self._changing = threading.Lock(), threading.Lock()
         self._runner: ModelRunner | None = None
         self._closed = False
-        self._scratch = scratch_folder()
         runner = self._loaded()
         self._owners = runner.graph.owners
         tokenizer = dataclasses.replace(runner.tokenizer, tokenize=self._tokenize)
@@ -114,10 +113,11 @@ class Collector:
         try:
             with (
                 Progress(self._options.progress, "Collecting") as bar,
-                tempfile.TemporaryDirectory(prefix="imatrix-", dir=self._scratch) as folder,
+                Checkpoint.of(None, Key("collect 1"), ()) as checkpoint,
             ):
                 consumer = _Watching(bar, self._model.size)
-                Loop(runner, state, Checkpoint(Path(folder)), consumer, self._changing).run(chunks)
+                checkpoint.state = state
+                Loop(runner, checkpoint, consumer, self._changing).run(chunks)
         except TextError:
             raise
         except BaseException:

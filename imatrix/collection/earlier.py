@@ -4,20 +4,22 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
-from imatrix.calibration import migrations
-from imatrix.calibration.checkpoint import Checkpoint
-from imatrix.calibration.identity import Identity
+from imatrix.calibration.identity import opening_digest
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.stats import Chunk, ChunkStats
 from imatrix.collection.result import tokens
 from imatrix.errors import FormatError, MismatchError, OptionError
-from imatrix.formats.imatrices import ImatrixSource, load
+from imatrix.formats import hub
+from imatrix.formats.imatrices import ImatrixSource, format_of, load
 from imatrix.formats.merging import merge, model_difference
-from imatrix.formats.writing import is_same_file
 from imatrix.matrix import Imatrix
 from imatrix.options.run import RunOptions
 from imatrix.options.values import FilePath
+from imatrix.store import migrations
+from imatrix.store.keys import Key
+from imatrix.store.outputs import is_same_file
 
 log = logging.getLogger(__name__)
 
@@ -27,17 +29,22 @@ def adds_to_own_output(options: RunOptions) -> bool:
     return output is not None and any(is_same_file(path, output) for path in options.in_file)
 
 
-def refuse_counting_twice(checkpoint: Checkpoint, options: RunOptions) -> None:
-    """Version 1 wrote unfinished sums over an --in-file, whose own are then in the checkpoint."""
-    header = checkpoint.header
-    overwritten = migrations.EARLIER_1 in header.get("sizes", ()) and True in header[
-        "identity"
-    ].get("--in-file", ())
-    if overwritten and adds_to_own_output(options) and not options.resume:
+def refuse_counting_twice(options: RunOptions) -> None:
+    """For a run that has no checkpoint, and so may be finished already."""
+    if options.output is None or not options.resume or not adds_to_own_output(options):
+        return
+    if format_of(options.output, options.output_format) == "dat":
         raise OptionError(
-            f"{options.output} already holds chunks of this unfinished run, which would count "
-            "twice; add --resume."
+            f"{options.output} is a .dat file, which cannot tell whether it has this run's chunks "
+            "already, so --resume might count them twice; write the sum to another file."
         )
+
+
+def digests_of(options: RunOptions) -> list[str | bool]:
+    """The output changes in the end, so of an --in-file that it replaces only that fact counts."""
+    output = options.output is not None and Path(options.output).resolve()
+    paths = [hub.resolve(path, error=FormatError).resolve() for path in options.in_file]
+    return [path == output or opening_digest([path]) for path in paths]
 
 
 def in_files(options: RunOptions, model: ModelSpec) -> Imatrix:
@@ -70,13 +77,14 @@ def in_files(options: RunOptions, model: ModelSpec) -> Imatrix:
     return total
 
 
-def own_output(output: FilePath, identity: Identity) -> Imatrix | None:
+def own_output(output: FilePath, key: Key, model: ModelSpec) -> Imatrix | None:
     """The output, if this very run made it, though perhaps from less text or another."""
     try:
         found = load(output)
     except FormatError:
         return None
-    return found if identity.has_digest(found.metadata.get("run", {}).get("identity")) else None
+    mark = found.metadata.get("run", {}).get("identity")
+    return found if migrations.is_run(mark, key, model.headers) else None
 
 
 def progress_of(output: Imatrix, size: int) -> ChunkStats:
@@ -94,4 +102,4 @@ def skip(chunks: Iterator[Chunk], stats: ChunkStats) -> bool:
     digest = ""
     for chunk in itertools.islice(chunks, stats.taken):
         digest = chunk.digest
-    return digest == stats.digest
+    return stats.digest in ("", digest)

@@ -11,20 +11,21 @@ from typing import IO, TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from imatrix.calibration.model import chunk_size
+from imatrix.calibration.model import advise_on_size, chunk_size
 from imatrix.corpus.chunks import Corpus
 from imatrix.corpus.reading import Passage
 from imatrix.corpus.rendering import SourceReport
 from imatrix.corpus.tokenizer import Tokenizer
 from imatrix.corpus.windows import Tokens
 from imatrix.errors import TextError, doing
+from imatrix.formats import file_kinds
 from imatrix.formats.model import read_model
-from imatrix.formats.writing import claiming, replacing, spare_inputs
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import CorpusKeywords
 from imatrix.options.run import RunOptions
 from imatrix.options.values import FilePath, as_paths
 from imatrix.progress import Progress
+from imatrix.store.outputs import claiming, replacing, spare_inputs
 from imatrix.workers.process import Remote
 
 if TYPE_CHECKING:
@@ -57,11 +58,12 @@ def write_corpus(
     Only the vocabulary is loaded. The sources follow each other, so that documents stay whole.
     """
     asked = RunOptions.of(accepted(options, "corpus"))
-    with claiming(output):  # Before a download.
+    with claiming(output, file_kinds.TEXT):  # Before a download.
         corpus = Corpus(as_paths(files), texts, asked.text)
         header = read_model(model, asked.progress)
         spare_inputs(output, [*header.paths, *corpus.paths])
         size, path = chunk_size(header, asked.ctx_size, scoring=False), header.paths[0]
+        advise_on_size(header, asked.ctx_size)
         speller: Remote[Speller] = Remote("imatrix.collection.speller:Speller", asked.launch)
         with speller, replacing(output) as temporary, temporary.open("wb") as file:
             with doing(f"opening {path}"):

@@ -1,16 +1,15 @@
 """One run over a text, from the first refusal to the last save."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Unpack
 
 from imatrix import interrupts
 from imatrix.calibration.checkpoint import Checkpoint
-from imatrix.calibration.identity import Identity
+from imatrix.calibration.identity import choices, run_key
 from imatrix.calibration.loop import Consumer, Loop, non_finite
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.runner import ModelRunner
@@ -21,17 +20,23 @@ from imatrix.collection.result import added_to, assemble, detached
 from imatrix.collection.saving import Saver
 from imatrix.corpus.chunks import Corpus
 from imatrix.corpus.rendering import SourceReport
+from imatrix.errors import OptionError
+from imatrix.formats import file_kinds
 from imatrix.formats.imatrices import load
+from imatrix.formats.model import read_model
 from imatrix.formats.shards import COMPLETE
-from imatrix.formats.writing import claiming, scratch_folder, spare_inputs
 from imatrix.matrix import Imatrix
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import CollectKeywords
 from imatrix.options.run import RunOptions
 from imatrix.options.values import FilePath, as_paths
 from imatrix.progress import Progress
+from imatrix.store.keys import Key
+from imatrix.store.outputs import claiming, spare_inputs
 
 log = logging.getLogger(__name__)
+
+METHOD = "collect 1"
 
 
 @documented("collect")
@@ -50,6 +55,11 @@ def collect(
     """
     run = Collecting(RunOptions.of(accepted(options, "collect")))
     return run.execute(model, as_paths(*paths, files or ()), texts)
+
+
+def collecting_key(model: ModelSpec, corpus: Corpus, options: RunOptions) -> Key:
+    key = run_key(METHOD, model, corpus, options)
+    return key.extended({"imatrix to add to": earlier.digests_of(options)})
 
 
 class Collecting(Consumer):
@@ -78,13 +88,11 @@ class Collecting(Consumer):
             summed = self._state.total.matrix.keys()
             if summed and summed != set(self._runner.graph.owners.values()):
                 difference = "an engine that multiplies by other weights"
-                raise self._identity.refusal(self._checkpoint, difference)
+                raise self._checkpoint.refusal(difference)
             self._state.settings = self._runner.settings
             if options.output is not None:
                 names = [*self._runner.graph.owners, *self._runner.neutral]
-                self._saver = Saver(
-                    options, self._checkpoint, self._state, self._earlier, self._snapshot, names
-                )
+                self._saver = Saver(options, self._checkpoint, self._earlier, self._snapshot, names)
             try:
                 self.stopped = self._consume(chunks)
             except KeyboardInterrupt:
@@ -111,20 +119,22 @@ class Collecting(Consumer):
     ) -> None:
         """All that can be done, or refused, without the engine."""
         options, output = self._options, self._options.output
-        if output is None:
-            scratch = tempfile.TemporaryDirectory(prefix="imatrix-", dir=scratch_folder())
-            self._checkpoint = Checkpoint(Path(stack.enter_context(scratch)))
-        else:
-            stack.enter_context(claiming(output))  # Before a download.
-            self._checkpoint = Checkpoint.of(output)
-            stack.callback(self._checkpoint.tidy)
+        if output is None and options.resume:
+            raise OptionError("resume needs an output to work with.")
+        if output is not None:
+            stack.enter_context(claiming(output, file_kinds.IMATRIX))  # Before a download.
         self._corpus = self._given or Corpus(files, texts, options.text)
-        self._model = ModelSpec(model, options)
+        self._model = ModelSpec(read_model(model, options.progress), options)
         if output is not None:
             spare_inputs(output, [*self._model.paths, *self._corpus.paths])
-        self._identity = Identity(self._model, self._corpus, options)
-        earlier.refuse_counting_twice(self._checkpoint, options)
-        self._state = self._identity.starting_point(self._checkpoint, options.resume)
+        key = collecting_key(self._model, self._corpus, options)
+        opening = Checkpoint.of(output, key, self._model.headers, options.resume)
+        self._checkpoint = stack.enter_context(opening)
+        self._state = self._checkpoint.state
+        if not self._checkpoint.saved:
+            earlier.refuse_counting_twice(options)
+        if options.shard:
+            self._state.notes.setdefault("shards", _shared_by_shards(key, self._corpus))
         if name := self._state.files.get("earlier"):
             self._earlier = load(self._checkpoint.folder / name)
         elif options.in_file:
@@ -133,14 +143,16 @@ class Collecting(Consumer):
     def _remaining(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         """Those after the ones that a checkpoint or the output holds. Sets `result` if none."""
         options, state = self._options, self._state
-        if state.settings:
+        if self._checkpoint.saved:
             if not earlier.skip(chunks, state.total):
-                raise self._identity.refusal(self._checkpoint)
+                raise self._checkpoint.refusal()
             log.info("Resuming after %d chunks.", state.total.taken)
             return chunks
-        found = (
-            options.resume and options.output and earlier.own_output(options.output, self._identity)
-        )
+        # An output that is its own --in-file must not get the same chunks twice unasked.
+        keeps = earlier.adds_to_own_output(options) if options.resume is None else options.resume
+        found = None
+        if keeps and options.output:
+            found = earlier.own_output(options.output, self._checkpoint.key, self._model)
         if not found:
             return chunks
         done, run = earlier.progress_of(found, self._model.size), found.metadata["run"]
@@ -164,7 +176,7 @@ class Collecting(Consumer):
         self._taken_before = total.taken
         with Progress(options.progress, "Collecting") as self._progress:
             self.advance(0)
-            Loop(self._runner, self._state, self._checkpoint, self).run(chunks)
+            Loop(self._runner, self._checkpoint, self).run(chunks)
         if not total.good:
             raise non_finite(self._model, total.left_out)
         if self.has_enough():
@@ -200,14 +212,14 @@ class Collecting(Consumer):
 
     def _snapshot(self) -> Imatrix:
         state, total = self._state, self._state.total
-        run = {"identity": self._identity.digest(), "taken": total.taken, "digest": total.digest}
+        mark = self._checkpoint.key.without_text().digest()
+        run = {"identity": mark, "taken": total.taken, "digest": total.digest}
         notes: dict[str, Any] = {
-            "settings": {**state.identity["options"], "chosen": state.settings},
+            "settings": {**choices(self._model, self._options), "chosen": state.settings},
             "run": {"stopped": self.stopped, "device_bytes": self._runner.device_bytes, **run},
         }
         if shard := self._options.shard:
-            shared = self._identity.shared_by_shards()
-            notes["shard"] = {"index": shard[0], "count": shard[1], "run": shared}
+            notes["shard"] = {"index": shard[0], "count": shard[1], "run": state.notes["shards"]}
         notes["sources"] = sources_used(self._corpus, self._options, total.taken, total.left_out)
         names = list(dict.fromkeys(source["name"] for source in notes["sources"]))
         result = assemble(self._model, total, self._runner.graph.owners, names, notes)
@@ -220,3 +232,12 @@ class Collecting(Consumer):
             self._saver.finished()
         elif self._saver:
             self._saver.cut_short()
+
+
+def _shared_by_shards(key: Key, corpus: Corpus) -> str:
+    """Shards never compare their tokens, so piped text is read ahead for this digest."""
+    free = "--shard", "--matmul", "--ppl", "--max-faulty", "edition"
+    options = {name: value for name, value in key.options.items() if name not in free}
+    text = {name: value for name, value in key.text.items() if name not in free}
+    text["piped text"] = corpus.content_digest()
+    return dataclasses.replace(key, options=options, text=text).digest()

@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from imatrix.calibration.checkpoint import Checkpoint
-from imatrix.calibration.state import RunState
 from imatrix.collection.earlier import adds_to_own_output
 from imatrix.errors import ImatrixError, OutputError
 from imatrix.formats.gguf_file import MAX_NAME_BYTES
 from imatrix.formats.imatrices import format_of
-from imatrix.formats.writing import beside, scratch_folder
 from imatrix.matrix import Imatrix
 from imatrix.options.run import RunOptions
+from imatrix.store.outputs import beside, scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -27,22 +26,21 @@ class Saver:
         self,
         options: RunOptions,
         checkpoint: Checkpoint,
-        state: RunState,
         earlier: Imatrix | None,
         result: Callable[[], Imatrix],
         names: Iterable[str],
     ) -> None:
-        """`state` is the run's own, and changes as it goes. Its entries will have these `names`."""
+        """The result's entries will have these `names`."""
         assert options.output is not None
-        self._options, self._state, self._result = options, state, result
+        self._options, self._state, self._result = options, checkpoint.state, result
         self._output = Path(options.output)
         self._format = format_of(options.output, options.output_format)
         self._checkpoint, self._earlier = checkpoint, earlier
-        # Run again without --resume, it would add its chunks to themselves.
+        # Started afresh, it would add its chunks to themselves.
         self._only_when_finished = adds_to_own_output(options)
         if self._format == "gguf" and len((name := max(names, key=len)).encode()) > MAX_NAME_BYTES:
             raise OutputError(f"{name} is too long a name for a GGUF imatrix; write a .dat file.")
-        self._saved_at = self._copied_at = state.total.taken
+        self._saved_at = self._copied_at = self._state.total.taken
         self._not_before = 0.0
 
     def if_due(self) -> None:
@@ -72,9 +70,13 @@ class Saver:
         except ImatrixError as error:
             log.warning("%s", error)
         else:
-            where = f"{self._output} holds the {chunks} finished chunks; " if chunks else ""
+            where = (
+                f"{self._output} holds the {chunks} finished chunks; "
+                if chunks
+                else "The run is saved; "
+            )
             where = f"{self._output} is as it was; " if self._only_when_finished else where
-            log.warning("%s--resume goes on from here.", where)
+            log.warning("%sthe same command goes on from here.", where)
 
     def finished(self) -> None:
         with self._rescuing():
@@ -96,10 +98,10 @@ class Saver:
 
     def _save_state(self) -> None:
         if self._earlier is not None and "earlier" not in self._state.files:
-            name = self._checkpoint.new_file("earlier")
-            self._earlier.save(self._checkpoint.folder / name)
-            self._state.files["earlier"] = name
-        self._checkpoint.save(self._state)
+            path = self._checkpoint.new_file("earlier")
+            self._earlier.save(path)
+            self._state.files["earlier"] = path.name
+        self._checkpoint.save()
 
     def _write(self, path: Path) -> None:
         if self._state.total.good:

@@ -22,7 +22,7 @@ import webencodings
 from imatrix import interrupts
 from imatrix.corpus.notes import Notes
 from imatrix.errors import OptionError, TextError
-from imatrix.formats.writing import scratch_folder
+from imatrix.store.outputs import scratch_folder
 
 if sys.version_info >= (3, 14):
     from compression import zstd

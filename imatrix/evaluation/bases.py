@@ -38,6 +38,7 @@ class Facts:
     width: int = 0
     """The tokens that a sketch keeps, or the length of an embedding."""
     vocabulary: str = ""
+    tokenizing: str = ""
     name: str = ""
     bytes: int = 0
     fingerprint: str = ""
@@ -122,7 +123,7 @@ class SavedBase(Base):
 
 def _described(file: Records) -> tuple[Facts, Passages]:
     """Raises KeyError or ValueError for a header that no release wrote."""
-    header = file.header
+    header: dict[str, Any] = {"tokenizing": ""} | file.header  # It may be absent.
     kinds = {each.name: get_origin(each.type) or each.type for each in dataclasses.fields(Facts)}
     expected = kinds | {"sources": list, "contents": list, "chunk_size": int, "first_chunk": int}
     if any(type(header[name]) is not kind for name, kind in expected.items()):
@@ -231,3 +232,13 @@ def open_base(path: Path) -> Base | None:
         where = f"chunk {base.file.count + 1} of {len(base.passages)}"
         raise FormatError(f"{path} {cut_off(where)}.")
     return base
+
+
+def is_sound(path: Path) -> bool:
+    """Whether it is a whole file from --save-base, in which every checksum holds."""
+    with contextlib.suppress(FormatError):
+        base = SavedBase.open(path)
+        for index in range(len(base.passages)):
+            base.file.read(index)
+        return True
+    return False

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from imatrix.errors import FormatError
 from imatrix.formats.reading import Malformed, damaged, opened
-from imatrix.formats.writing import on_disk
+from imatrix.store.outputs import on_disk
 
 MAGIC = b"IMXEVAL\0"
 VERSION = 1

@@ -36,7 +36,7 @@ def markdown_text(text: str) -> str:
 
 def csv_table(result: Evaluation) -> str:
     """Every figure in full, under its key in `--json`. An empty `source` is the whole text."""
-    apart = "path", "source", "sources", "error"
+    apart = "path", "source", "sources", "error", "calibrated_on"
     keys = [each.name for each in dataclasses.fields(Score) if each.name not in apart]
     file = io.StringIO()
     writer = csv.writer(file)
@@ -87,7 +87,15 @@ def method(result: Evaluation) -> str:
     chunks = f"{result.chunks:,} chunk{'s' * (result.chunks != 1)} of {result.chunk_size:,}"
     cache = _cache(result) and f" The cache had {_cache(result)}."
     texts = ", ".join(result.texts)
-    return f"Measured{against} on {texts}; {result.tokens:,} tokens scored in {chunks}.{cache}"
+    scored = f"{result.tokens:,} tokens scored in {chunks}"
+    return f"Measured{against} on {texts}; {scored}.{cache}{_flattery(result)}"
+
+
+def _flattery(result: Evaluation) -> str:
+    texts = dict.fromkeys(score.calibrated_on for score in result.models if score.calibrated_on)
+    if not texts:
+        return ""
+    return f" The calibration text included {', '.join(texts)}, which flatters these figures."
 
 
 def _cache(result: Evaluation) -> str:

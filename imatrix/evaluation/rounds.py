@@ -7,7 +7,6 @@ import contextlib
 import logging
 import math
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from imatrix.calibration.model import ModelSpec
-from imatrix.errors import FormatError, OutputError
+from imatrix.errors import FormatError, ModelError
 from imatrix.evaluation import bases, figures, subjects
 from imatrix.evaluation.bases import Base, SavedBase
 from imatrix.evaluation.figures import Values
@@ -25,9 +24,12 @@ from imatrix.evaluation.scorer import Scorer
 from imatrix.evaluation.scores import Score
 from imatrix.evaluation.subjects import Candidate, Reference
 from imatrix.evaluation.workspace import Workspace
-from imatrix.formats.writing import beside, on_disk
+from imatrix.formats.model import ModelHeader
 from imatrix.options.run import RunOptions
 from imatrix.progress import Progress
+from imatrix.store import migrations
+from imatrix.store.keys import Key
+from imatrix.store.outputs import beside, free_bytes, on_disk, require_room
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ class Rounds:
         facts, passages = self.reference.facts, self.reference.passages
         columns = facts.width if facts.embeds else bases.scored(passages.size)
         self._shape = 1 if facts.embeds else len(figures.ROWS), columns
-        self._own = self.space.journal("own", 4 * columns)
+        self._own = self.space.journal(Key("own figures"), 4 * columns)
         for error in filter(None, (candidate.error for candidate in candidates)):
             log.warning("%s", error)
         journals = [self._journal(candidate) for candidate in candidates]
@@ -86,7 +88,7 @@ class Rounds:
     def _journal(self, candidate: Candidate) -> Records | None:
         if candidate.error or not candidate.header:
             return None
-        key = subjects.identity(candidate.header, self.asked.engine, self.scorer.build())
+        key = subjects.scoring_key(candidate.header, self.asked.engine, self.scorer.build())
         return self.space.journal(key, 4 * math.prod(self._shape))
 
     def _base(self, start: int) -> Base:
@@ -96,29 +98,31 @@ class Rounds:
             return reference.file
         if self.save_base:
             return self._saved(Path(os.path.realpath(self.save_base)))
-        path = self.space.begin(self.space.folder / "base")
+        path = self.space.file(Key("predictions"))
         with contextlib.suppress(FormatError):
             left = SavedBase.open(path).passages
             offset = left.first - reference.passages.first
             if 0 <= offset <= start < offset + len(left):
                 return self._filled(path, reference.passages.part(offset, offset + len(left)))
         with on_disk(path.parent):
-            path.unlink(missing_ok=True)
-        free = self._room(path, 1, "--scratch-dir")
+            path.write_bytes(b"")
+        free = free_bytes(path)
         room = free // 2 if self.scratch_bytes is None else min(free // 2, self.scratch_bytes)
         stop = start + max(1, room // self._chunk_bytes)
         return self._filled(path, reference.passages.part(start, stop))
 
     def _saved(self, target: Path) -> Base:
         facts, passages = self.reference.facts, self.reference.passages
-        with contextlib.suppress(FormatError):  # An interrupted run may have finished this much.
+        if self.resume and bases.is_sound(target):  # An interrupted run may have got so far.
             base = SavedBase.open(target)
-            if self.resume and base.facts == facts and base.passages.digest() == passages.digest():
-                for index in range(len(passages)):
-                    base.file.read(index)
+            if base.facts == facts and base.passages.digest() == passages.digest():
                 self._expect(self._own.count - len(passages))
                 return base
-        base = self._filled(self.space.begin(beside(target, ".partial")), passages)
+        partial = beside(target, ".partial")
+        if not self.resume:
+            with on_disk(target.parent):
+                partial.unlink(missing_ok=True)
+        base = self._filled(partial, passages)
         base.file.move(target)
         return SavedBase.open(target)
 
@@ -126,17 +130,17 @@ class Rounds:
         """Runs the base model on those of the passages that the file still lacks."""
         reference = self.reference
         base = SavedBase.resume(path, reference.facts, passages)
-        self.space.keep(base.file)
         expected = passages.first - reference.passages.first + len(passages) - self._own.count
         left = len(passages) - base.file.count
         self._expect(left - max(expected, 0))
         if left:
             assert reference.model
-            self._room(path, left, "--save-base" if self.save_base else "--scratch-dir")
+            remedy = f"choose another {'--save-base' if self.save_base else '--scratch-dir'}"
+            require_room(path.parent, left * self._chunk_bytes, "Keeping the predictions", remedy)
             self.bar.show("base")
             shape = passages.size, reference.facts.embeds, left
             self.scorer.load(reference.model, reference.options, reference.backends, *shape)
-            self._append(base.file, self.scorer.record(base))
+            self._append(base.file, self.scorer.record(base), reference.model)
         return base
 
     def _compare(
@@ -148,20 +152,23 @@ class Rounds:
         backends = self._backends(candidate)
         kind = self.scorer.load(candidate.header, self.asked.engine, backends, *shape)
         candidate.require(facts, self.reference.name, kind)
-        self._append(journal, self.scorer.compare(base, indices))
+        self._append(journal, self.scorer.compare(base, indices), candidate.header)
 
     def _backends(self, candidate: Candidate) -> Mapping[str, str]:
         """The base itself runs as it did, so that only the options under test set the two apart."""
         reference, header = self.reference, candidate.header
-        if not header or header.fingerprint != reference.facts.fingerprint:
+        if not header or candidate.bytes != reference.facts.bytes:
+            return {}
+        if not migrations.is_model(reference.facts.fingerprint, header):
             return {}
         if reference.model:
             return reference.backends
-        spec = ModelSpec(header.paths[0], replace(self.asked, ctx_size=reference.passages.size))
+        spec = ModelSpec(header, replace(self.asked, ctx_size=reference.passages.size))
         return self.scorer.backends(spec, reference.facts.matmul)
 
-    def _append(self, file: Records, records: Iterator[bytes]) -> None:
+    def _append(self, file: Records, records: Iterator[bytes], model: ModelHeader) -> None:
         for record in records:
+            model.require_unchanged()
             file.append(record)
             self.bar.advance(self.reference.passages.size)
 
@@ -176,7 +183,11 @@ class Rounds:
             self._report(Score(candidate.name, candidate.bytes, error=str(candidate.error)), None)
             return
         values = _values(journal).reshape(-1, *self._shape)
-        if not math.isnan(self._report(Score(candidate.name, candidate.bytes), values).kld):
+        blank = Score(candidate.name, candidate.bytes, calibrated_on=candidate.calibrated_on)
+        score = self._report(blank, values)
+        if score.error:
+            candidate.error = ModelError(score.error)
+        elif not math.isnan(score.kld):
             means = values[:, figures.KLD].mean(axis=1, dtype=float)
             self.chunk_divergences.append((candidate.name, means))
 
@@ -193,16 +204,6 @@ class Rounds:
     @property
     def _chunk_bytes(self) -> int:
         return bases.record_bytes(self.reference.facts, self.reference.passages.size)
-
-    def _room(self, path: Path, chunks: int, option: str) -> int:
-        """The free bytes beside `path`, which must hold so many chunks."""
-        needed, free = chunks * self._chunk_bytes, shutil.disk_usage(path.parent).free
-        if free < needed:
-            raise OutputError(
-                f"{path.parent} lacks the {needed / 1e6:,.0f} MB that the base's predictions "
-                f"take; make room or choose another {option}."
-            )
-        return free
 
     def _expect(self, chunks: int) -> None:
         self.bar.total = (self.bar.total or 0) + chunks * self.reference.passages.size

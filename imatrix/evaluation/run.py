@@ -14,16 +14,17 @@ from imatrix.evaluation.passages import Text
 from imatrix.evaluation.rounds import Rounds
 from imatrix.evaluation.scorer import Scorer
 from imatrix.evaluation.scores import Evaluation, Score
-from imatrix.evaluation.subjects import Candidate, Reference
+from imatrix.evaluation.subjects import METHOD, Candidate, Reference
 from imatrix.evaluation.workspace import scratch_root, workspace
-from imatrix.formats import hub
+from imatrix.formats import file_kinds, hub
 from imatrix.formats.model import read_model
-from imatrix.formats.writing import claiming_all, replacing
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import EvaluateKeywords
 from imatrix.options.run import RunOptions
 from imatrix.options.values import FilePath, as_paths
 from imatrix.progress import Progress
+from imatrix.store.keys import Key
+from imatrix.store.outputs import beside, claiming_all, replacing
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,6 @@ def evaluate(
     markdown: FilePath | None = None,
     csv: FilePath | None = None,
     on_score: Callable[[Score], object] | None = None,
-    resume: bool = True,
     scratch_dir: FilePath | None = None,
     scratch_bytes: int | None = None,
     **options: Unpack[EvaluateKeywords],
@@ -81,8 +81,15 @@ def evaluate(
             *text.corpus.paths,
             *(p for each in headers for p in each.paths),
         ]
-        saved = [] if save_base is None else [save_base]
-        stack.enter_context(claiming_all([*outputs.values(), *saved], inputs))
+        claims = [
+            (html, file_kinds.PAGE),
+            (svg, file_kinds.CHART),
+            (markdown, file_kinds.MARKDOWN),
+            (csv, file_kinds.CSV),
+            (save_base, file_kinds.SAVED_BASE),
+            (save_base and beside(save_base, ".partial"), file_kinds.SAVED_BASE),
+        ]
+        stack.enter_context(claiming_all(claims, inputs))
         _require_one(candidates)
         build = scorer.build()
         if file:
@@ -101,7 +108,9 @@ def evaluate(
                 "The text holds only %d of the %d chunks asked for.", len(passages), asked.chunks
             )
 
-        space = stack.enter_context(workspace(root, (facts.identity, passages.digest()), resume))
+        key = Key(METHOD, facts.identity, text={"tokens": passages.digest()})
+        resume = asked.resume is not False
+        space = stack.enter_context(workspace(root, key, resume))
         with Progress(asked.progress, "Evaluating") as bar:
             target = None if save_base is None else Path(save_base)
             tell = on_score or (lambda score: None)
@@ -127,7 +136,6 @@ def evaluate(
         errors = [*_write(result, outputs), *(each.error for each in candidates if each.error)]
         if errors:
             _raise_with(errors[0], result)
-        space.finished = True
     return result
 
 

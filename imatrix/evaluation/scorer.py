@@ -29,6 +29,7 @@ _LANES = 2  # Chunks side by side: the fewer threads share a graph, the less the
 
 class Kind(NamedTuple):
     vocabulary: str
+    tokenizing: str
     embeds: bool
 
 

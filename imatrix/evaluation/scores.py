@@ -47,6 +47,8 @@ class Score:
     chunks: int = 0
     error: str | None = None
     """Why the model has no figures."""
+    calibrated_on: str | None = None
+    """One of the texts, if the model was calibrated on it, which flatters the model."""
     source: str | None = None
     """The one text that these figures are for, in the members of `sources`."""
     sources: list["Score"] = field(default_factory=list)

@@ -1,8 +1,6 @@
 """What an evaluation is about: the base with its text, and the models that are compared with it."""
 
 import contextlib
-import hashlib
-import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,9 +27,12 @@ from imatrix.options.declaring import flag
 from imatrix.options.engine import EngineOptions
 from imatrix.options.run import RunOptions
 from imatrix.progress import Reporting
+from imatrix.store import digests
+from imatrix.store.keys import Key, as_flags
 
 log = logging.getLogger(__name__)
 
+METHOD = "evaluate 1"
 EMBEDDING_CHUNK = 64  # Tokens: about a paragraph, so that a short text has many neighbours.
 
 
@@ -43,6 +44,7 @@ class Candidate:
     header: ModelHeader | None = None
     error: ImatrixError | None = None
     bytes: int = 0
+    calibrated_on: str | None = None
 
     @classmethod
     def named(cls, name: str, progress: Reporting) -> "Candidate":
@@ -70,6 +72,12 @@ class Candidate:
             raise MismatchError(
                 f"{self.name} has another vocabulary than {base}, so the two cannot be compared; "
                 "give the model that it was quantized from as the base."
+            )
+        if kind and facts.tokenizing not in ("", kind.tokenizing):
+            raise MismatchError(
+                f"{self.name} reads text with {kind.tokenizing}, and {base} with "
+                f"{facts.tokenizing}, so no figure would hold for its users; mend the wrong one "
+                "with `imatrix quantize --type COPY --override-kv`."
             )
         longer = facts.embeds and _embedding_length(self.header) != facts.width
         if longer or (kind and kind.embeds != facts.embeds):
@@ -109,18 +117,21 @@ class Reference:
                 "after it, and their embeddings are compared."
             )
         size = asked.ctx_size or (EMBEDDING_CHUNK if kind.embeds else None)
-        spec = ModelSpec(header.paths[0], replace(asked, ctx_size=size, ppl=not kind.embeds))
+        spec = ModelSpec(header, replace(asked, ctx_size=size, ppl=not kind.embeds))
+        spec.advise()
         tokenizer = scorer.tokenizer()
         passages = text.cut(tokenizer, spec.size, kind.embeds, asked.from_chunk, asked.chunks)
         options = asked.engine if alone else _uncompressed(asked.engine)
         backends, build = scorer.backends(spec, asked.matmul, alone), scorer.build()
         width = _embedding_length(header) if kind.embeds else divergence.width(tokenizer.size)
+        key = scoring_key(header, options, build).extended({"kernels": backends, "alone": alone})
         facts = Facts(
-            identity=identity(header, options, backends, build, alone),
+            identity=key.digest(),
             vocabulary_size=tokenizer.size,
             embeds=kind.embeds,
             width=0 if alone else width,
             vocabulary=kind.vocabulary,
+            tokenizing=kind.tokenizing,
             name=header.paths[0].name,
             bytes=_file_bytes(header),
             fingerprint=header.fingerprint,
@@ -141,9 +152,9 @@ class Reference:
         before, now = file.facts.options, _uncompressed(asked.engine).affecting_results()
         changed = [key for key in sorted({*before, *now}) if before.get(key) != now.get(key)]
         if changed and file.facts.fingerprint:
-            log.warning(
-                "%s was saved with another %s than this run has, and the figures include that.",
-                *(name, flag(changed[0])),
+            raise MismatchError(
+                f"{name} was saved with another {flag(changed[0])} than this run has, which would "
+                "count as the models' error; give the same, or save the base again."
             )
         return cls(name, file.facts, held.part(first, asked.chunks and first + asked.chunks), file)
 
@@ -157,7 +168,7 @@ class Reference:
                     if not found:
                         candidate.require(self.facts, self.name, scorer.open(header))
                         found = True
-                    _warn_if_calibrated(header, self.passages)
+                    candidate.calibrated_on = _calibrated_on(header, self.passages)
 
     def require_text(self, text: Text, scorer: Scorer) -> None:
         """A text that is given beside a file must be the file's. Needs an open vocabulary."""
@@ -170,11 +181,10 @@ class Reference:
             )
 
 
-def identity(header: ModelHeader, options: EngineOptions, *more: object) -> str:
-    """Changes with whatever could change a model's outputs."""
-    files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in header.paths]
-    facts = header.fingerprint, files, options.given(), more
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+def scoring_key(header: ModelHeader, options: EngineOptions, build: str) -> Key:
+    """It lasts only until a file is touched, which saves reading each model one more time."""
+    facts = as_flags(options.given()) | {"build of llama.cpp": build}
+    return Key(METHOD, digests.of_value(header.stamps), facts)
 
 
 def _file_bytes(header: ModelHeader) -> int:
@@ -193,7 +203,7 @@ def _uncompressed(options: EngineOptions) -> EngineOptions:
     return replace(options, cache_type_k=default.cache_type_k, cache_type_v=default.cache_type_v)
 
 
-def _warn_if_calibrated(model: ModelHeader, passages: Passages) -> None:
+def _calibrated_on(model: ModelHeader, passages: Passages) -> str | None:
     names = list(passages.by_source())
     sources: list[provenance.SourceRecord] = [
         {"name": name, "content": content}
@@ -203,5 +213,7 @@ def _warn_if_calibrated(model: ModelHeader, passages: Passages) -> None:
     if seen := provenance.calibrated_on(model, names, sources):
         log.warning(
             "%s records %s as its calibration text, which flatters it; evaluate on another text.",
-            *(model.paths[0], seen[0]),
+            model.paths[0],
+            seen[0],
         )
+    return seen[0] if seen else None

@@ -97,9 +97,8 @@ class Worker:
         """The loaded model's values, as `figures` takes them, for some of the base's chunks."""
         assert self._model
         chunks = self._base.passages.tokens[list(indices)]
-        lacks_bos = isinstance(self._base, PerplexityBase)
-        if lacks_bos and (bos := scoring.first_token(self._model)) is not None:
-            chunks[:, 0] = bos
+        if not self._job.embeds and (bos := scoring.first_token(self._model)) is not None:
+            chunks[:, 0] = bos  # llama-perplexity's files lack it.
 
         def one(place: int, output: Output) -> bytes:
             if self._job.embeds:
@@ -132,7 +131,8 @@ class Worker:
 
 
 def _kind(model: Model) -> Kind:
-    return Kind(scoring.vocabulary_digest(model), scoring.pooling(model) is not None)
+    embeds = scoring.pooling(model) is not None
+    return Kind(scoring.vocabulary_digest(model), scoring.tokenizing(model), embeds)
 
 
 def _originals(job: Job) -> mirror.Originals | None:

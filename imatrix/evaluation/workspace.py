@@ -9,11 +9,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from imatrix.engine import cache
-from imatrix.errors import OutputError
+from imatrix.errors import FormatError, OutputError
 from imatrix.evaluation.records import Records
-from imatrix.formats.writing import claiming, on_disk, scratch_folder
 from imatrix.options.values import FilePath
+from imatrix.store import cache
+from imatrix.store.keys import Key
+from imatrix.store.outputs import on_disk, scratch_folder
+from imatrix.store.workdir import Checksums, Record, WorkDir
 
 log = logging.getLogger(__name__)
 
@@ -34,61 +36,62 @@ def scratch_root(given: FilePath | None) -> Path:
 
 
 class Workspace:
-    """Runs with one base and one text share a folder, in which each model has a file."""
+    """Runs with one base and one text share a work folder, in which each model has a journal."""
 
-    def __init__(self, folder: Path, resume: bool) -> None:
-        self.folder, self._resume = folder, resume
-        self.finished = False
-        self._files: dict[Path, Records] = {}
+    def __init__(self, work: WorkDir, resume: bool) -> None:
+        self._work = work
+        self._resume = resume
+        self._begun: set[str] = set()
+        self._journals: dict[str, Records] = {}
 
-    def begin(self, path: Path) -> Path:
-        """Removes what an earlier run left there, if this one is to start afresh."""
-        if not self._resume and path not in self._files:
-            with on_disk(path.parent):
-                path.unlink(missing_ok=True)
-        return path
+    def file(self, key: Key) -> Path:
+        """For records, which have checksums of their own. It lasts until `finish`."""
+        name = key.digest()
+        if name not in self._begun and not self._resume:
+            self._work.commit(name, None)
+        self._begun.add(name)
+        if name not in self._work.records:
+            path = self._work.new_file("predictions")
+            self._work.commit(name, Record(key, files={path.name: Checksums(0, [])}))
+        [file] = self._work.records[name].files
+        return self._work.folder / file
 
-    def keep(self, file: Records) -> Records:
-        """The file lasts until the evaluation is finished."""
-        self._files[file.path] = file
-        return file
+    def journal(self, key: Key, record_bytes: int) -> Records:
+        if (name := key.digest()) not in self._journals:
+            self._journals[name] = Records.resume(self.file(key), {}, b"", record_bytes)
+        return self._journals[name]
 
-    def journal(self, key: str, record_bytes: int) -> Records:
-        path = self.begin(self.folder / key)
-        return self._files.get(path) or self.keep(Records.resume(path, {}, b"", record_bytes))
-
-    def close(self) -> None:
-        kept = False
-        for path, file in self._files.items():
-            with contextlib.suppress(OSError):
-                if self.finished or not file.count:
-                    path.unlink()
-            kept |= path.exists()
-        with contextlib.suppress(OSError):  # Another run's models may still be waiting in it.
-            self.folder.rmdir()
-        if kept:
-            log.info("What is finished is kept; run the command again to go on from there.")
+    def finish(self) -> None:
+        for name in self._begun:
+            self._work.commit(name, None)
 
 
 @contextlib.contextmanager
-def workspace(root: Path, key: object, resume: bool) -> Iterator[Workspace]:
+def workspace(root: Path, key: Key, resume: bool) -> Iterator[Workspace]:
     _discard_abandoned(root)
-    folder = root / cache.entry(_KIND, key).name
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(claiming(folder.with_suffix(".run")))
-            with on_disk(root):
-                folder.mkdir(mode=0o700, exist_ok=True)
-            ours = not hasattr(os, "getuid") or folder.lstat().st_uid == os.getuid()
-        except OutputError:
-            ours = False
-        if not ours:  # Another run is at work in it, so this one goes by itself.
-            folder = root / cache.entry(_KIND, secrets.token_hex()).name
-            with on_disk(root):
-                folder.mkdir(mode=0o700)
-        space = Workspace(folder, resume)
-        stack.callback(space.close)
-        yield space
+            work = stack.enter_context(_private(root, key.digest()))
+        except (OutputError, FormatError):  # Another run is at work there, so this one goes alone.
+            work = stack.enter_context(_private(root, secrets.token_hex()))
+        space = Workspace(work, resume)
+        try:
+            yield space
+        except BaseException:
+            if work.records:
+                log.info("What is finished is kept; run the command again to go on from there.")
+            raise
+        space.finish()
+
+
+def _private(root: Path, name: str) -> contextlib.AbstractContextManager[WorkDir]:
+    """The root may be shared with other users."""
+    folder = root / cache.entry(_KIND, name).name
+    with on_disk(root):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if hasattr(os, "getuid") and folder.lstat().st_uid != os.getuid():
+            raise OutputError(f"{folder} is another user's; choose another --scratch-dir.")
+    return WorkDir.locked(folder)
 
 
 def _discard_abandoned(root: Path) -> None:

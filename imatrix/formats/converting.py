@@ -4,11 +4,12 @@ import logging
 from os import PathLike
 
 from imatrix.errors import MismatchError
+from imatrix.formats import file_kinds
 from imatrix.formats.imatrices import format_of, load, warn_if_unfinished
 from imatrix.formats.model import ModelHeader, read_model
-from imatrix.formats.writing import claiming
 from imatrix.matrix import Imatrix, holds_experts, in_model_order
 from imatrix.progress import Reporting
+from imatrix.store.outputs import claiming
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def convert(
     """Write `source` to `output`, and return it. `model` tells the shapes that .dat lacks."""
     written_as = format_of(output, output_format)
     header = None if model is None else read_model(model, progress)
-    with claiming(output, header.paths if header else ()):
+    with claiming(output, file_kinds.IMATRIX, header.paths if header else ()):
         if isinstance(source, Imatrix):
             matrix, label = source.copy(), "the imatrix"
         else:

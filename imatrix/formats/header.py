@@ -48,6 +48,8 @@ class Keys:
     """Numbers and strings, and the arrays of strings that were asked for."""
     types: dict[str, int] = field(default_factory=dict)
     array_lengths: dict[str, int] = field(default_factory=dict)
+    array_spans: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """Where each array's values start in the file, and how many bytes they take."""
     tensor_count: int = 0
 
 
@@ -79,6 +81,7 @@ def read_keys(source: Source, kept_arrays: Container[str] = ()) -> Keys:
         else:
             kind = source.number("I", what)
             length = keys.array_lengths[key] = source.number("Q", what)
+            start = source.position
             if kind != STRING:
                 source.skip(length * struct.calcsize("<" + _scalar(kind, what)), what)
             elif length > (MAX_KEPT_STRINGS if key in kept_arrays else strings_left):
@@ -88,6 +91,7 @@ def read_keys(source: Source, kept_arrays: Container[str] = ()) -> Keys:
             else:
                 strings_left -= length
                 _skip_strings(source, length, what)
+            keys.array_spans[key] = start, source.position - start
     return keys
 
 

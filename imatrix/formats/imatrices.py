@@ -5,12 +5,13 @@ from os import PathLike
 from pathlib import Path, PureWindowsPath
 
 from imatrix.errors import FormatError, OptionError, OutputError
-from imatrix.formats import dat_file, gguf_file, hub
+from imatrix.formats import dat_file, file_kinds, gguf_file, hub
 from imatrix.formats.header import MAGIC
 from imatrix.formats.reading import Malformed, Room, cut_off, opened
 from imatrix.formats.shards import unfinished
-from imatrix.formats.writing import beside, replacing
 from imatrix.matrix import Imatrix
+from imatrix.store import migrations
+from imatrix.store.outputs import beside, replacing
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def load_into(room: Room, path: str | PathLike[str], chunk_size: int | None) -> 
             matrix = dat_file.read(source, chunk_size or dat_file.CHUNK_SIZE)
             matrix.chunk_size_assumed = chunk_size is None
             # The format cannot say so, but a checkpoint stays only until its run has finished.
-            if (beside(path, ".checkpoint") / "state.npz").is_file():
+            if migrations.has_checkpoint(beside(path, ".checkpoint")):
                 phrase = f"a run is unfinished after {matrix.chunk_count} chunks"
                 matrix.metadata["unfinished"] = [phrase]
     matrix.format = "gguf" if start == MAGIC else "dat"
@@ -76,10 +77,29 @@ def save(matrix: Imatrix, path: str | PathLike[str], output_format: str | None =
     write = _WRITERS[format_of(path, output_format)]
     try:
         _check(matrix)
-        with replacing(path) as temporary:
+        with replacing(path, file_kinds.IMATRIX) as temporary:
             write(matrix, [_bare(name) for name in matrix.datasets], temporary)
     except (ValueError, TypeError) as problem:
         raise OutputError(f"{path} cannot hold this imatrix: {problem}.") from problem
+
+
+def without_folders(matrix: Imatrix) -> Imatrix:
+    """For publishing a file from any program. Only we know what is safe in our own metadata."""
+    public = matrix.copy()
+    public.datasets = [_public(name) for name in matrix.datasets]
+    if sources := matrix.metadata.get("sources"):
+        public.metadata["sources"] = [each | {"name": _public(each["name"])} for each in sources]
+    return public
+
+
+def names_folders(matrix: Imatrix) -> bool:
+    public = without_folders(matrix)
+    return (public.datasets, public.metadata) != (matrix.datasets, matrix.metadata)
+
+
+def _public(datasets: str) -> str:
+    """A .dat file joins several names with commas."""
+    return ", ".join(map(_bare, datasets.split(", ")))
 
 
 def _check(matrix: Imatrix) -> None:

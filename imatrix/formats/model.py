@@ -1,9 +1,10 @@
 """What a model's header says, read without the engine and without its weights."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -15,6 +16,8 @@ from imatrix.formats.header import MAGIC, Keys, TensorInfo, read_keys, read_tens
 from imatrix.formats.reading import Malformed, opened
 from imatrix.ggml_types import F32
 from imatrix.progress import Reporting
+from imatrix.store import digests
+from imatrix.store.digests import Span, Stamp
 
 __all__ = ["ModelHeader", "TensorInfo", "read_model"]
 
@@ -43,6 +46,11 @@ class ModelHeader:
     """The keys that hold a number or a string."""
     array_lengths: dict[str, int]
     tensors: dict[str, TensorInfo]
+    array_spans: dict[str, Span] = field(default_factory=dict)
+    stamps: tuple[Stamp, ...] = field(default=(), compare=False)
+    """Of its files, when they were read."""
+    progress: Reporting = field(default=False, compare=False)
+    """For reading all of the weights."""
 
     @property
     def architecture(self) -> str:
@@ -59,20 +67,44 @@ class ModelHeader:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the header and a sample of every tensor, however the model is split."""
-        return self._sampled(1)
+        """A digest of every key and every weight, however the model is split."""
+        keys = {key: value for key, value in self.metadata.items() if not key.startswith("split.")}
+        found = digests.of_spans(self.paths[0], list(self.array_spans.values()))
+        arrays = dict(zip(self.array_spans, found, strict=True))
+        return digests.of_value([keys, arrays, self.weights_digest])
 
-    @property
-    def fingerprint_1(self) -> str:
-        """What checkpoints of version 1 record, which leaves most tensors out."""
-        return self._sampled(max(1, len(self.tensors) // _SAMPLED_TENSORS))
+    @cached_property
+    def weights_digest(self) -> str:
+        """It takes reading the whole model, the first time that any run needs it."""
+        found = {}
+        for path in self.paths:
+            tensors = [tensor for tensor in self.tensors.values() if tensor.path == path]
+            spans = [(tensor.offset, tensor.nbytes) for tensor in tensors]
+            contents = digests.remembered(path, spans, self.progress)
+            for tensor, content in zip(tensors, contents, strict=True):
+                found[tensor.name] = tensor.shape, tensor.type, content
+        self.require_unchanged()
+        return digests.of_value(found)
 
-    def _sampled(self, step: int) -> str:
-        tensors = [self.tensors[name] for name in sorted(self.tensors)]
-        keys = sorted(item for item in self.metadata.items() if not item[0].startswith("split."))
-        facts = (keys, sorted(self.array_lengths.items()))
-        shapes = [(tensor.name, tensor.shape, tensor.type) for tensor in tensors]
-        return _digest(ascii((facts, shapes)), tensors[::step])
+    def require_unchanged(self) -> None:
+        """Call it before any result is kept, since that would be kept as this model's."""
+        for path, stamp in zip(self.paths, self.stamps, strict=False):
+            with contextlib.suppress(OSError):  # Whatever still has to open it will say so.
+                if Stamp.of(path) != stamp:
+                    raise ModelError(
+                        f"{path} was changed while it was in use, so the work since then is not "
+                        "kept; run the command again."
+                    )
+
+    def sample_digest(self, tensors: Iterable[TensorInfo], facts: str = "") -> str:
+        """Of some bytes from the middle of each tensor."""
+        digest = hashlib.sha256(facts.encode())
+        for tensor in tensors:
+            length = min(tensor.nbytes, _SAMPLED_BYTES)
+            with opened(tensor.path, ModelError) as source:
+                middle = tensor.offset + (tensor.nbytes - length) // 2
+                digest.update(source.data[middle : middle + length])
+        return digest.hexdigest()[:32]
 
     @cached_property
     def lineage(self) -> str:
@@ -82,18 +114,23 @@ class ModelHeader:
             for name, tensor in sorted(self.tensors.items())
             if tensor.type == F32 and tensor.shape[1:] == (1, 1, 1) and "norm" in name
         ]
-        return _digest("", vectors[:_SAMPLED_TENSORS])
+        return self.sample_digest(vectors[:_SAMPLED_TENSORS])
 
-    def identity(self) -> dict[str, str]:
+    def identity(self) -> dict[str, Any]:
         """What an imatrix records of its model."""
-        return {
+        record: dict[str, Any] = {
             # Not the file's name, which changes with the precision and is the user's own affair.
             "name": str(self.metadata.get("general.name", "")),
             "architecture": self.architecture,
             "fingerprint": self.fingerprint,
+            "weights": self.weights_digest,
+            "precision": digests.of_value({name: t.type for name, t in self.tensors.items()}),
             "lineage": self.lineage,
-            "heads": str(self.metadata.get(f"{self.architecture}.attention.head_count", "")),
         }
+        heads = self.metadata.get(f"{self.architecture}.attention.head_count")
+        if isinstance(heads, int):
+            record["heads"] = heads
+        return record
 
     @property
     def head_names(self) -> tuple[str, ...]:
@@ -115,7 +152,8 @@ class ModelHeader:
 def read_model(path: str | PathLike[str], progress: Reporting = False) -> ModelHeader:
     """Read the header of a GGUF model, local or on the Hub, given its first part."""
     first = hub.resolve(path, progress is True)
-    keys, tensors = _read_part(first)
+    keys, tensors, stamp = _read_part(first)
+    stamps = [stamp]
     paths = _part_paths(first, keys)
     for index, part in enumerate(paths[1:], 1):
         if not part.exists():
@@ -123,7 +161,8 @@ def read_model(path: str | PathLike[str], progress: Reporting = False) -> ModelH
                 f"{part} is missing: it is part {index + 1} of {len(paths)} of this model; "
                 "put all parts in one folder."
             )
-        part_keys, part_tensors = _read_part(part)
+        part_keys, part_tensors, stamp = _read_part(part)
+        stamps.append(stamp)
         if part_keys.values.get("split.no") != index or tensors.keys() & part_tensors.keys():
             raise ModelError(f"{part} is not part {index + 1} of {first.name}; fetch it again.")
         tensors |= part_tensors
@@ -131,10 +170,12 @@ def read_model(path: str | PathLike[str], progress: Reporting = False) -> ModelH
         raise ModelError(f"{first} is not a model: it has no architecture or no weights.")
     if len(paths) > 1 and keys.values.get("split.tensors.count") != len(tensors):
         raise ModelError(f"The parts of {first} do not belong together; fetch them again.")
-    return ModelHeader(paths, keys.values, keys.array_lengths, tensors)
+    return ModelHeader(
+        paths, keys.values, keys.array_lengths, tensors, keys.array_spans, tuple(stamps), progress
+    )
 
 
-def _read_part(path: Path) -> tuple[Keys, dict[str, TensorInfo]]:
+def _read_part(path: Path) -> tuple[Keys, dict[str, TensorInfo], Stamp]:
     with opened(path, ModelError) as source:
         if source.data[: len(MAGIC)] != MAGIC:
             what = source.impostor()
@@ -143,7 +184,7 @@ def _read_part(path: Path) -> tuple[Keys, dict[str, TensorInfo]]:
         kind = keys.values.get("general.type")
         if kind in ("imatrix", "adapter"):
             raise Malformed(f"is an {kind}, not a model; check the order of the arguments")
-        return keys, read_tensors(source, keys, path, newer_types=True)
+        return keys, read_tensors(source, keys, path, newer_types=True), Stamp.of(path)
 
 
 def _part_paths(first: Path, keys: Keys) -> tuple[Path, ...]:
@@ -164,13 +205,3 @@ def _part_paths(first: Path, keys: Keys) -> tuple[Path, ...]:
             f"call it {paths[0].name}."
         )
     return paths
-
-
-def _digest(facts: str, tensors: Iterable[TensorInfo]) -> str:
-    digest = hashlib.sha256(facts.encode())
-    for tensor in tensors:
-        length = min(tensor.nbytes, _SAMPLED_BYTES)
-        with opened(tensor.path, ModelError) as source:
-            middle = tensor.offset + (tensor.nbytes - length) // 2
-            digest.update(source.data[middle : middle + length])
-    return digest.hexdigest()[:32]

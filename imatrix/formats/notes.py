@@ -1,6 +1,7 @@
 """Our own metadata in a GGUF imatrix: a version and a JSON text, which llama.cpp ignores."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +39,8 @@ class Notes:
 
     def encode(self) -> str:
         """The JSON text; a ValueError or TypeError if it could not be read again."""
-        text = json.dumps(vars(self), sort_keys=True, separators=(",", ":"), allow_nan=False)
+        notes = vars(self) | {"metadata": _with_heads_as(str, self.metadata)}
+        text = json.dumps(notes, sort_keys=True, separators=(",", ":"), allow_nan=False)
         _parse(text)
         return text
 
@@ -55,7 +57,18 @@ class Notes:
             notes = _parse(text)
         except ValueError as problem:
             raise damaged(f"{JSON_KEY} is invalid ({problem})") from None
-        return cls(notes["heads"], notes["guessed"], notes["metadata"])
+        return cls(notes["heads"], notes["guessed"], _with_heads_as(int, notes["metadata"]))
+
+
+def _with_heads_as(kind: type, metadata: dict[str, Any]) -> dict[str, Any]:
+    """The model's count of heads is a number, which the file holds as a text."""
+    model = metadata.get("model")
+    if not isinstance(model, dict) or "heads" not in model:
+        return metadata
+    model = dict(model)
+    if re.fullmatch("[0-9]{1,9}", heads := str(model.pop("heads"))):
+        model["heads"] = kind(heads)
+    return metadata | {"model": model}
 
 
 def _is_count(value: object) -> bool:

@@ -13,8 +13,6 @@ from imatrix.options.text import TextOptions
 
 def _with_release(name: str, declared: Option) -> Option:
     """A release takes the options of quantizing and of refining, but is of the whole model."""
-    if name == "resume":  # It always goes on, but its steps' notes advise this flag.
-        return declared._replace(hidden=f"{declared.hidden} release")
     taken = declared.shown("quantize", "refine") and name != "prune_layers"
     return declared._replace(on=f"{declared.on} release") if taken else declared
 

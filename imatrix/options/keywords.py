@@ -159,7 +159,7 @@ class CheckKeywords(
 
 
 class EvaluateKeywords(
-    _Shared3, _Shared4, _Shared5, _Shared6, _Shared10, _Shared11, total=False
+    _Shared3, _Shared4, _Shared5, _Shared6, _Shared9, _Shared10, _Shared11, total=False
 ):
     pass
 

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES, UNCONVERTIBLE
 from imatrix.options.declaring import Declared, Value, option
 from imatrix.options.engine_values import KV_RULES, kv_override
 from imatrix.options.values import SWITCH, FilePath, as_paths, integer, several
+from imatrix.units import parse_size
 
 log = logging.getLogger(__name__)
 
@@ -109,21 +109,12 @@ def _keys(value: Any) -> tuple[Any, ...]:
     return overrides
 
 
-def _part_size(size: Any) -> int:
-    """As for llama-gguf-split and the Hub, M is a million. MiB and its kin are powers of 1,024."""
-    match = re.fullmatch(r"([0-9]{1,15}\.?[0-9]*) ?(?:([KMGT])(I)?)?B?", str(size).strip().upper())
-    if match:
-        unit = (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
-        if nbytes := int(Decimal(match[1]) * unit):
-            return nbytes
-    raise ValueError("a size such as 500M or 48G")
-
-
 _FILES = Value(as_paths, "FilePath | Sequence[FilePath]", list[str])
 _NAMES = Value(_names, "str | Sequence[str]", list[str])
 _LAYERS = Value(_layers, "int | str | Sequence[int]", list[str])
 _RULES = Value(_rules, "str | Iterable[str] | Mapping[str, str]", list[str])
 _TYPE = Value(_tensor_type, "str")
+_PART_SIZE = Value(partial(parse_size, bare=1000), "int | str")  # As for llama-gguf-split.
 _tensors = partial(option, on="quantize plan check", panel="Single tensors", results=True)
 _whole = partial(option, on="quantize", results=True)
 
@@ -156,7 +147,7 @@ class Recipe(Declared):
     keep_split: bool = _whole(
         "--keep-split", SWITCH, "Write as many parts as the model has.", False, hidden="check")
     split_max_size: int | None = _whole(
-        "--split-max-size SIZE", Value(_part_size, "int | str"),
+        "--split-max-size SIZE", _PART_SIZE,
         "Write a larger model in parts with at most SIZE of tensors each, such as 48G.")
     include_weights: Sequence[str] = _whole(
         "--include-weights TEXT", _NAMES,

@@ -111,9 +111,10 @@ class RunOptions(Declared):
         "--ppl", SWITCH, "Also report perplexity, which costs the output head.", False,
         llama="/ --no-ppl")
 
-    resume: bool = _long(
-        "--resume", SWITCH, "Go on from the output's checkpoint; with none there, start afresh.",
-        False, on="collect refine plan")
+    resume: bool | None = _long(
+        "--resume/--no-resume", SWITCH,
+        "Unfinished work always goes on. --resume also keeps an output that is finished, and "
+        "--no-resume drops unfinished work.", on="collect refine plan evaluate")
     output_frequency: int = _long(
         "--output-frequency N", _COUNT,
         "Save every N chunks, if that is cheap enough. Default: 10.", 10, llama="-ofreq")
@@ -169,5 +170,5 @@ class RunOptions(Declared):
             )
         if self.engine.rpc and ((self.workers or 1) > 1 or self.ray):
             raise OptionError("An --rpc server serves one worker; leave out --workers and --ray.")
-        if (self.resume or self.save_frequency) and self.output is None:
-            raise OptionError("resume and save_frequency need an output to work with.")
+        if self.save_frequency and self.output is None:
+            raise OptionError("save_frequency needs an output to work with.")

@@ -3,12 +3,12 @@
 import math
 import operator
 import os
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from imatrix.errors import OptionError
 from imatrix.options.declaring import Value
+from imatrix.units import parse_size
 
 FilePath = str | os.PathLike[str]
 
@@ -85,19 +85,6 @@ def as_paths(*items: Any) -> tuple[FilePath, ...]:
         if not isinstance(path, str | os.PathLike):
             raise OptionError(f"Expected a file's path, not {path!r:.60}; for text, use texts=.")
     return paths
-
-
-def parse_size(size: Any) -> int:
-    """Bytes. As for Docker and Slurm, K is 1,024."""
-    match = re.fullmatch(r"([0-9]{1,15}\.?[0-9]*) ?(?:([KMGT])I?)?B?", str(size).strip().upper())
-    if not match or not float(match[1]):
-        raise ValueError("a size such as 600M or 24G")
-    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
-
-
-def format_size(size: float) -> str:
-    """Rounded up, as `parse_size` reads it."""
-    return f"{-(-size // 2**20):.0f}M" if size < 10 * 2**30 else f"{-(-size // 2**30):.0f}G"
 
 
 def as_given(value: Any) -> Any:

@@ -19,7 +19,7 @@ import numpy as np
 from imatrix import interrupts
 from imatrix.calibration import memory
 from imatrix.calibration.checkpoint import Checkpoint
-from imatrix.calibration.identity import Identity
+from imatrix.calibration.identity import run_key
 from imatrix.calibration.loop import Consumer, Loop, Passage
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.observations import Observations
@@ -39,6 +39,7 @@ from imatrix.planning.sensitivities import Sensitivities
 from imatrix.progress import Progress
 from imatrix.quantizing.jobs import Conversion, Job, fitting_bytes
 from imatrix.quantizing.writer import Writer, importances_of
+from imatrix.store.keys import Key
 from imatrix.workers.process import Remote
 
 if TYPE_CHECKING:
@@ -46,8 +47,21 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+METHOD = "measure 1"
 CHUNKS = 16
 _BANDS = 4  # Beside the first and the last layer, which are unlike the others.
+
+
+def measuring_options(options: RunOptions) -> RunOptions:
+    chunks = min(options.chunks or CHUNKS, CHUNKS)
+    return dataclasses.replace(options, chunks=chunks, process_output=True, ppl=True)
+
+
+def measuring_key(header: ModelHeader, corpus: Corpus, options: RunOptions) -> Key:
+    options = measuring_options(options)
+    key = run_key(METHOD, ModelSpec(header, options), corpus, options)
+    text = {**key.text, "piped text": corpus.content_digest() or None}
+    return dataclasses.replace(key, text=text).extended({"list of types": kinds.ALL})
 
 
 class Measuring(Consumer):
@@ -63,13 +77,10 @@ class Measuring(Consumer):
         checkpoint: Checkpoint,
     ) -> None:
         """Measures the tensors with these `names`, in these `types`."""
-        chunks = min(options.chunks or CHUNKS, CHUNKS)
-        options = dataclasses.replace(options, chunks=chunks, process_output=True, ppl=True)
+        options = measuring_options(options)
         self._names, self._types, self._corpus, self._options = names, types, corpus, options
-        self._checkpoint, self._model = checkpoint, ModelSpec(header.paths[0], options)
-        self._identity = Identity(self._model, corpus, options)
-        self._identity.facts["list of types"] = list(types)
-        self._state = self._identity.starting_point(checkpoint, options.resume)
+        self._checkpoint, self._model = checkpoint, ModelSpec(header, options)
+        self._state = checkpoint.state
         self._layers = max((Place.of(name).layer or 0 for name in names), default=0) + 1
         self._bar = Progress(options.progress, "Measuring tensors")
         self._tokens = 0.0
@@ -77,7 +88,6 @@ class Measuring(Consumer):
     def execute(self) -> Sensitivities:
         options, state = self._options, self._state
         with contextlib.ExitStack() as stack:
-            stack.callback(self._checkpoint.tidy)
             stack.enter_context(interrupts.deferred())
             self._runner = runner = ModelRunner(
                 self._model, options, state.settings, consumer_bytes=self._own_bytes
@@ -95,15 +105,17 @@ class Measuring(Consumer):
             del state.settings["threads"]
             if done := state.pending or (state.total if state.total.taken else None):
                 if done.digest != chunks[-1].digest:
-                    raise self._identity.refusal(self._checkpoint)
+                    raise self._checkpoint.refusal()
                 log.info("Resuming after %d measurements.", len(state.notes["uses"]))
             if not state.total.taken:
-                if not state.pending or state.pending.graph != runner.graph.digest:
+                pending = state.pending
+                if not pending or not pending.cut or pending.graph != runner.graph.digest:
                     self.forget_pass({})
                 self._bar.total = len(chunks) * self._model.size
                 with self._bar:
-                    Loop(runner, state, self._checkpoint, self).run(iter(chunks))
+                    Loop(runner, self._checkpoint, self).run(iter(chunks))
         return Sensitivities(
+            self._checkpoint.key,
             self._model.header.identity(),
             list(self._corpus.names),
             *(state.total.good, self._model.size, runner.builds[0]),
@@ -122,7 +134,7 @@ class Measuring(Consumer):
         self._state.pending, self._state.files, self._state.notes = None, {}, {"uses": []}
 
     def state_changed(self) -> None:
-        self._checkpoint.save(self._state)
+        self._checkpoint.save()
 
     def take_window(self, passage: Passage, stats: ChunkStats) -> None:
         graph, window = self._runner.graph, passage.window
@@ -153,7 +165,7 @@ class Measuring(Consumer):
                 trials.append(Trial(window, source, probes))
             else:
                 trials.append(
-                    Trial(window, source, probes, target := self._checkpoint.touch("carry"))
+                    Trial(window, source, probes, target := self._checkpoint.new_file("carry"))
                 )
                 files[role] = target.name
         effects = self._runner.replay(passage.chunks, window, trials)
@@ -174,7 +186,7 @@ class Measuring(Consumer):
 
     def _probes(self, names: Sequence[str]) -> dict[str, Copy]:
         kind, tensors = TENSOR_TYPES[kinds.PROBE], self._model.tensors
-        probes = {name: Copy(self._checkpoint.touch("part"), 0, kind) for name in names}
+        probes = {name: Copy(self._checkpoint.new_file("part"), 0, kind) for name in names}
         self._writer.write(
             [Job([Conversion(tensors[n], kind, [c[:2]])]) for n, c in probes.items()]
         )
@@ -188,7 +200,7 @@ class Measuring(Consumer):
         for name in sorted(multiplied):
             sharing.setdefault(graph.owners[name], []).append(name)
         sites = [s for s in graph.sites if s.node in passage.window and s.weight in sharing]
-        rows: dict[int, Path] = {site.node: self._checkpoint.touch("inputs") for site in sites}
+        rows: dict[int, Path] = {site.node: self._checkpoint.new_file("inputs") for site in sites}
         if rows:
             trial = Trial(range(passage.window.start, max(rows)), passage.source, watched=rows)
             self._runner.replay(passage.chunks, passage.window, [trial])

@@ -14,13 +14,13 @@ from imatrix.formats.header import padded
 from imatrix.formats.model import ModelHeader
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import Launch
-from imatrix.options.values import format_size
 from imatrix.planning import allocation, kinds, sizes
 from imatrix.planning.allocation import Option
 from imatrix.planning.plans import Estimate, Plan
 from imatrix.planning.sensitivities import Costs, Sensitivities
 from imatrix.planning.sizes import Size
 from imatrix.quantizing.targets import padded_size
+from imatrix.units import format_size
 
 
 class Mixture(NamedTuple):

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,28 +12,33 @@ from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.checking import fitting
 from imatrix.collection.run import Collecting
 from imatrix.corpus.chunks import Corpus
+from imatrix.corpus.sources import BUILT_IN
 from imatrix.errors import ImatrixError, MismatchError, OptionError
 from imatrix.evaluation.run import evaluate
+from imatrix.formats import file_kinds
 from imatrix.formats.imatrices import ImatrixSource, given
 from imatrix.formats.model import ModelHeader
-from imatrix.formats.writing import beside, claiming, claiming_all, scratch_folder
 from imatrix.options.catalog import OPTIONS
 from imatrix.options.declaring import flag
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
 from imatrix.options.values import FilePath, as_paths
 from imatrix.planning import kinds, sensitivities
-from imatrix.planning.measuring import CHUNKS, Measuring
+from imatrix.planning.measuring import CHUNKS, Measuring, measuring_key
 from imatrix.planning.planner import Planner
 from imatrix.planning.plans import Plan, PlanCheck
 from imatrix.planning.sizes import Size
 from imatrix.quantizing.batch import Request, quantize_all
 from imatrix.quantizing.refine import refining_options
-from imatrix.quantizing.targets import output_folder
+from imatrix.store import digests
+from imatrix.store.keys import Key
+from imatrix.store.outputs import Kind, beside, claiming_all
+from imatrix.store.workdir import Record, WorkDir
 
 log = logging.getLogger(__name__)
 
 CHECKED_TOKENS = 4096
+_IMATRIX = "imatrix.gguf"
 _NOT_WITH_A_SIZE = {
     "pure": "pin tensors with --tensor-type, or limit the types with --only-types",
     "prune_layers": "prune with --type COPY first, and plan for the result",
@@ -52,6 +56,8 @@ class Wish:
     pins: Recipe
     refine: bool
     options: RunOptions
+    flags: frozenset[str]
+    """Of the options that the user gave."""
 
     @classmethod
     def of(
@@ -66,7 +72,8 @@ class Wish:
         for name in pins.given() & _NOT_WITH_A_SIZE.keys():
             raise OptionError(f"--size takes no {flag(name)}: {_NOT_WITH_A_SIZE[name]}.")
         options = refining_options({**keywords, "override_kv": pins.override_kv, "output": output})
-        return cls(Size.of(size), kinds.allowed(only_types), pins, refine, options)
+        flags = frozenset(map(flag, keywords))
+        return cls(Size.of(size), kinds.allowed(only_types), pins, refine, options, flags)
 
 
 class Planning:
@@ -91,12 +98,27 @@ class Planning:
                     f"{label} is not for {model.paths[0]}: {why}; collect one from this model."
                 )
             self._inputs += [] if matrix is imatrix else [label]
+        self._key = measuring_key(model, corpus, wish.options)
         self._known = None
         if file is not None and os.path.exists(as_paths(file)[0]):  # noqa: PTH110
-            self._known = sensitivities.load(file, model)
+            self._known = sensitivities.load(Path(file), model, self._key, corpus.names)
         self.planner = Planner(model, wish.pins, wish.types, [wish.size], wish.options.launch)
         self.planner.require_reachable(wish.size, self._known.standard if self._known else None)
         self.measures = self._known is None
+
+    def refuse_idle_options(self) -> None:
+        """For a call in which the options for text and for running serve only the measuring."""
+        if self._known is None:
+            return
+        given = set(self._wish.flags)
+        if self._corpus.names != [BUILT_IN]:
+            given.update(("text", "piped text"))
+        for name, difference in self._key.differences(self._known.key):
+            if name in given:
+                raise MismatchError(
+                    f"{self._file} is from a run with {difference}, which would have no effect; "
+                    "leave that out, or name a new file to measure again."
+                )
 
     @property
     def inputs(self) -> list[FilePath]:
@@ -105,32 +127,41 @@ class Planning:
 
     @contextlib.contextmanager
     def working(
-        self, outputs: Sequence[FilePath] = (), inputs: Sequence[FilePath] = ()
+        self, outputs: Sequence[tuple[FilePath | None, Kind]] = (), inputs: Sequence[FilePath] = ()
     ) -> Iterator[None]:
         """Reserves these further outputs, which replace none of these further inputs."""
         with contextlib.ExitStack() as stack:
-            new = [self._file] if self._file is not None and self.measures else []
-            stack.enter_context(claiming_all([*outputs, *new], [*self.inputs, *inputs]))
-            if (output := self._options.output) is None:
-                scratch = tempfile.TemporaryDirectory(prefix="imatrix-", dir=scratch_folder())
-                output = Path(stack.enter_context(scratch), "plan")
-            self._folder = stack.enter_context(output_folder(beside(output, ".planning")))
-            stack.enter_context(claiming(self._folder / "measuring"))
-            self._checkpoint = Checkpoint.of(self._folder / "measuring")
+            if self.measures:
+                outputs = [*outputs, (self._file, file_kinds.SENSITIVITIES)]
+                stack.enter_context(claiming_all(outputs, [*self._inputs, *inputs]))
+            else:
+                stack.enter_context(claiming_all(outputs, [*self.inputs, *inputs]))
+            opening = WorkDir.temporary()
+            if (output := self._options.output) is not None:
+                opening = WorkDir.locked(beside(output, ".planning"), owner=output)
+            self._work = stack.enter_context(opening)
+            self._folder = self._work.folder
+            self._checkpoint = None
+            if self.measures:
+                place, resume = self._folder / "measuring", self._options.resume
+                self._checkpoint = stack.enter_context(
+                    Checkpoint.of(place, self._key, [self._model], resume)
+                )
             yield
-            self._checkpoint.remove()
-            (self._folder / "imatrix.gguf").unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            self._folder.rmdir()
+            if self._checkpoint:
+                self._checkpoint.remove()
+            (self._folder / _IMATRIX).unlink(missing_ok=True)
+            self._work.commit("imatrix", None)
 
     def sensitivities(self) -> sensitivities.Sensitivities:
         if self._known is None:
+            assert self._checkpoint
             names = self.planner.measurable
             self._known = Measuring(
                 self._model, names, kinds.ALL, self._corpus, self._options, self._checkpoint
             ).execute()
             if self._file is not None:
-                self._known.save(self._file)
+                self._known.save(Path(self._file))
                 self._checkpoint.remove()
         return self._known
 
@@ -141,13 +172,19 @@ class Planning:
         """The user's, or else one that is collected now, with an entry for the head."""
         if self._imatrix is None:
             chunks = min(filter(None, (self._options.chunks, most_chunks)), default=None)
+            path = self._folder / _IMATRIX
             options = dataclasses.replace(
                 self._options,
-                output=self._folder / "imatrix.gguf",
+                output=path,
                 process_output=True,
                 chunks=chunks,
+                resume=self._options.resume is not False,
             )
+            record = self._work.records.get("imatrix")
+            if record and path.exists() and digests.of_file(path) != record.outputs[_IMATRIX]:
+                path.unlink()
             self._imatrix = Collecting(options, self._corpus).execute(self._model.paths[0], ())
+            self._work.commit("imatrix", Record(Key(""), outputs={_IMATRIX: digests.of_file(path)}))
         return self._imatrix
 
     def checked(self, plan: Plan, made: Path | None = None) -> Plan:
@@ -161,7 +198,8 @@ class Planning:
     def _check(self, plan: Plan, made: Path | None) -> PlanCheck:
         pins, options = self._wish.pins, dataclasses.replace(self._options, resume=False)
         recipes = {"stock": Recipe(plan.stock.name, allow_requantize=True)}
-        if made is None:
+        if made is None or plan.refined:  # Refining the stock mixture too would take as long again.
+            made = None
             recipes["planned"] = dataclasses.replace(plan.recipe, allow_requantize=True)
         paths = [self._folder / f"{name}.gguf" for name in recipes]
         requests = [

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 
 from imatrix.corpus.chunks import Corpus
+from imatrix.formats import file_kinds
 from imatrix.formats.imatrices import ImatrixSource
 from imatrix.formats.model import ModelHeader, read_model
-from imatrix.formats.writing import replacing
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import PlanKeywords
 from imatrix.options.recipe import Recipe
@@ -18,6 +18,7 @@ from imatrix.planning.planner import Planner
 from imatrix.planning.planning import Planning, Wish
 from imatrix.planning.plans import Plan
 from imatrix.planning.sizes import Size
+from imatrix.store.outputs import replacing
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +54,16 @@ def plan(
     corpus = Corpus(as_paths(files or ()), texts, wish.options.text)
     header = read_model(model, wish.options.progress)
     planning = Planning(header, wish, corpus, sensitivities, imatrix)
-    outputs = [path for path in (output, html) if path is not None]
+    checks = planning.measures if check is None else check
+    if imatrix is not None or not checks:
+        planning.refuse_idle_options()
+    outputs = [(output, file_kinds.RECIPE), (html, file_kinds.PAGE)]
     with planning.working(outputs, as_paths(keywords.get("tensor_type_file", ()))):
         result = planning.plan()
         if output is not None:
             with replacing(output) as file:
                 file.write_text(result.text, "ascii", newline="")
-        if planning.measures if check is None else check:
+        if checks:
             result = planning.checked(result)
         for warning in result.warnings():
             log.warning("%s", warning)

@@ -1,7 +1,6 @@
 """What each tensor costs in each type, and the JSON file that keeps it (docs/formats.md)."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +8,13 @@ from typing import Any
 
 from imatrix.errors import FormatError, MismatchError
 from imatrix.formats.model import ModelHeader
-from imatrix.formats.writing import replacing
 from imatrix.ggml_types import TENSOR_TYPES
-from imatrix.options.values import FilePath
+from imatrix.store import documents, migrations
+from imatrix.store.documents import Damaged
+from imatrix.store.keys import Key
 
-FORMAT, VERSION = "imatrix sensitivities", 1
-MAX_BYTES = 64 << 20
+FORMAT = "imatrix sensitivities"
+VERSION = 2
 
 Costs = Mapping[str, Mapping[str, float]]  # By tensor, then by type.
 
@@ -23,7 +23,8 @@ Costs = Mapping[str, Mapping[str, float]]  # By tensor, then by type.
 class Sensitivities:
     """A cost is the divergence that a tensor in that type adds to the model's, in nats."""
 
-    model: Mapping[str, str]
+    key: Key
+    model: Mapping[str, Any]
     datasets: list[str]
     chunks: int
     chunk_size: int
@@ -31,28 +32,21 @@ class Sensitivities:
     standard: Costs
     refined: Costs
 
-    def save(self, path: FilePath) -> None:
-        content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
-        with replacing(path) as file:
-            file.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", "utf-8")
+    def save(self, path: Path) -> None:
+        documents.write(path, FORMAT, VERSION, dataclasses.asdict(self))
 
 
-def load(path: FilePath, model: ModelHeader) -> Sensitivities:
-    """Refuses the measurements of another model."""
-    remedy = "name a new file to measure again"
+def load(path: Path, model: ModelHeader, key: Key, datasets: list[str]) -> Sensitivities:
+    """Refuses another model's. `key` and `datasets` are those that measuring would have now."""
+    remedy = "delete it or name a new file, to measure again"
     try:
-        with Path(path).open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError(f"it has over {MAX_BYTES >> 20} MB")
-        found = _parsed(json.loads(data), path)
-    except OSError as error:
-        raise FormatError(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise FormatError(f"{path} is no file of sensitivities ({cause:.100}); {remedy}.") from None
-    known = found.standard.keys() <= model.tensors.keys()
-    if not known or found.model.get("fingerprint") != model.fingerprint:
+        document = documents.parse(path)
+        with documents.trusting():
+            content = migrations.sensitivities(document, key, datasets, model)
+            found = _parsed(content or documents.verified(path, document, FORMAT, VERSION))
+    except Damaged as cause:
+        raise FormatError(f"{path} is no file of sensitivities ({cause}); {remedy}.") from None
+    if found.key.model != key.model or not found.standard.keys() <= model.tensors.keys():
         name = found.model.get("name") or "unnamed"
         raise MismatchError(
             f"{path} was measured on another model or precision ({name!s:.80}) than "
@@ -61,23 +55,22 @@ def load(path: FilePath, model: ModelHeader) -> Sensitivities:
     return found
 
 
-def _parsed(content: Any, path: FilePath) -> Sensitivities:
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise ValueError("it is other JSON")
-    if (version := int(content["version"])) != VERSION:
-        raise FormatError(
-            f"{path} has version {version!s:.20}, and this imatrix knows none past {VERSION}; "
-            "upgrade imatrix."
-        )
-    standard, refined = _costs(content["standard"]), _costs(content["refined"])
-    if standard.keys() != refined.keys():
-        raise ValueError("its two tables name different tensors")
-    return Sensitivities(
-        {str(key): str(value) for key, value in content["model"].items()},
-        list(map(str, content["datasets"])),
-        *(int(content["chunks"]), int(content["chunk_size"]), str(content["build"])),
-        *(standard, refined),
+def _parsed(content: Mapping[str, Any]) -> Sensitivities:
+    found = Sensitivities(
+        key=Key(**content["key"]),
+        model=dict(content["model"]),
+        datasets=list(map(str, content["datasets"])),
+        chunks=int(content["chunks"]),
+        chunk_size=int(content["chunk_size"]),
+        build=str(content["build"]),
+        standard=_costs(content["standard"]),
+        refined=_costs(content["refined"]),
     )
+    if found.chunks < 1 or found.chunk_size < 3:
+        raise Damaged("its chunks make no sense")
+    if found.standard.keys() != found.refined.keys():
+        raise Damaged("its two tables name different tensors")
+    return found
 
 
 def _costs(table: Any) -> Costs:
@@ -85,7 +78,9 @@ def _costs(table: Any) -> Costs:
         name: {kind: float(cost) for kind, cost in row.items() if kind in TENSOR_TYPES}
         for name, row in table.items()
     }
+    if not any(costs.values()):
+        raise Damaged("a table is empty")
     for name, row in costs.items():
         if not all(0 <= cost < math.inf for cost in row.values()):
-            raise ValueError(f"{name} has a cost that is negative or no number")
+            raise Damaged(f"{name!s:.80} has a cost that is negative or no number")
     return costs

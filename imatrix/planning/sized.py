@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from imatrix.corpus.chunks import Corpus
 from imatrix.errors import OptionError
+from imatrix.formats import file_kinds
 from imatrix.formats.imatrices import ImatrixSource
 from imatrix.formats.model import read_model
-from imatrix.formats.writing import claiming
 from imatrix.options.values import FilePath
 from imatrix.planning.planning import Planning, Wish
 from imatrix.quantizing.batch import Quantized, Request, quantize_all, require_refinable
+from imatrix.store.outputs import claiming
 
 __all__ = ["Wish", "quantize_to_size"]
 
@@ -39,9 +40,13 @@ def quantize_to_size(
         raise OptionError(
             "A --dry-run of --size needs --sensitivities that exist; `imatrix plan` makes them."
         )
+    if imatrix is not None or output is None:
+        planning.refuse_idle_options()
     with planning.working(inputs=rule_files):
         if output is not None:
-            with claiming(output, inputs):  # To refuse it early. Writing claims it again.
+            with claiming(
+                output, file_kinds.MODEL, inputs
+            ):  # To refuse it early. Writing claims it again.
                 pass
         plan = planning.plan()
         if output is not None and not wish.refine:

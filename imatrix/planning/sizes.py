@@ -8,7 +8,7 @@ from imatrix.errors import OptionError
 from imatrix.formats.model import ModelHeader
 from imatrix.ggml_types import FILE_TYPES
 from imatrix.options.recipe import Recipe
-from imatrix.options.values import parse_size
+from imatrix.units import parse_size
 
 # For what quantizing adds to the header, which is under half of this with any usual file names.
 NEW_KEYS = 2048

@@ -17,21 +17,22 @@ from imatrix.checking.choosing import choose_types
 from imatrix.corpus.chunks import Corpus
 from imatrix.engine.choice import Choice
 from imatrix.errors import OptionError
-from imatrix.formats import provenance
+from imatrix.formats import file_kinds, provenance
 from imatrix.formats.imatrices import ImatrixSource, given
 from imatrix.formats.model import ModelHeader
-from imatrix.formats.writing import claiming
 from imatrix.matrix import Imatrix
 from imatrix.options.declaring import flag
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import Launch, RunOptions
 from imatrix.options.values import FilePath
+from imatrix.planning.plans import PLANNED
 from imatrix.progress import Progress
 from imatrix.quantizing import vetting
 from imatrix.quantizing.jobs import slab_rows
 from imatrix.quantizing.refine import Refinement, Refining
-from imatrix.quantizing.targets import Keys, Target, remove_other_splits, staging, target_for
+from imatrix.quantizing.targets import Keys, Target, remove_other_splits, target_for
 from imatrix.quantizing.writer import Writer, importances_of
+from imatrix.store.outputs import claiming, replacing_together, require_room
 from imatrix.workers.machine import Machine
 
 if TYPE_CHECKING:
@@ -147,7 +148,9 @@ def quantize_all(
             model, recipe, target.tensors, taken, label, refine=corpus is not None, dry_run=dry_run
         )
         warnings += vetting.warnings(model, recipe, target.tensors, problems, matrix is not None)
-        keys = {} if taken is None else provenance.keys(taken, imatrix_file)
+        # A planned file is the same whether its imatrix came from a file or not.
+        file = None if PLANNED in target.overrides else imatrix_file
+        keys = {} if taken is None else provenance.keys(taken, file)
         target = replace(target, paths=[] if dry_run else target.paths, keys=keys)
         outputs.append(_Output(recipe, target, taken, problems))
 
@@ -188,9 +191,9 @@ def _claim(
         if count > 1:
             raise OptionError(f"{path} is the output of {count} models; give each its own.")
     for first, *others in filter(None, models):
-        stack.enter_context(claiming(first, inputs))
+        stack.enter_context(claiming(first, file_kinds.MODEL, inputs))
         for path in others:
-            with claiming(path, inputs):
+            with claiming(path, file_kinds.MODEL, inputs):
                 pass
 
 
@@ -221,12 +224,14 @@ def _write(model: ModelHeader, outputs: Sequence[_Output], options: RunOptions) 
     total = sum(model.tensors[name].nbytes for _, name, _ in encodings)
     title = f"Quantizing to {f'{len(outputs)} types' if outputs[1:] else outputs[0].recipe.type}"
     paths = [path for output in outputs for path in output.target.paths]
+    what = f"{paths[0]}, with {len(paths) - 1} more," if paths[1:] else paths[0]
+    require_room(paths[0].parent, sum(output.target.nbytes for output in outputs), what)
     with (
-        staging(paths, sum(output.target.nbytes for output in outputs)) as files,
+        replacing_together([output.target.paths for output in outputs]) as files,
         Progress(options.progress, title, total, unit="B") as bar,
         Writer(model, _threads(model, outputs, options), options.launch, bar.advance) as writer,
     ):
-        staged = dict(zip(paths, files, strict=True))
+        staged = dict(zip(paths, itertools.chain(*files), strict=True))
         for alike in passes.values():
             targets, matrix = [each.target for each in alike], alike[0].matrix or Imatrix()
             writer.lay_out(replace(t, paths=[staged[path] for path in t.paths]) for t in targets)
@@ -237,6 +242,7 @@ def _write(model: ModelHeader, outputs: Sequence[_Output], options: RunOptions) 
             }
             names = dict.fromkeys(choice.name for target in targets for choice in target.tensors)
             writer.write([writer.job([name], importances) for name in names])
+        model.require_unchanged()
 
 
 def _threads(model: ModelHeader, outputs: Sequence[_Output], options: RunOptions) -> int:

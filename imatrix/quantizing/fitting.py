@@ -8,7 +8,6 @@ of Qronos (arXiv:2505.11695) and QEP (arXiv:2504.09629).
 
 import functools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +40,6 @@ class Fit(NamedTuple):
     inputs: Observations
     matmul: str = "narrow"
     device: str | None = None
-    earlier: Path | None = None  # Correlations that a checkpoint of version 1 had summed so far.
 
     def prepare(self, matrix: int, size: int, tools: Tools) -> Encode | str:
         inputs = self.inputs
@@ -53,10 +51,6 @@ class Fit(NamedTuple):
                 yield x if gap is None else gap, x
 
         products = tools.products(lambda: pairs(False))
-        if self.earlier:
-            with self.earlier.open("rb") as file, np.load(file, allow_pickle=False) as saved:
-                products += saved["products"][matrix]
-                count += saved["counts"][matrix]
         feedback = gptq.prepare(products, count, size, tools.spread)
         del products
         drifts, shift = inputs.has_drift(), None

@@ -8,6 +8,7 @@ import logging
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from imatrix import interrupts
 from imatrix.calibration import memory
 from imatrix.calibration.checkpoint import Checkpoint
-from imatrix.calibration.identity import Identity
+from imatrix.calibration.identity import run_key
 from imatrix.calibration.loop import Consumer, Loop, Passage
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.runner import ModelRunner
@@ -27,7 +28,6 @@ from imatrix.corpus.chunks import Corpus
 from imatrix.errors import EngineError, ModelError, OptionError, OutputError
 from imatrix.formats import provenance
 from imatrix.formats.model import ModelHeader, read_model
-from imatrix.formats.writing import on_disk
 from imatrix.matrix import Entry, Imatrix
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
@@ -42,10 +42,16 @@ from imatrix.quantizing.jobs import (
     fitting_bytes,
     slab_rows,
 )
-from imatrix.quantizing.targets import Target, staging
+from imatrix.quantizing.targets import Target
 from imatrix.quantizing.writer import Writer, importances_of
+from imatrix.store import migrations
+from imatrix.store.keys import Key, as_flags
+from imatrix.store.outputs import free_bytes, on_disk, replacing_together
+from imatrix.units import byte_size
 
 log = logging.getLogger(__name__)
+
+METHOD = "refine 1"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +75,13 @@ def refining_options(keywords: Mapping[str, Any]) -> RunOptions:
     return RunOptions.of({"matmul": "narrow", **keywords})
 
 
+def refining_key(model: ModelSpec, corpus: Corpus, options: RunOptions, recipe: Recipe) -> Key:
+    facts = as_flags(recipe.affecting_results())
+    facts["text's name"] = corpus.names  # It is in the output's header.
+    facts["--process-output"] = None  # It follows from the recipe.
+    return run_key(METHOD, model, corpus, options).extended(facts)
+
+
 class Refining(Consumer):
     """The output grows in the checkpoint's folder, as its files "part N"."""
 
@@ -89,23 +102,19 @@ class Refining(Consumer):
         # The head is refined too. It is never multiplied by, since only its input is needed.
         head = any(name in self._converted for name in header.head_names)
         options = dataclasses.replace(options, process_output=head)
-        self._checkpoint = Checkpoint.of(target.paths[0])
-        began = (options.resume and self._checkpoint.header) or {}
-        was = began.get("identity", {}).get("options", {}).get("matmul")
-        if (was, options.matmul) == ("blas", "narrow"):  # The default of earlier releases.
-            options = dataclasses.replace(options, matmul="blas")
         self._target, self._corpus, self._options = target, corpus, options
-        self._model = ModelSpec(header.paths[0], options)
-        self._identity = Identity(self._model, corpus, options, recipe)
-        self._state = self._identity.starting_point(self._checkpoint, options.resume)
-        self._resumable = options.resume and bool(self._checkpoint.header)
+        self._model = ModelSpec(header, options)
+        self._key = refining_key(self._model, corpus, options, recipe)
         self._bar = Progress(options.progress, f"Refining to {recipe.type}", unit="B")
         self._encoding_seconds = 0.0
 
     def execute(self) -> Refinement:
-        options, state = self._options, self._state
+        options = self._options
         with contextlib.ExitStack() as stack:
-            stack.callback(self._checkpoint.tidy)
+            self._checkpoint = stack.enter_context(
+                Checkpoint.of(self._target.paths[0], self._key, self._model.headers, options.resume)
+            )
+            self._state = state = self._checkpoint.state
             stack.enter_context(interrupts.deferred())
             self._runner = runner = ModelRunner(
                 self._model, options, state.settings, consumer_bytes=self._encoder_bytes
@@ -115,7 +124,7 @@ class Refining(Consumer):
                 Writer(self._model.header, runner.cores, options.launch, self._bar.advance)
             )
             text, ahead = itertools.tee(select(self._corpus, runner))
-            if options.resume and not self._resumable and (done := self._finished(ahead)):
+            if options.resume and not self._checkpoint.saved and (done := self._finished(ahead)):
                 log.info("%s is finished already.", self._target.paths[0])
                 return done
             runner.load()
@@ -124,15 +133,15 @@ class Refining(Consumer):
             state.settings = runner.settings
             del state.settings["threads"]  # The bytes do not depend on them.
             self._chunks = self._as_disk_allows(text)
-            if self._resumable:
+            if self._checkpoint.saved:
                 self._require_same_pass()
             try:
                 self._work()
                 self._publish()
             except BaseException:
-                if self._resumable:
+                if self._checkpoint.saved:
                     folder = self._checkpoint.folder
-                    log.warning("--resume goes on from the layers saved in %s.", folder)
+                    log.warning("The same command goes on from the layers saved in %s.", folder)
                 raise
         return self._summary()
 
@@ -146,7 +155,7 @@ class Refining(Consumer):
         )
 
     def _mark(self, chunks: Sequence[Chunk]) -> str:
-        return f"{len(chunks)} {chunks[-1].digest} {self._identity.digest()}"
+        return f"{len(chunks)} {chunks[-1].digest} {self._key.without_text().digest()}"
 
     def _finished(self, text: Iterator[Chunk]) -> Refinement | None:
         """If the output is what this very run would write."""
@@ -155,11 +164,15 @@ class Refining(Consumer):
         except ModelError:
             return None
         mark = str(found.metadata.get(provenance.REFINED))
-        count = mark.partition(" ")[0]
+        count, _, rest = mark.partition(" ")
+        tokens, _, run = rest.partition(" ")
         types = {name: tensor.type for name, tensor in found.tensors.items()}
         if not count.isdecimal() or types != {c.name: c.number for c in self._target.tensors}:
             return None
-        if mark != self._mark(list(itertools.islice(text, int(count) + 1))):
+        chunks = list(itertools.islice(text, int(count) + 1))
+        if chunks[-1].digest != tokens or not migrations.is_run(
+            run, self._key, self._model.headers
+        ):
             return None
         return Refinement(
             found.metadata[provenance.CHUNKS], list(self._corpus.names), [], {}, {}, 0
@@ -177,25 +190,28 @@ class Refining(Consumer):
         )
         uses = collections.Counter(site.weight for site in sites)
         carried += sum(site.nbytes for site in sites if uses[site.weight] > 1)
-        output, free = sum(c.nbytes for c in self._target.tensors), self._checkpoint.free_bytes()
+        output, free = (
+            sum(c.nbytes for c in self._target.tensors),
+            free_bytes(self._checkpoint.folder),
+        )
         most = max(0, free - output) // (carried + 1)
-        chunks = list(text if self._resumable else itertools.islice(text, most + 1))
-        if len(chunks) > most and not self._resumable:
+        chunks = list(text if self._checkpoint.saved else itertools.islice(text, most + 1))
+        if len(chunks) > most and not self._checkpoint.saved:
             remedy = f"add --chunks {most}" if most else "choose another output"
             raise OutputError(
-                f"{self._target.paths[0]} needs {output / 1e6:,.0f} MB and, while it is refined, "
-                f"{carried / 1e6:,.0f} MB for each chunk; its disk has "
-                f"{free / 1e6:,.0f} MB free, so make room or {remedy}."
+                f"{self._target.paths[0]} needs {byte_size(output)} and, while it is refined, "
+                f"{byte_size(carried)} for each chunk; its disk has "
+                f"{byte_size(free)} free, so make room or {remedy}."
             )
         return chunks
 
     def _require_same_pass(self) -> None:
         """Layers that are encoded cannot take more text, so all chunks must be the same."""
-        pending, total = self._state.pending, self._state.total
-        if (pending or total.taken) and (pending or total).digest != self._chunks[-1].digest:
-            raise self._identity.refusal(self._checkpoint)
+        pending = self._state.pending
+        if (pending or self._state.total).digest not in ("", self._chunks[-1].digest):
+            raise self._checkpoint.refusal()
         if pending and pending.graph != self._runner.graph.digest:
-            raise self._identity.refusal(self._checkpoint, "an engine that computes in other steps")
+            self._state.restart_pass()
 
     def _work(self) -> None:
         state = self._state
@@ -209,14 +225,16 @@ class Refining(Consumer):
             if not resumed:
                 self._begin({})
             if not state.total.taken:
-                Loop(self._runner, state, self._checkpoint, self).run(iter(self._chunks))
+                Loop(self._runner, self._checkpoint, self).run(iter(self._chunks))
             self._bar.show("")
             rest = (c.name for c in self._target.tensors if c.name not in self._outcomes)
             self._write([self._job([name]) for name in rest])
 
     def _begin(self, left_out: Mapping[int, str]) -> None:
         parts = range(len(self._target.paths))
-        self._state.files = {f"part {index}": self._checkpoint.new_file("part") for index in parts}
+        self._state.files = {
+            f"part {index}": self._checkpoint.new_file("part").name for index in parts
+        }
         self._state.notes["outcomes"] = {}
         self._lay_out(left_out)
         # First, so that the layers can make up for their error.
@@ -232,13 +250,11 @@ class Refining(Consumer):
         keys[provenance.ENTRIES] = len(self._runner.graph.owners)
         keys[provenance.REFINED] = self._mark(self._chunks).encode()
         keys[provenance.BUILD] = self._runner.builds[0].encode()
-        with self._checkpoint.reading():
-            names = [self._state.files[f"part {n}"] for n in range(len(self._target.paths))]
+        names = [self._state.files[f"part {n}"] for n in range(len(self._target.paths))]
         self._parts = [folder / name for name in names]
         with on_disk(folder):
             self._writer.lay_out([dataclasses.replace(self._target, paths=self._parts, keys=keys)])
-        quantized = (c.name for c in self._target.tensors if c.converted and c.block_size > 1)
-        conversions = self._writer.job(quantized, {}).conversions
+        conversions = self._writer.job([c.name for c in self._target.tensors], {}).conversions
         self._places = {c.source.name: Copy(*c.places[0], c.type) for c in conversions}
 
     def advance(self, chunks: float) -> None:
@@ -255,11 +271,11 @@ class Refining(Consumer):
                 continue
             # Embeddings that are also the head must stay what the first layer was fitted to.
             shifted = not graph.tables.intersection(names) and not (site.join and sharing[1:])
-            if inputs := follower.observe(site, shifted):
+            inputs = follower.observe(site, shifted)
+            # A pass that is done again keeps the tensors that were finished.
+            if inputs and not self._outcomes.keys() >= set(names):
                 entry = self._all_sums(site.weight, stats)
-                older = state.files.pop(f"inputs of {site.weight}", None)
                 fit = Fit(inputs, self._options.matmul, self._device)
-                fit = fit._replace(earlier=self._checkpoint.folder / older) if older else fit
                 self._write([self._job(names, entry, fit)])
                 self._heed_device()
         follower.finish()
@@ -276,8 +292,16 @@ class Refining(Consumer):
                 total.add(Imatrix({name: matrix[name]}))
         return total[name]
 
-    def _copies(self) -> dict[str, Copy]:
-        return {name: copy for name, copy in self._places.items() if name in self._outcomes}
+    def _copies(self, node: int) -> dict[str, Copy]:
+        """The weights that are encoded by the time that a pass reaches `node`."""
+        graph = self._runner.graph
+        copies = {}
+        for choice in self._target.tensors:
+            name = choice.name
+            passed = name not in graph.owners or graph.last_use[graph.owners[name]] < node
+            if passed and name in self._outcomes and choice.converted and choice.block_size > 1:
+                copies[name] = self._places[name]
+        return copies
 
     def _heed_device(self) -> None:
         if self._device and (reason := self._writer.device_failure()):
@@ -292,8 +316,17 @@ class Refining(Consumer):
         self._begin(left_out)
 
     def state_changed(self) -> None:
-        self._checkpoint.save(self._state)
-        self._resumable = True
+        self._state.spans = {part.name: self._finished_spans(part) for part in self._parts}
+        self._checkpoint.save()
+
+    def _finished_spans(self, part: Path) -> list[tuple[int, int]]:
+        """Its header, and the tensors that are encoded."""
+        tensors = [c for c in self._target.tensors if self._places[c.name].path == part]
+        spans = [(0, min((self._places[c.name].offset for c in tensors), default=0))]
+        for choice in tensors:
+            if choice.name in self._outcomes:
+                spans.append((self._places[choice.name].offset, choice.nbytes))
+        return spans
 
     def _job(
         self, names: Sequence[str], entry: Entry | None = None, rounding: Rounding | None = None
@@ -319,7 +352,8 @@ class Refining(Consumer):
 
     def _publish(self) -> None:
         """The checkpoint stays whole until the output is safe."""
-        with staging(self._target.paths) as files:
+        self._model.require_unchanged()
+        with replacing_together([self._target.paths]) as [files]:
             for part, file in zip(self._parts, files, strict=True):
                 file.unlink()
                 try:

@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Unpack, overload
 
 from imatrix.checking.choosing import require_types
 from imatrix.corpus.chunks import Corpus
-from imatrix.errors import OptionError
-from imatrix.formats import names
+from imatrix.errors import ModelError, OptionError, OutputError
+from imatrix.formats import names, provenance
 from imatrix.formats.imatrices import ImatrixSource
 from imatrix.formats.model import read_model
 from imatrix.options.catalog import OPTIONS, accepted, documented
@@ -17,9 +18,11 @@ from imatrix.options.keywords import QuantizeKeywords
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
 from imatrix.options.values import FilePath, as_paths
+from imatrix.planning.plans import PLANNED
 from imatrix.quantizing.batch import Quantized, Request, quantize_all
 from imatrix.quantizing.refine import refining_options
-from imatrix.quantizing.targets import output_folder
+from imatrix.quantizing.targets import other_splits
+from imatrix.store.outputs import output_folder
 
 __all__ = ["Quantized", "quantize"]
 
@@ -124,6 +127,8 @@ def quantize(
             folder = stack.enter_context(output_folder(output))
             name = names.model_name(header.paths[0].name)
             requests = [Request(r, folder / names.file_name(name, r.type)) for r in recipes]
+            for request in requests:
+                _require_same_method(Path(request.output or ""), refine)
         rule_files = as_paths(keywords.get("tensor_type_file", ()))
         results = quantize_all(
             header,
@@ -135,6 +140,18 @@ def quantize(
             inputs=rule_files,
         )
     return results if several else results[0]
+
+
+def _require_same_method(output: Path, refine: bool) -> None:
+    """The user named only the folder, and so did not ask to lose a model that took hours."""
+    for path in (output, *other_splits(output)):
+        with contextlib.suppress(ModelError):
+            keys = read_model(path).metadata
+            if PLANNED in keys or (provenance.REFINED in keys and not refine):
+                raise OutputError(
+                    f"{path} is planned or refined, and another kind of model would take its "
+                    "name; move it, or choose another folder."
+                )
 
 
 def _recipes(keywords: dict[str, Any], types: Sequence[str]) -> list[Recipe]:

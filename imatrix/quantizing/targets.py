@@ -2,23 +2,23 @@
 
 import collections
 import dataclasses
+import glob
 import itertools
 import logging
 import os
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from imatrix.engine.choice import Choice
-from imatrix.errors import ModelError, OutputError
+from imatrix.errors import ImatrixError
 from imatrix.formats import names, splits
 from imatrix.formats.header import padded
 from imatrix.formats.model import ModelHeader, read_model
-from imatrix.formats.writing import is_same_file, replacing
 from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
 from imatrix.options.recipe import Recipe
 from imatrix.options.values import FilePath
+from imatrix.store.outputs import is_same_file
 
 log = logging.getLogger(__name__)
 
@@ -97,57 +97,23 @@ def file_type(model: ModelHeader, recipe: Recipe) -> int | str:
 
 
 def remove_other_splits(first: Path, inputs: Sequence[FilePath]) -> None:
-    """Removes what an earlier run wrote for the same output in another number of files."""
-    stem = splits.stem(first.name)
-    with suppress(OSError):
-        for path in sorted(first.parent.iterdir()):
-            if path.name == first.name or not names.is_whole(path.name):
+    """Removes the very same model where it lies under that name in another number of files."""
+    for other in other_splits(first):
+        with suppress(OSError, ImatrixError):
+            old, new = read_model(other), read_model(first)
+            spared = any(is_same_file(p, kept) for p in old.paths for kept in (*inputs, *new.paths))
+            if spared or old.nbytes != new.nbytes or old.fingerprint != new.fingerprint:
                 continue
-            with suppress(ModelError):
-                if splits.stem(path.name) == stem and first.suffix == ".gguf":
-                    _remove_if_same(read_model(path), read_model(first), inputs)
+            for path in old.paths:
+                path.unlink()
+            log.info("Removed %s, which held this model split in another way.", other)
 
 
-def _remove_if_same(old: ModelHeader, new: ModelHeader, inputs: Sequence[FilePath]) -> None:
-    def kind(model: ModelHeader) -> object:
-        return model.lineage, model.tensors.keys(), model.metadata.get("general.file_type")
-
-    spared = *inputs, *new.paths
-    if kind(old) == kind(new) and not any(is_same_file(p, s) for p in old.paths for s in spared):
-        for path in old.paths:
-            path.unlink()
-        log.info("Removed %s, which held this model split in another way.", old.paths[0])
-
-
-@contextmanager
-def output_folder(path: FilePath) -> Iterator[Path]:
-    """Makes the folder if it is new, and then takes it away again if it stays empty."""
-    folder = Path(path)
-    try:
-        is_new = not folder.is_dir()
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise OutputError(
-            f"{folder} cannot be made a folder for the models: {cause}; choose another output."
-        ) from None
-    try:
-        yield folder
-    finally:
-        with suppress(OSError):
-            if is_new:
-                folder.rmdir()
-
-
-@contextmanager
-def staging(outputs: Sequence[Path], nbytes: int = 0) -> Iterator[list[Path]]:
-    """Yields a temporary file for each output. They take the outputs' places if all ends well."""
-    with ExitStack() as stack:
-        files = [stack.enter_context(replacing(output)) for output in outputs]
-        if (free := shutil.disk_usage(files[0].parent).free) < nbytes:
-            others = f", with {len(outputs) - 1} more," if outputs[1:] else ""
-            raise OutputError(
-                f"{outputs[0]}{others} needs {nbytes / 1e6:,.0f} MB, and its disk has "
-                f"{free / 1e6:,.0f} MB free; make room or choose another output."
-            )
-        yield files
+def other_splits(first: Path) -> list[Path]:
+    """The models beside this one that have its name, but another number of parts."""
+    if first.suffix != ".gguf":
+        return []
+    stem = splits.stem(first.name)
+    alike = sorted(first.parent.glob(f"{glob.escape(stem)}*.gguf"))
+    models = [path for path in alike if names.is_whole(path.name) and path.name != first.name]
+    return [path for path in models if splits.stem(path.name) == stem]

@@ -3,6 +3,7 @@
 Whatever comes from a model or from a file's name is escaped, so it can add no markup or link.
 """
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from urllib.parse import quote
 from huggingface_hub import ModelCard, ModelCardData
 
 from imatrix.analysis import scatter
-from imatrix.analysis.labels import visible
 from imatrix.corpus.sources import BUILT_IN
 from imatrix.evaluation import report
 from imatrix.evaluation.columns import MISSING, Column, columns
@@ -121,7 +121,8 @@ def _files(contents: Contents) -> Iterator[str]:
     yield f"{meaning} A figure after ± is a standard error. {method}"
     if any(model.parts[1:] for model in contents.models):
         yield "Download all parts of a split model into one folder, and give llama.cpp the first."
-    yield f"![Each file's size against its distance from the original]({quote(contents.chart)})"
+    chart = quote(os.fsencode(contents.chart))
+    yield f"![Each file's size against its distance from the original]({chart})"
 
 
 def _choosing(contents: Contents) -> Iterator[str]:
@@ -191,7 +192,7 @@ def _text(calibration: Calibration) -> str:
 
 
 def _link(name: str) -> str:
-    return f"[{markdown_text(name)}]({quote(visible(name))})"
+    return f"[{markdown_text(name)}]({quote(os.fsencode(name))})"
 
 
 def _linked(model: ReleasedModel) -> str:

@@ -32,6 +32,7 @@ LADDER = (
 )  # fmt: skip
 #: The Hub takes 50 GB in one file, and a part has a header besides its tensors.
 SPLIT_MAX_SIZE = "48G"
+_UNQUANTIZED = ("F32", "F16", "BF16", "COPY")
 
 
 class Wanted(NamedTuple):
@@ -40,12 +41,30 @@ class Wanted(NamedTuple):
     label: str
     recipe: Recipe
     size: Size | None = None
+    refined: bool = False
+
+    @property
+    def tag(self) -> str:
+        """What its file's name ends in."""
+        if self.size:
+            return tagged(self.size.label, bool(self.size.mixture), self.refined)
+        return tagged(self.label, False, self.refined)
+
+
+def tagged(label: str, planned: bool, refined: bool) -> str:
+    """A name means one kind of file, so no kind can replace another."""
+    if planned:
+        label += "_planned"
+    if refined:
+        label += "_refined"
+    return label
 
 
 @dataclass(frozen=True)
 class Order:
     wanted: list[Wanted]
     refine: bool
+    resume: bool
     imatrix: Path | None
     files: Sequence[FilePath]
     texts: list[Any] | None
@@ -84,7 +103,7 @@ def take_order(
 ) -> Order:
     # Not "auto", which would let the clock decide the bytes of the imatrix and of every model.
     keywords = {"matmul": "narrow", **keywords}
-    keywords.pop("resume", None)
+    resume = keywords.pop("resume", None) is not False
     if not keywords.get("keep_split"):
         keywords.setdefault("split_max_size", SPLIT_MAX_SIZE)
     sizes = _listed(sizes)
@@ -96,7 +115,7 @@ def take_order(
     if _only_converts(converting):
         del keywords["llama_cpp"]
     run = refining_options(keywords)
-    wanted = _wanted(common, _listed(types), sizes)
+    wanted = _wanted(common, _listed(types), sizes, refine)
     for each in wanted:
         require_types(each.recipe, run.launch)
     if refine:
@@ -112,6 +131,7 @@ def take_order(
     return Order(
         wanted=wanted,
         refine=refine,
+        resume=resume,
         imatrix=None if imatrix is None else hub.resolve(as_paths(imatrix)[0], error=FormatError),
         files=calibration,
         texts=listed,
@@ -130,11 +150,16 @@ def _listed(given: Any) -> list[Any]:
     return list(given) if several else [] if given is None else [given]
 
 
-def _wanted(common: Recipe, types: Sequence[str], sizes: Sequence[str | int]) -> list[Wanted]:
+def _wanted(
+    common: Recipe, types: Sequence[str], sizes: Sequence[str | int], refine: bool
+) -> list[Wanted]:
     recipes = (replace(common, type=kind) for kind in (types if types or sizes else LADDER))
-    stock = {recipe.type: Wanted(recipe.type, recipe) for recipe in recipes}
+    stock = {
+        recipe.type: Wanted(recipe.type, recipe, None, refine and recipe.type not in _UNQUANTIZED)
+        for recipe in recipes
+    }
     planned = [
-        Wanted(size.label + "_planned" * (size.label in stock), common, size)
+        Wanted(size.label + "_planned" * (size.label in stock), common, size, refine)
         for size in dict.fromkeys(map(Size.of, sizes))
     ]
     return [*stock.values(), *planned]

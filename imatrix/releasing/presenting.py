@@ -1,6 +1,7 @@
 """What a finished release says of itself: its figures, its card, and how to upload it."""
 
 import glob
+import hashlib
 import logging
 import os
 import re
@@ -13,17 +14,20 @@ from imatrix.evaluation import report
 from imatrix.evaluation.scores import Evaluation
 from imatrix.formats import imatrices, provenance
 from imatrix.formats.model import read_model
-from imatrix.formats.writing import replacing
 from imatrix.options.declaring import flag
 from imatrix.options.recipe import Recipe
 from imatrix.planning import sizes
 from imatrix.releasing.card import Calibration, Contents, card, loss
-from imatrix.releasing.converter import one_line
 from imatrix.releasing.credits import Credits
-from imatrix.releasing.inventory import PRIVATE, Inventory, Step
+from imatrix.releasing.inventory import Inventory, Step
 from imatrix.releasing.order import Order
 from imatrix.releasing.results import ReleasedModel
 from imatrix.releasing.steps import Steps
+from imatrix.shell import command_line
+from imatrix.store import digests
+from imatrix.store.keys import Key
+from imatrix.store.outputs import replacing
+from imatrix.store.workdir import Record
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +38,7 @@ _MOST_VALUES = 12  # A file may hold thousands of rules.
 
 
 def released_models(
-    order: Order, steps: Steps, inventory: Inventory, evaluation: Evaluation
+    steps: Steps, inventory: Inventory, evaluation: Evaluation
 ) -> list[ReleasedModel]:
     """From the smallest up."""
     found = []
@@ -43,11 +47,11 @@ def released_models(
         found.append(
             ReleasedModel(
                 **vars(score),
-                label=model.label,
+                label=model.wanted.label,
                 parts=list(map(str, inventory.paths(model.making))),
                 bits_per_weight=8 * header.nbytes / sizes.weights(header),
-                refined=order.refine and model.quantizes,
-                planned=model.size is not None,
+                refined=model.wanted.refined,
+                planned=model.wanted.size is not None,
             )
         )
     return sorted(found, key=lambda model: (model.bytes, model.label))
@@ -75,9 +79,8 @@ def write_card(
 ) -> Path:
     """With its chart. A README.md that is the user's stays, and the card gets another name."""
     made = [step for _, step in steps.with_files() if not steps.is_in_place(step)]
-    builds = {str(inventory.records[step.key].facts.get("build", "")) for step in made}
-    matrix = imatrices.load(inventory.folder / steps.imatrix.names[0])
-    texts = [re.split(r"[/\\]", text)[-1] for text in matrix.datasets]  # Without private folders.
+    builds = {str(inventory.facts(step).get("build", "")) for step in made}
+    matrix = imatrices.load(inventory.folder / steps.imatrix.files[0])
     refining = None
     if refined := next((model for model in models if model.refined), None):
         chunks = read_model(refined.path).metadata.get(provenance.CHUNKS, 0)
@@ -89,48 +92,60 @@ def write_card(
         models=models,
         evaluation=evaluation,
         builds=sorted(builds - {""}),
-        calibration=Calibration(texts, matrix.chunk_count, matrix.chunk_size),
+        calibration=Calibration(matrix.datasets, matrix.chunk_count, matrix.chunk_size),
         refining=refining,
         options=list(_flags(order.wanted[0].recipe)),
-        chart=steps.chart.names[0],
-        others=[(kind, step.names[0]) for kind, step in steps.with_files() if kind != "model"],
+        chart=steps.chart.files[0],
+        others=[
+            (kind, steps.paths(step)[0].name)
+            for kind, step in steps.with_files()
+            if kind != "model"
+        ],
     )
     chart = report.chart_svg(replace(evaluation, models=list(models)))
-    _write(inventory, steps.chart.key, contents.chart, chart)
+    _write(inventory, steps.chart.name, contents.chart, chart)
 
     readme, text = inventory.folder / CARD, card(contents)
     if not os.path.lexists(readme) or inventory.is_ours(CARD):
         return _write(inventory, CARD_KEY, CARD, text)
-    record = inventory.records.get(CARD_KEY)
-    if record and record.inputs == _writing(CARD_KEY, CARD, text).inputs:
-        return readme  # The user has edited this very card, so it has nothing new to say.
-    inventory.forget(CARD_KEY, CARD)
+    record = inventory.work.records.get(CARD_KEY)
+    if record and CARD in record.outputs:
+        if record.outputs[CARD] == hashlib.sha256(text.encode()).hexdigest():
+            return readme  # The user has edited this very card, so it has nothing new to say.
+        inventory.work.commit(CARD_KEY, Record(record.key))  # It is the user's from now on.
     second = _write(inventory, CARD_KEY, SECOND_CARD, text)
     log.warning(
-        "%s is your own and stays as it is, so the card is in %s; copy what you want from there, "
-        "or delete yours and run the command again.",
-        *(readme, second),
+        "%s is your own and stays as it is, so the card is in %s, which the upload command takes.",
+        readme,
+        second,
     )
     return second
 
 
-def upload_command(name: str, folder: Path, card: Path, leftovers: Sequence[str]) -> str:
-    """The Hub makes the repository under the name of whoever is logged in."""
+def upload_command(name: str, folder: Path, files: Sequence[Path], card: Path) -> str:
+    """It names each file, since the folder may hold anything else of the user's.
+
+    The Hub makes the repository under the name of whoever is logged in.
+    """
     repository = re.sub(r"[^A-Za-z0-9_.]+|\.{2,}", "-", name).strip("-.")[:90] or "model"
-    place = os.path.join(os.curdir, folder) if str(folder)[0] == "-" else folder  # noqa: PTH118
-    without = [*leftovers, *({card.name} - {CARD})]
-    patterns = [f"{PRIVATE}/*", *map(glob.escape, without)]
-    excluded = [word for pattern in patterns for word in ("--exclude", pattern)]
-    repository = re.sub(r"-+", "-", f"{repository}-GGUF")
-    return one_line([["hf", "upload", repository, place, ".", *excluded]])
+    upload = ["hf", "upload", re.sub(r"-+", "-", f"{repository}-GGUF")]
+    place = os.path.join(os.curdir, folder) if str(folder)[0] == "-" else str(folder)  # noqa: PTH118
+    commands = []
+    if glob.has_magic(place):  # hf would take it for a pattern.
+        commands.append(["cd", place])
+        place = os.curdir
+    commands.append([*upload, place, "."])
+    for path in (*files, card):
+        if path.name != SECOND_CARD:
+            commands[-1] += ["--include", glob.escape(path.name)]
+    if card.name == SECOND_CARD:
+        commands.append([*upload, os.path.join(place, SECOND_CARD), CARD])  # noqa: PTH118
+    return command_line(commands)
 
 
-def _writing(key: str, name: str, text: str) -> Step:
-    return Step(key, lambda: [name, text], [name])
-
-
-def _write(inventory: Inventory, key: str, name: str, text: str) -> Path:
-    if not inventory.is_done(step := _writing(key, name, text)):
+def _write(inventory: Inventory, step_name: str, name: str, text: str) -> Path:
+    step = Step(step_name, lambda: Key("write 1", digests.of_value([name, text])), [name])
+    if not inventory.is_done(step):
         with replacing(path := inventory.workspace(step) / name) as file:
             file.write_text(text, "utf-8", newline="")
         inventory.publish(step, [path])

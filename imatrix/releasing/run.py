@@ -9,18 +9,18 @@ from typing import Any, Unpack
 
 from imatrix.errors import OutputError
 from imatrix.formats import splits
-from imatrix.formats.writing import claiming
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import ReleaseKeywords
 from imatrix.options.values import FilePath, as_paths
-from imatrix.quantizing.targets import output_folder
-from imatrix.releasing import preflight, presenting, scheduling
-from imatrix.releasing.inventory import PRIVATE, STATE, Inventory
+from imatrix.releasing import migration, preflight, presenting, scheduling
+from imatrix.releasing.inventory import PRIVATE, Inventory
 from imatrix.releasing.making import Maker
 from imatrix.releasing.order import Order, take_order
 from imatrix.releasing.results import Release, ReleasedModel, Schedule
 from imatrix.releasing.sources import find_source
 from imatrix.releasing.steps import Steps
+from imatrix.store.outputs import is_same_file, output_folder
+from imatrix.store.workdir import WorkDir
 
 log = logging.getLogger(__name__)
 
@@ -66,64 +66,71 @@ def release(
         test_files=test_files,
         test_chunks=test_chunks,
     )
+    _refuse_reading_itself(order, folder)
     source, private = find_source(model, order.converting), folder / PRIVATE
     preflight.refuse_early(order, source, private)
     name, tell = source.name, on_schedule or (lambda schedule: None)
 
     with contextlib.ExitStack() as stack:
-        if not dry_run:
-            _reserve(stack, folder)
-        inventory = Inventory(folder, order.run.progress)
-        if not dry_run:
+        if dry_run:
+            inventory = Inventory(WorkDir(private, migration.records), order.run.progress)
+        else:
+            stack.enter_context(output_folder(folder))  # A refused run leaves no folder behind.
+            work = stack.enter_context(WorkDir.locked(private, migration.records, owner=folder))
+            inventory = Inventory(work, order.run.progress)
             stack.callback(inventory.remove_empty_workspaces)
         if not (at_hand := source.is_at_hand(private)):
             tell(schedule := scheduling.rough(order, source, folder))
-            scheduling.require_room(schedule)
+            scheduling.require_fit(schedule)
             if dry_run:
                 return Release(name, schedule, _unmade(order, schedule), time.monotonic() - started)
         obtained = source.obtain(private, order.run.progress is True)
         steps = Steps(order, name, obtained, inventory)
-        schedule = scheduling.exact(order, steps, inventory)
+        migration.adopt(order, steps, inventory, dry_run)
+        steps.require_free_names()
+        if not (order.resume or dry_run):
+            inventory.drop_unfinished()
+        schedule = scheduling.exact(steps, inventory)
         if at_hand:
             tell(schedule)
-        scheduling.require_room(schedule)
+        scheduling.require_fit(schedule)
         if dry_run:
             return Release(name, schedule, _unmade(order, schedule), time.monotonic() - started)
 
-        maker = Maker(order, name, steps, inventory)
+        maker = Maker(order, steps, inventory)
         try:
             maker.make()
         except KeyboardInterrupt:
             log.warning("Run the same command again to go on with the release in %s.", folder)
             raise
         evaluation = maker.evaluation()
-        models = presenting.released_models(order, steps, inventory, evaluation)
+        models = presenting.released_models(steps, inventory, evaluation)
         presenting.warn_of_poor_plans(models)
         card = presenting.write_card(
             order, name, obtained.credits, steps, inventory, evaluation, models
         )
-        inventory.tidy(keep=steps.base)
+        inventory.tidy()
 
-    keys = {presenting.CARD_KEY, steps.chart.key, *(step.key for _, step in steps.with_files())}
-    if left := inventory.leftovers(keys):
+    own = [path for _, step in steps.with_files() for path in steps.paths(step)]
+    own += inventory.paths(steps.chart)
+    if left := inventory.leftovers([card.name, *(path.name for path in own)]):
         log.warning(
             "%s also holds %s, which this command did not ask for; the card and the upload "
             "command leave that out.",
             *(folder, ", ".join(left)),
         )
-    upload = presenting.upload_command(name, folder, card, left)
+    upload = presenting.upload_command(name, folder, own, card)
     seconds = time.monotonic() - started
     return Release(name, schedule, models, seconds, evaluation.base, maker.imatrix, card, upload)
 
 
-def _reserve(stack: contextlib.ExitStack, folder: Path) -> None:
-    """A run that is refused leaves no new folder behind."""
-    stack.enter_context(output_folder(folder))
-    private = stack.enter_context(output_folder(folder / PRIVATE))
-    try:
-        stack.enter_context(claiming(private / STATE))
-    except OutputError as error:
-        raise OutputError(str(error).replace(str(private / STATE), str(folder))) from None
+def _refuse_reading_itself(order: Order, folder: Path) -> None:
+    for text in (*order.files, *order.test_files):
+        if is_same_file(text, folder):
+            raise OutputError(
+                f"{folder} is also a folder of text, so the card would become a part of that; "
+                "choose another output, such as a folder within it."
+            )
 
 
 def _unmade(order: Order, schedule: Schedule) -> list[ReleasedModel]:
@@ -131,6 +138,6 @@ def _unmade(order: Order, schedule: Schedule) -> list[ReleasedModel]:
     models = []
     for wanted, file in zip(order.wanted, files, strict=True):
         parts = [str(schedule.folder / name) for name in splits.all_parts(file.name)]
-        how: dict[str, Any] = {"refined": order.refine, "planned": wanted.size is not None}
+        how: dict[str, Any] = {"refined": wanted.refined, "planned": wanted.size is not None}
         models.append(ReleasedModel(parts[0], file.bytes, label=wanted.label, parts=parts, **how))
     return sorted(models, key=lambda model: (model.bytes, model.label))

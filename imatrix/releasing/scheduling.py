@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -16,18 +15,19 @@ from imatrix.releasing.order import Order, Wanted
 from imatrix.releasing.results import Schedule, ScheduledFile
 from imatrix.releasing.sources import Source
 from imatrix.releasing.steps import Steps, imatrix_name, recipe_name, sensitivities_name
+from imatrix.store.outputs import free_bytes, nearest_existing, require_room
 
 # The commonest type in the mixtures whose names do not say it.
 _MOSTLY = {"IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S", "MXFP4_MOE": "MXFP4"}
 _BITS_FOR_THE_REST = 0.5  # A mixture gives some tensors a larger type.
 
 
-def exact(order: Order, steps: Steps, inventory: Inventory) -> Schedule:
+def exact(steps: Steps, inventory: Inventory) -> Schedule:
     files, pending = [], list[Step]()
     for kind, step in steps.with_files():
-        paths, nbytes = [inventory.folder / name for name in step.names], step.nbytes
+        paths, nbytes = [inventory.folder / name for name in step.files], step.nbytes
         if done := steps.is_done(step):
-            paths = paths if steps.is_in_place(step) else inventory.paths(step)
+            paths = steps.paths(step)
             nbytes = sum(path.stat().st_size for path in paths)
         else:
             pending.append(step)
@@ -36,52 +36,45 @@ def exact(order: Order, steps: Steps, inventory: Inventory) -> Schedule:
         pending.append(steps.base)
     # A file that is made again stays until its successor is whole, so it frees nothing in time.
     needed = sum(max(0, step.nbytes - inventory.bytes_begun(step)) for step in pending)
-    refined = (model.making for model in steps.models if order.refine and model.quantizes)
+    refined = (model.making for model in steps.models if model.wanted.refined)
     if begun := [inventory.bytes_begun(step) for step in refined if step in pending]:
         needed += max(0, steps.refining_bytes() - max(begun))
-    return Schedule(inventory.folder, files, needed, _free(inventory.folder))
+    return Schedule(inventory.folder, files, needed, free_bytes(inventory.folder))
 
 
 def rough(order: Order, source: Source, folder: Path) -> Schedule:
     """For a model whose header cannot be read yet. What an earlier run left is not counted."""
     name, weights = source.name, source.count_weights()
     files = [ScheduledFile(imatrix_name(name), "imatrix", 0)]
-    if planned := [each.label for each in order.wanted if each.size]:
+    if planned := [each.tag for each in order.wanted if each.size]:
         files.append(ScheduledFile(sensitivities_name(name), "sensitivities", 0))
         files += [ScheduledFile(recipe_name(name, label), "recipe", 0) for label in planned]
     for each in order.wanted:
         nbytes = _guess(each, weights) or source.nbytes
-        files.append(ScheduledFile(names.file_name(name, each.label), "model", nbytes))
+        files.append(ScheduledFile(names.file_name(name, each.tag), "model", nbytes))
     for file in source.projectors:
         files.append(ScheduledFile(Path(file).name, "projector", source.place.size(file)))
     needed = _new_bytes(files, folder) + source.nbytes * bool(source.converter)
     download, cache = source.bytes_to_download(), Path(constants.HF_HUB_CACHE)
-    if _existing(cache).stat().st_dev == _existing(folder).stat().st_dev:
+    if nearest_existing(cache).stat().st_dev == nearest_existing(folder).stat().st_dev:
         needed += download
-    elif download > (free := _free(cache)):
-        raise OutputError(
-            f"{name} is a download of {download / 1e6:,.0f} MB, and the Hub's cache in {cache} "
-            f"has {free / 1e6:,.0f} MB free; make room, or set HF_HOME to another folder."
-        )
-    return Schedule(folder, files, needed, _free(folder), download, rough=True)
+    else:
+        require_room(cache, download, f"Downloading {name}", "set HF_HOME to another folder")
+    return Schedule(folder, files, needed, free_bytes(folder), download, rough=True)
 
 
-def require_room(schedule: Schedule) -> None:
-    if schedule.disk_bytes > schedule.free_bytes:
-        raise OutputError(
-            f"The release needs {'about ' * schedule.rough}{schedule.disk_bytes / 1e6:,.0f} MB, "
-            f"and the disk of {schedule.folder} has {schedule.free_bytes / 1e6:,.0f} MB free; "
-            "make room, name fewer types with --type, or choose another folder."
-        )
+def require_fit(schedule: Schedule) -> None:
+    remedy = "name fewer types with --type, or choose another folder"
+    require_room(schedule.folder, schedule.disk_bytes, "The release", remedy)
 
 
 def require_writable(folder: Path) -> None:
     if "\0" in str(folder):
         raise OutputError(f"{str(folder)!r} is not a folder's name; choose another output.")
-    nearest = _existing(folder / PRIVATE)
+    nearest = nearest_existing(folder / PRIVATE)
     if not nearest.is_dir():
         raise OutputError(f"{nearest} is no folder; choose another output.")
-    for place in (nearest, _existing(folder)):
+    for place in (nearest, nearest_existing(folder)):
         if not os.access(place, os.W_OK):
             raise OutputError(f"{place} is read-only; choose another output.")
 
@@ -102,11 +95,3 @@ def _guess(wanted: Wanted, weights: int) -> int | None:
     values, nbytes = BLOCKS[TENSOR_TYPES[mostly]]
     bits = 8 * nbytes / values
     return int(weights * (bits + _BITS_FOR_THE_REST * (bits < 8)) / 8)
-
-
-def _existing(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if os.path.lexists(each))
-
-
-def _free(folder: Path) -> int:
-    return shutil.disk_usage(_existing(folder)).free

@@ -16,13 +16,13 @@ from imatrix.errors import ModelError, OutputError
 from imatrix.formats import names, splits
 from imatrix.formats.model import read_model
 from imatrix.formats.repositories import Address, Repository
-from imatrix.formats.writing import claiming, on_disk, replacing
 from imatrix.ggml_types import FILE_TYPES
 from imatrix.options.run import Launch
 from imatrix.options.values import FilePath
 from imatrix.releasing import converter, credits
 from imatrix.releasing.converter import Converter
 from imatrix.releasing.credits import Credits
+from imatrix.store.outputs import locking, on_disk, replacing
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +138,7 @@ class Source:
 
     def _converted(self, folder: Path, progress: bool) -> list[Path]:
         record, digest = self._record_in(folder), self._digest()
-        with claiming(record):
+        with locking(record, folder):
             if (free := shutil.disk_usage(folder).free) < self.nbytes:
                 raise OutputError(
                     f"{self.name} needs {self.nbytes / 1e6:,.0f} MB as a GGUF file, and {folder} "

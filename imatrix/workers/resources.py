@@ -6,7 +6,7 @@ These are pure functions of a machine's size and a run's needs.
 import dataclasses
 
 from imatrix.errors import OptionError
-from imatrix.options.values import format_size
+from imatrix.units import format_size
 from imatrix.workers.machine import Machine
 
 # Past this, more workers cost memory and leave cores idle at the end; they get threads instead.

@@ -15,7 +15,7 @@ from imatrix.calibration.selection import select
 from imatrix.calibration.state import RunState
 from imatrix.corpus.chunks import Corpus
 from imatrix.options.run import RunOptions
-from imatrix.options.values import parse_size
+from imatrix.units import parse_size
 from imatrix.workers.machine import Machine
 from scripts import random_models as models
 from tests.runs import QUICK, assert_same, chunked_text, smallest_budget

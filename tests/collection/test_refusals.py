@@ -7,7 +7,7 @@ from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.calibration.state import RunState
 from imatrix.collection.saving import Saver
 from imatrix.options.run import RunOptions
-from imatrix.options.values import parse_size
+from imatrix.units import parse_size
 from scripts import random_models as models
 from tests.runs import QUICK
 

@@ -19,8 +19,8 @@ from huggingface_hub.utils import filter_repo_objects
 
 import imatrix
 from imatrix.errors import FormatError, ImatrixError, ModelError, OutputError
-from imatrix.formats.writing import claiming
 from imatrix.releasing import making
+from imatrix.store.outputs import claiming
 from scripts import random_models as models
 from scripts.compare_quantizing import perplexity_log
 from scripts.text import write_text

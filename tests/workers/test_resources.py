@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from imatrix.errors import OptionError
-from imatrix.options.values import parse_size
+from imatrix.units import parse_size
 from imatrix.workers.machine import Machine
 from imatrix.workers.resources import Needs, Plan, plan, wanted_workers
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from imatrix.builds import Build
-from imatrix.engine import cache
+from imatrix.store import cache
 
 _PARSER = Path(__file__).with_name("parsing.py")
 

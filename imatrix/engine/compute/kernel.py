@@ -8,9 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from imatrix.engine import cache
 from imatrix.engine.abi.kernel import Kernel, bind
 from imatrix.errors import EngineError
+from imatrix.store import cache
 
 _PARTS = "vectors", "narrowing", "tiles", "products", "sums", "attention", "softmax", "rounding"
 SOURCE = b"".join(

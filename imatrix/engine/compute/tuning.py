@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imatrix.engine import cache
 from imatrix.engine.abi import library
 from imatrix.engine.abi.bench import Bench, encode
 from imatrix.engine.abi.blocks import type_traits
@@ -19,6 +18,7 @@ from imatrix.engine.compute import attention, kernel, matmul
 from imatrix.engine.graph.record import weight_kind
 from imatrix.engine.graph.routing import route
 from imatrix.ggml_types import F16, F32, I32
+from imatrix.store import cache
 
 Run = Callable[[], object]
 

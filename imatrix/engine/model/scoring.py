@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.engine.abi.context import Tokens
-from imatrix.engine.abi.library import llama
+from imatrix.engine.abi.library import llama, metadata
 from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.compute.mirror import Mirror, Originals
 from imatrix.engine.graph.hook import ForwardPass, Hook
@@ -36,6 +36,16 @@ def first_token(model: Model) -> int | None:
     vocabulary = llama.llama_model_get_vocab(model.pointer)
     bos = int(llama.llama_vocab_bos(vocabulary))
     return bos if llama.llama_vocab_get_add_bos(vocabulary) and bos >= 0 else None
+
+
+def tokenizing(model: Model) -> str:
+    """Beside the vocabulary itself, what decides the tokens of a text."""
+    vocabulary = llama.llama_model_get_vocab(model.pointer)
+    first = first_token(model)
+    opening = "no BOS" if first is None else f"BOS {first}"
+    closing = "EOS" if llama.llama_vocab_get_add_eos(vocabulary) else "no EOS"
+    splitting = metadata(model.pointer, "tokenizer.ggml.pre") or "default"
+    return f"{opening}, {closing} and the pre-tokenizer {splitting}"
 
 
 def pooling(model: Model) -> int | None:

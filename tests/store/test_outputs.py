@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from imatrix.errors import OutputError
-from imatrix.formats.writing import beside, claiming, replacing, scratch_folder
 from imatrix.matrix import Imatrix
+from imatrix.store.outputs import beside, claiming, replacing, scratch_folder
 from tests.imatrices import Q, entry, written
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links, modes or size limits")
@@ -76,7 +76,7 @@ def test_checking_an_output_leaves_nothing_behind(tmp_path):
 
 def test_what_a_killed_writer_left_goes_at_the_next_write(tmp_path):
     program = (
-        "import os, sys; from imatrix.formats.writing import replacing\n"
+        "import os, sys; from imatrix.store.outputs import replacing\n"
         "with replacing(sys.argv[1]): os._exit(9)"
     )
     subprocess.run([sys.executable, "-c", program, tmp_path / "[a].gguf"])
@@ -89,7 +89,7 @@ def test_what_a_killed_writer_left_goes_at_the_next_write(tmp_path):
 def test_an_output_has_one_owner_under_any_name_until_that_ends_however(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "out")
     program = (
-        "import sys; from imatrix.formats.writing import claiming\n"
+        "import sys; from imatrix.store.outputs import claiming\n"
         "with claiming(sys.argv[1]): print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
