@@ -1,5 +1,10 @@
 """What the tests of whole runs share."""
 
+from pathlib import Path
+from imatrix.calibration.checkpoint import Checkpoint
+from imatrix.store import migrations
+from imatrix.store.keys import Key
+from imatrix.store.workdir import WorkDir
 import re
 
 import numpy as np
@@ -56,3 +61,19 @@ def chunked_text(path, poisoned, count):
     letters[list(poisoned), 20] = POISON
     path.write_text("".join(letters.ravel()))
     return path
+
+
+def checkpoint_in(folder):
+    """Of any version, and whichever run it is from."""
+    work = WorkDir(Path(folder), lambda place: migrations.checkpoint(place, Key(""), []))
+    return Checkpoint(work, work.records["run"].key)
+
+
+def saved_state(output):
+    return checkpoint_in(f"{output}.checkpoint").state
+
+
+def flip_a_bit(path, place=None):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 if place is None else place] ^= 1
+    path.write_bytes(data)

@@ -37,12 +37,11 @@ class Checkpoint:
     """Unfinished work goes on if it has the run's key. Other work is refused, never replaced."""
 
     def __init__(
-        self, work: WorkDir, key: Key, models: Sequence[ModelHeader], resume: bool | None = None
+        self, work: WorkDir, key: Key, resume: bool | None = None
     ) -> None:
         self.work = work
         self.folder = work.folder
         self.key = key
-        self._models = models
         self._text_changes: list[str] = []
         self.state = RunState()
         #: Whether the state on disk is this run's.
@@ -69,7 +68,7 @@ class Checkpoint:
                 owner=output,
             )
         with opening as work:
-            yield cls(work, key, models, resume)
+            yield cls(work, key, resume)
 
     def refusal(self, difference: str | None = None) -> MismatchError:
         """By default for other tokens, with the changes that may explain them."""
@@ -140,8 +139,6 @@ class Checkpoint:
             raise Damaged(e) from None
 
     def _save(self) -> None:
-        for model in self._models:
-            model.require_unchanged()
         state = self.state
         arrays: dict[str, Any] = {}
         facts: dict[str, Any] = {

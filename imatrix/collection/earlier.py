@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from imatrix.calibration.identity import opening_digest
@@ -29,14 +29,18 @@ def adds_to_own_output(options: RunOptions) -> bool:
     return output is not None and any(is_same_file(path, output) for path in options.in_file)
 
 
-def refuse_counting_twice(options: RunOptions) -> None:
-    """For a run that has no checkpoint, and so may be finished already."""
-    if options.output is None or not options.resume or not adds_to_own_output(options):
+def refuse_counting_twice(options: RunOptions, names: Sequence[str]) -> None:
+    """For a run without a checkpoint, which may be finished already. `names` are its texts'."""
+    if options.output is None or options.resume is False or not adds_to_own_output(options):
         return
-    if format_of(options.output, options.output_format) == "dat":
+    if format_of(options.output, options.output_format) != "dat":
+        return
+    held = ", ".join(load(options.output).datasets).split(", ")
+    if options.resume or (not options.from_chunk and set(held).intersection(names)):
         raise OptionError(
-            f"{options.output} is a .dat file, which cannot tell whether it has this run's chunks "
-            "already, so --resume might count them twice; write the sum to another file."
+            f"{options.output} is a .dat file, which cannot tell whether it has these chunks "
+            "already, so they might count twice; write the sum to another file, or add them "
+            "anyway with --no-resume."
         )
 
 

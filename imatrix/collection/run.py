@@ -132,7 +132,7 @@ class Collecting(Consumer):
         self._checkpoint = stack.enter_context(opening)
         self._state = self._checkpoint.state
         if not self._checkpoint.saved:
-            earlier.refuse_counting_twice(options)
+            earlier.refuse_counting_twice(options, self._corpus.names)
         if options.shard:
             self._state.notes.setdefault("shards", _shared_by_shards(key, self._corpus))
         if name := self._state.files.get("earlier"):

@@ -1,7 +1,8 @@
 """Real runs that were killed, as zip files in the folder killed-runs, with what resumes them.
 
 For a new version of the checkpoint, run this file with the version's number. `imatrix` is taken
-from PYTHONPATH: version 1's files were written by the source of 1075cce.
+from PYTHONPATH: version 1's files were written by the source of 1075cce, and version 2's by that
+of ace269d.
 """
 
 import contextlib
@@ -56,7 +57,7 @@ def _die_at_a_checkpoint(kind, folder):
     def replacing(self, target):
         replace(self, target)
         # The first window of a streamed run holds only the embeddings, and has no sums.
-        if target.name in ("state.npz", "refining.json") and next(saves) >= (kind == "streaming"):
+        if target.name in ("state.json", "state.npz", "refining.json") and next(saves) >= (kind == "streaming"):
             os._exit(0)
 
     if kind != "refining":
@@ -72,7 +73,7 @@ def _write(version):
         with tempfile.TemporaryDirectory() as name:
             prepare(folder := Path(name))
             subprocess.run([sys.executable, "-P", __file__, kind, name], check=True)
-            for path in (folder / "model.gguf", folder / "text.txt", *folder.glob(".*")):
+            for path in (folder / "model.gguf", folder / "text.txt", *folder.rglob(".*")):
                 with contextlib.suppress(OSError):
                     path.unlink()
             shutil.make_archive(FOLDER / f"{kind}-{version}", "zip", folder)

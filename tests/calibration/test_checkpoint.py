@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import imatrix
-from imatrix.calibration import checkpoint
+from imatrix.store import workdir
+from imatrix.store.keys import Key
+from tests.runs import checkpoint_in, flip_a_bit
 from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.calibration.state import Pass, RunState
 from imatrix.calibration.stats import ChunkStats
@@ -29,8 +31,7 @@ def example():
     total = ChunkStats(matrix(1, sums, 3), matrix(2), matrix(4), loss=7.5, scored=93, taken=4)
     total.left_out, total.digest = {2: "blk.0.attn_k_b.weight"}, "abc"
     pending = Pass(6, "def", "graph", 17, "carry-0", ChunkStats(matrix(5, sums)))
-    identity = {"model": "m", "text": "t", "options": {"ctx_size": 64}}
-    return RunState(identity, {"matmul": {"F16": "blas"}}, total, pending)
+    return RunState({"matmul": {"F16": "blas"}}, total, pending)
 
 
 def plain(value):
@@ -42,59 +43,60 @@ def plain(value):
 
 
 def test_version_1_opens_whole():
-    found = Checkpoint(VERSION_1).load()
+    found = checkpoint_in(VERSION_1).state
     earlier = imatrix.load(VERSION_1 / found.files.pop("earlier"))
     assert earlier["blk.0.attn_k_b.weight"].squares.tolist() == [[1, 2], [3, 9]]
     assert plain(found) == plain(example())
 
 
-def test_refinings_version_1_opens_whole():
-    found = Checkpoint(REFINING_1).load()
-    assert (found.pending.cut, found.pending.stats.left_out) == (41, {3: "blk.0.ffn_down.weight"})
+def test_refinings_version_1_keeps_its_encoded_tensors():
+    found = checkpoint_in(REFINING_1).state
+    assert found.pending.stats.left_out == {3: "blk.0.ffn_down.weight"}
     assert found.notes["outcomes"]["blk.0.ffn_up_exps.weight"] == {"it saw too few rows": 2}
-    assert found.files.keys() == {"part 0", "inputs of blk.1.attn_q.weight"}
-    assert found.all_files() | {"refining.json"} == {path.name for path in REFINING_1.iterdir()}
+    assert found.files == {"part 0": next(REFINING_1.glob("part-*")).name}
 
 
 def test_what_is_saved_comes_back_to_the_bit_and_replaces_only_our_own_files(tmp_path):
     folder = shutil.copytree(VERSION_1, tmp_path / "copy")
     (folder / "carry-pigeons").touch()
-    state, kept = example(), Checkpoint(folder)
-    state.pending.carry, state.notes = kept.new_file("carry"), {"any": ["JSON"]}
-    (folder / state.pending.carry).write_bytes(b"state")
-    (folder / kept.new_file("carry")).touch()
-    kept.save(state)
+    kept = checkpoint_in(folder)
+    state = kept.state = example()
+    carry = kept.new_file("carry")
+    carry.write_bytes(b"state")
+    state.pending.carry, state.notes = carry.name, {"any": ["JSON"]}
+    kept.new_file("carry")
+    kept.save()
     kept.tidy()
-    assert plain(Checkpoint(folder).load()) == plain(state)
-    assert {p.name for p in folder.iterdir()} == {"state.npz", state.pending.carry, "carry-pigeons"}
+    assert plain(checkpoint_in(folder).state) == plain(state)
+    names = {path.name for path in folder.iterdir() if not path.name.startswith("sums-")}
+    assert names == {"state.json", "state.copy.json", carry.name, "carry-pigeons"}
+
+    flip_a_bit(carry)
+    found = checkpoint_in(folder).state
+    assert (found.pending.cut, found.pending.carry, found.total.taken) == (0, "", 4)
 
 
-@pytest.mark.parametrize("fixture", [VERSION_1, REFINING_1])
-def test_a_pass_whose_carried_state_is_cut_off_is_done_again(tmp_path, fixture):
-    folder = shutil.copytree(fixture, tmp_path / "copy")
+def test_a_pass_of_version_1_whose_carried_state_is_cut_off_is_done_again(tmp_path):
+    folder = shutil.copytree(VERSION_1, tmp_path / "copy")
     next(folder.glob("carry-*")).write_bytes(b"st")
-    found = Checkpoint(folder).load()
-    assert (found.pending, found.total.taken) == (None, 4 if fixture == VERSION_1 else 0)
+    found = checkpoint_in(folder).state
+    assert (found.pending.cut, found.total.taken) == (0, 4)
 
 
 def test_a_later_version_is_refused_by_name(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "VERSION", 99)
-        Checkpoint(tmp_path).save(RunState())
+        patch.setattr(workdir, "VERSION", 99)
+        Checkpoint(workdir.WorkDir(tmp_path), Key("")).save()
     with pytest.raises(imatrix.FormatError, match="version 99"):
-        Checkpoint(tmp_path)
+        checkpoint_in(tmp_path)
 
 
 @pytest.mark.parametrize(
     "change",
     [
         {"version": 2},
-        {"carry": "../refining.json"},
-        {"sizes": {}},
         {"sizes": {"../out.gguf": 1}},
-        {"parts": ["part-ffffffffffffffff"]},
-        {"cut": "41"},
-        {"outcomes": []},
+        {"outcomes": 1},
         {"identity": None},
     ],
 )
@@ -102,12 +104,11 @@ def test_a_damaged_checkpoint_of_refining_is_refused(tmp_path, change):
     path = shutil.copytree(REFINING_1, tmp_path / "copy") / "refining.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(imatrix.FormatError, match=r"damaged.*start afresh"):
-        Checkpoint(path.parent).load()
+        checkpoint_in(path.parent)
 
 
-@pytest.mark.parametrize("pattern", ["part-*", "inputs-*", "*.json"])
-def test_a_checkpoint_with_a_file_cut_off_is_refused(tmp_path, pattern):
-    [path] = shutil.copytree(REFINING_1, tmp_path / "copy").glob(pattern)
+def test_a_run_whose_output_is_cut_off_starts_again(tmp_path, caplog):
+    [path] = shutil.copytree(REFINING_1, tmp_path / "copy").glob("part-*")
     path.write_bytes(path.read_bytes()[:-2])
-    with pytest.raises(imatrix.FormatError, match="damaged"):
-        Checkpoint(path.parent).load()
+    assert not checkpoint_in(path.parent).saved
+    assert f"{path.name} is not as it was saved" in caplog.text

@@ -1,3 +1,6 @@
+from imatrix.formats.model import read_model
+from imatrix.store.keys import Key
+from imatrix.store.workdir import WorkDir
 import contextlib
 import logging
 import re
@@ -109,11 +112,13 @@ def test_a_consumer_gets_each_weights_sums_in_one_window(
             taken.append(dict(stats.matrix.items()))
             stats.drop_sums()
 
-    options, taken, state = RunOptions.of(OPTIONS | {"max_memory": budget}), [], RunState()
-    with contextlib.closing(ModelRunner(ModelSpec(mla_model, options), options)) as runner:
+    options, taken = RunOptions.of(OPTIONS | {"max_memory": budget}), []
+    checkpoint = Checkpoint(WorkDir(tmp_path), Key(""))
+    state = checkpoint.state
+    with contextlib.closing(ModelRunner(ModelSpec(read_model(mla_model), options), options)) as runner:
         chunks = select(Corpus([text_file], None, options.text), runner)
         runner.load()
-        loop.Loop(runner, state, Checkpoint(tmp_path), Keeping()).run(chunks)
+        loop.Loop(runner, checkpoint, Keeping()).run(chunks)
     assert (len(taken) > 2, state.total.taken, len(state.total.matrix)) == (True, 5, 0)
     names = [name for window in taken for name in window]
     assert sorted(names) == sorted(set(runner.graph.owners.values()))

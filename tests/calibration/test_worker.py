@@ -1,5 +1,6 @@
 """The callback and its plan, with the engine in this process so that they can be watched."""
 
+from imatrix.formats.model import read_model
 import dataclasses
 import gc
 import threading
@@ -25,7 +26,7 @@ def loaded(dense_model):
 
 
 def load(model):
-    setup = ModelSpec(model, RunOptions(ctx_size=32)).setup
+    setup = ModelSpec(read_model(model), RunOptions(ctx_size=32)).setup
     worker = Worker()
     graph = worker.load(dataclasses.replace(setup, backends={"F32": "kernel"}), 1)
     task = Task([Chunk(0, 0, np.arange(32, dtype=np.int32), "")], range(graph.nodes))

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import imatrix
-from imatrix.calibration import checkpoint, loop
+from imatrix.calibration import loop
 from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.calibration.runner import ModelRunner
 from imatrix.collection import saving
@@ -29,6 +29,8 @@ from tests.runs import (
     assert_same,
     chunked_text,
     poison,
+    saved_state,
+    flip_a_bit,
     smallest_budget,
 )
 from tests.workers.test_process import still_running
@@ -49,7 +51,7 @@ def unbroken(moe_model, text):
 @contextlib.contextmanager
 def running(model, text, output, *flags):
     """The command, once it has saved something new. Gives it, and its workers."""
-    state = Path(f"{output}.checkpoint", checkpoint.STATE)
+    state = Path(f"{output}.checkpoint", "state.json")
 
     def version():
         return state.exists() and state.stat().st_mtime_ns
@@ -89,11 +91,11 @@ def test_a_signal_saves_the_finished_chunks(number, status, moe_model, text, unb
     assert (run.returncode, len(workers)) == (status, 2)
     assert not still_running(workers, patience=0)
     assert "Traceback" not in stderr
-    assert "--resume" in stderr
+    assert "the same command goes on" in stderr
     summary = json.loads(stdout)
     assert (summary["stopped"], summary["chunks"]) == ("signal", assert_whole_chunks(output))
     assert_same(
-        imatrix.collect(moe_model, text, output=output, resume=True, **QUICK), unbroken, 1e-12
+        imatrix.collect(moe_model, text, output=output, **QUICK), unbroken, 1e-12
     )
     assert [path.name for path in tmp_path.iterdir()] == ["out.gguf"]
 
@@ -107,7 +109,7 @@ def test_more_signals_neither_skip_the_last_save_nor_hang(gap, moe_model, text, 
             time.sleep(gap)
         stdout, stderr = run.communicate(timeout=120)
     assert (run.returncode, "Traceback" in stderr) == (143, False)
-    saved = Checkpoint.of(output).load().total.taken
+    saved = saved_state(output).total.taken
     assert json.loads(stdout)["chunks"] == assert_whole_chunks(output) == saved
     assert imatrix.load(output).metadata["run"]["stopped"] == "signal"
 
@@ -130,12 +132,12 @@ def test_a_second_run_on_one_output_is_refused_and_harms_nothing(
     assert_same(imatrix.load(output), unbroken)
 
 
-@pytest.mark.parametrize("name", ["notes.txt", "state.npz", "part-1"])
+@pytest.mark.parametrize("name", ["notes.txt", "state.npz", "state.json", "part-1"])
 def test_a_strangers_files_in_the_checkpoints_place_stay(name, dense_model, tmp_path):
     (theirs := tmp_path / "out.checkpoint" / name).parent.mkdir()
     theirs.write_text("mine")
     refusal = pytest.raises(imatrix.FormatError, match=r"another program's.*move")
-    with refusal if name == "state.npz" else contextlib.nullcontext():
+    with refusal if name.startswith("state") else contextlib.nullcontext():
         imatrix.collect(dense_model, chunks=2, output=tmp_path / "out", output_frequency=1, **QUICK)
     assert [(path, path.read_text()) for path in theirs.parent.iterdir()] == [(theirs, "mine")]
 
@@ -161,7 +163,7 @@ def test_kills_at_random_moments_lose_nothing(seed, streamed, moe_model, text, u
             time.sleep(moments.uniform(0, 0.15))
             run.kill()
         assert not still_running(workers)
-        state = Checkpoint.of(output).load()
+        state = saved_state(output)
         if streamed:
             assert state.pending.cut > 0
         else:
@@ -218,12 +220,10 @@ def test_another_model_or_text_is_refused(moe_model, text, unfinished, tmp_path)
         imatrix.collect(moe_model, chunked_text(tmp_path / "text.txt", [0], CHUNKS), **options)
 
 
-def test_a_model_that_differs_in_any_one_tensor_is_another(text, tmp_path):
-    """Version 1 sampled only every so many tensors."""
-    first = models.dense(tmp_path / "first.gguf", layers=8, weight_type="F16")
-    change = {"alter": lambda tensors: tensors["blk.3.attn_k.weight"].fill(0)}
-    second = models.dense(tmp_path / "second.gguf", layers=8, weight_type="F16", **change)
-    assert read_model(first).fingerprint_1 == read_model(second).fingerprint_1
+def test_a_model_that_differs_in_one_bit_is_another(text, tmp_path):
+    first = models.dense(tmp_path / "first.gguf", weight_type="F16")
+    second = shutil.copy(first, tmp_path / "second.gguf")
+    flip_a_bit(second, read_model(first).tensors["blk.1.attn_k.weight"].offset + 2)
     options = QUICK | {"output": tmp_path / "out.gguf", "resume": True}
     with pytest.raises(ConnectionError):
         imatrix.collect(first, texts=failing_texts(1), **options)
@@ -239,7 +239,7 @@ def test_a_run_resumes_once_its_bad_record_is_mended(dense_model, tmp_path):
 
     with pytest.raises(imatrix.TextError, match="line 381"):
         imatrix.collect(dense_model, text, output=output, **QUICK)
-    assert Checkpoint.of(output).load().total.taken > 0
+    assert saved_state(output).total.taken > 0
     text.write_text("\n".join(lines))
     resumed = imatrix.collect(dense_model, text, output=output, resume=True, **QUICK)
     assert_same(resumed, imatrix.collect(dense_model, text, **QUICK), 1e-12)
@@ -326,30 +326,62 @@ def test_resuming_a_finished_run_does_nothing(dense_model, text, tmp_path):
     assert imatrix.collect(dense_model, text, chunks=4, **options).chunk_count == 4
 
 
-def test_starting_afresh_over_an_unfinished_run_warns(moe_model, text, unfinished, caplog):
-    assert imatrix.collect(moe_model, text, output=unfinished, chunks=1, **QUICK).chunk_count == 1
-    assert "holds an unfinished run" in caplog.text
+def test_another_runs_work_stays_until_the_user_drops_it(moe_model, text, unfinished):
+    taken, options = saved_state(unfinished).total.taken, QUICK | {"chunks": 1}
+    with pytest.raises(imatrix.MismatchError, match="add --no-resume"):
+        imatrix.collect(moe_model, text, output=unfinished, **options)
+    assert saved_state(unfinished).total.taken == taken
+    found = imatrix.collect(moe_model, text, output=unfinished, resume=False, **options)
+    assert found.chunk_count == 1 and list(unfinished.parent.iterdir()) == [unfinished]
 
 
 def test_the_checkpoint_holds_float64_and_no_pickle(unfinished):
-    with np.load(Checkpoint.of(unfinished).folder / checkpoint.STATE, allow_pickle=False) as state:
-        assert {str(state[key].dtype) for key in state} == {"uint8", "float64", "int64"}
+    [sums] = unfinished.parent.glob("*/sums-*")
+    with np.load(sums, allow_pickle=False) as state:
+        assert {str(state[key].dtype) for key in state} == {"float64", "int64"}
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_damaged_checkpoint_is_refused_or_unharmed(seed, unfinished):
-    folder, chance = Checkpoint.of(unfinished).folder, random.Random(seed)
-    good, data = Checkpoint(folder).load(), bytearray((folder / checkpoint.STATE).read_bytes())
+def test_a_damaged_checkpoint_is_mended_or_begun_again(seed, unfinished):
+    chance, good = random.Random(seed), saved_state(unfinished)
+    path = chance.choice(sorted(unfinished.parent.glob("*/*")))
     if seed % 4:
-        data[chance.choice([chance.randrange(len(data)), -chance.randrange(3000)])] ^= 0x55
-    (folder / checkpoint.STATE).write_bytes(data if seed % 4 else data[: seed * 999])
-    try:
-        found = Checkpoint(folder).load()
-    except imatrix.FormatError as refusal:
-        assert "damaged checkpoint" in str(refusal)
+        flip_a_bit(path, chance.randrange(path.stat().st_size))
     else:
-        assert all(entry.sums is not None for entry in found.total.matrix.values())
+        path.write_bytes(path.read_bytes()[: seed * 99])
+    found = saved_state(unfinished)
+    if path.name.startswith("sums"):
+        assert not found.total.taken
+    else:
         assert_same(found.total.matrix, good.total.matrix, 1e-300)
+
+
+def test_a_model_that_is_replaced_stops_the_run_with_the_good_saved(moe_model, text, tmp_path):
+    model, output = shutil.copy(moe_model, tmp_path), tmp_path / "out.gguf"
+    other = models.moe(tmp_path / "other.gguf", seed=1)
+
+    def replace(report):
+        if report.done >= 5 * 64 and other.exists():
+            other.replace(model)
+
+    with pytest.raises(imatrix.ModelError, match="changed while it was in use"):
+        imatrix.collect(model, text, output=output, progress=replace, **QUICK)
+    assert imatrix.load(output).chunk_count == 4
+
+
+@pytest.mark.parametrize("resume", [None, True])
+@pytest.mark.parametrize("name", ["out.gguf", "out.dat"])
+def test_a_retry_loop_counts_no_chunk_twice(dense_model, text, tmp_path, name, resume):
+    output = tmp_path / name
+    imatrix.collect(dense_model, chunks=2, output=output, **QUICK)
+    options = QUICK | {"output": output, "in_file": output, "chunks": 3, "resume": resume}
+    if name == "out.dat":
+        imatrix.collect(dense_model, text, **options | {"resume": None})
+    for _ in range(2):
+        refused = pytest.raises(imatrix.OptionError, match="twice")
+        with refused if name == "out.dat" else contextlib.nullcontext():
+            imatrix.collect(dense_model, text, **options)
+    assert imatrix.load(output).chunk_count == 5
 
 
 @pytest.fixture(scope="module")
@@ -432,7 +464,7 @@ def test_a_last_save_that_fails_goes_elsewhere(full_disk, dense_model, text, tmp
         imatrix.collect(dense_model, text, chunks=3, output=output, **QUICK)
     assert imatrix.load(output).chunk_count == 1
     assert imatrix.load(next(tmp_path.glob("imatrix-rescued-*/out.gguf"))).chunk_count == 3
-    assert Checkpoint.of(output).load().total.taken == 3
+    assert saved_state(output).total.taken == 3
 
 
 def test_a_write_that_the_system_cuts_off_keeps_the_last_good_file(
@@ -455,8 +487,8 @@ def test_saving_keeps_to_its_share_of_the_time(dense_model, text, tmp_path, monk
     """On a clock by which a chunk takes 10 s and a save 1 s, only every fifth chunk is saved."""
     saved, now, if_due = [], [0.0], saving.Saver.if_due
 
-    def slow_save(self, state):
-        saved.append(state.total.taken)
+    def slow_save(self):
+        saved.append(self.state.total.taken)
         now[0] += 1
 
     def after_a_chunk(self):
@@ -479,21 +511,3 @@ def test_save_frequency_keeps_copies(dense_model, text, tmp_path):
     found = {path.name: imatrix.load(path) for path in tmp_path.iterdir()}
     counts = {name: (each.format, each.chunk_count) for name, each in found.items()}
     assert counts == {"o.dat": ("dat", 5), "o.dat.at_2": ("dat", 2), "o.dat.at_4": ("dat", 4)}
-
-
-def test_an_output_that_version_1_left_with_unfinished_chunks_needs_resume(dense_model, tmp_path):
-    """It wrote them over the --in-file, whose own sums were then in the checkpoint alone."""
-    output = tmp_path / "out.gguf"
-    imatrix.collect(dense_model, chunks=20, output=output, **QUICK)
-    options = QUICK | {"output": output, "in_file": output, "chunks": 30}
-    with pytest.raises(ConnectionError):
-        imatrix.collect(dense_model, texts=failing_texts(2), **options)
-    state = (kept := Checkpoint.of(output)).load()
-    shutil.copy(kept.folder / state.files["earlier"], kept.folder / "earlier.gguf")
-    state.files["earlier"] = "earlier.gguf"
-    kept.save(state)
-    imatrix.collect(dense_model, chunks=25, **QUICK).save(output)
-    with pytest.raises(imatrix.OptionError, match="count twice; add --resume"):
-        imatrix.collect(dense_model, texts=failing_texts(99), **options)
-    resumed = imatrix.collect(dense_model, texts=failing_texts(99), resume=True, **options)
-    assert resumed.chunk_count == 50

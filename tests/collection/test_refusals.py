@@ -1,5 +1,7 @@
 """What cannot work gets one clear message, and nothing is written."""
 
+from imatrix.store.keys import Key
+from imatrix.store.workdir import WorkDir
 import pytest
 
 import imatrix
@@ -79,7 +81,7 @@ def test_a_chunk_longer_than_the_table_of_positions_is_refused(gpt2, text_file):
 
 
 def test_a_name_that_the_file_cannot_hold_is_refused_before_the_run(tmp_path):
-    given = RunOptions(output=tmp_path / "out.gguf"), Checkpoint(tmp_path), RunState(), None
+    given = RunOptions(output=tmp_path / "out.gguf"), Checkpoint(WorkDir(tmp_path), Key("")), None
     Saver(*given, imatrix.Imatrix, ["n" * 55])
     with pytest.raises(imatrix.OutputError, match="too long a name"):
         Saver(*given, imatrix.Imatrix, ["n" * 56])

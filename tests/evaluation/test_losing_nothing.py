@@ -1,3 +1,4 @@
+from imatrix.store.keys import Key
 import json
 import os
 from dataclasses import replace
@@ -29,7 +30,7 @@ def test_an_interrupted_run_does_each_chunk_once(
     for total in (3, 12):  # Within the base, and within the second model.
         with pytest.raises(KeyboardInterrupt):
             evaluate(dense_model, *quantized, progress=stopping_after(total, seen), **options)
-        for path in filter(os.path.isfile, tmp_path.glob("*/*")):
+        for path in [*tmp_path.glob("*/predictions-*"), *tmp_path.glob("*.partial")]:
             path.write_bytes(path.read_bytes() + b"a record that a kill cut short")
     found = evaluate(dense_model, *quantized, progress=seen.append, **options)
     assert replace(found, seconds=0) == replace(result, seconds=0)
@@ -79,14 +80,16 @@ def test_two_runs_share_no_folder_and_an_abandoned_one_goes(tmp_path):
     (mine := tmp_path / "evaluation-notes").mkdir()
     for folder in (old, mine):
         os.utime(folder, (0, 0))
-    with workspace(tmp_path, "key", True) as one, workspace(tmp_path, "key", True) as two:
-        assert one.folder != two.folder
+    key = Key("test")
+    with workspace(tmp_path, key, True) as one, workspace(tmp_path, key, True) as two:
+        assert one.file(key).parent != two.file(key).parent
     assert list(tmp_path.iterdir()) == [mine]
 
 
 @pytest.mark.parametrize("resume", [True, False])
 def test_kept_chunks_are_dropped_on_request(tmp_path, resume):
-    with workspace(tmp_path, "key", True) as space:
-        space.journal("model", 2).append(b"ab")
-    with workspace(tmp_path, "key", resume) as space:
-        assert space.journal("model", 2).count == resume
+    with pytest.raises(KeyboardInterrupt), workspace(tmp_path, Key("run"), True) as space:
+        space.journal(Key("model"), 2).append(b"ab")
+        raise KeyboardInterrupt
+    with workspace(tmp_path, Key("run"), resume) as space:
+        assert space.journal(Key("model"), 2).count == resume

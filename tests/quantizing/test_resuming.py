@@ -1,3 +1,5 @@
+from imatrix.formats.model import read_model
+from tests.runs import flip_a_bit, saved_state
 import shutil
 import subprocess
 import sys
@@ -18,11 +20,11 @@ def interrupt(model, output, after, **options):
     """Ctrl-C when window number `after` has been encoded, and not yet saved."""
     save, saved = Checkpoint.save, []
 
-    def saving(self, state):
+    def saving(self):
         if len(saved) == after:
             raise KeyboardInterrupt
-        saved.append(state)
-        save(self, state)
+        saved.append(self)
+        save(self)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Checkpoint, "save", saving)
@@ -45,7 +47,7 @@ def test_a_resumed_run_gives_the_same_bytes_and_encodes_only_the_rest(
     dense_model, text_file, output, tmp_path, monkeypatch
 ):
     assert not output.exists()
-    finished = Checkpoint.of(output).load().notes["outcomes"].keys()
+    finished = saved_state(output).notes["outcomes"].keys()
     whole = quantize(dense_model, tmp_path / "whole", "Q4_0", files=text_file, **QUICK)
     jobs = watch_jobs(monkeypatch)
     options = QUICK | {"resume": True, "threads": 2}
@@ -63,7 +65,7 @@ def test_the_inputs_of_layers_that_run_twice_wait_on_disk_and_all_count(
     model, options = zoo["hrm_text-dense"], {"files": text_file, "chunks": 2}
     quantize(model, tmp_path / "whole", "Q4_0", **QUICK | options)
     interrupt(model, tmp_path / "out", 3, **options)
-    assert any(role.startswith("rows") for role in Checkpoint.of(tmp_path / "out").load().files)
+    assert any(role.startswith("rows") for role in saved_state(tmp_path / "out").files)
     seen = watch_inputs(monkeypatch)
     quantize(model, tmp_path / "out", "Q4_0", resume=True, **QUICK | options)
     assert (tmp_path / "out").read_bytes() == (tmp_path / "whole").read_bytes()
@@ -74,7 +76,7 @@ def test_the_inputs_of_layers_that_run_twice_wait_on_disk_and_all_count(
 
 
 def test_a_killed_command_goes_on_with_resume(cli, text_file, tmp_path):
-    model, state = models.dense(tmp_path / "m", layers=6), tmp_path / "out.checkpoint/state.npz"
+    model, state = models.dense(tmp_path / "m", layers=6), tmp_path / "out.checkpoint/state.json"
     command = ["quantize", model, "--type", "Q4_K_M", "--refine", "-f", text_file, "-c", 64]
     command += ["--chunks", 4, "-t", 1, "--resume", "-o"]
     words = [sys.executable, "-m", "imatrix", *map(str, command), tmp_path / "out"]
@@ -100,7 +102,7 @@ def test_a_killed_command_goes_on_with_resume(cli, text_file, tmp_path):
 def test_another_run_is_not_resumed(dense_model, text_file, output, kind, options, difference):
     before = sorted(output.parent.rglob("*"))
     with pytest.raises(MismatchError, match=difference):
-        quantize(dense_model, output, kind, resume=True, **QUICK | {"files": text_file} | options)
+        quantize(dense_model, output, kind, **QUICK | {"files": text_file} | options)
     assert sorted(output.parent.rglob("*")) == before
 
 
@@ -112,17 +114,27 @@ def test_other_texts_of_the_same_name_are_told_by_their_tokens(dense_model, tmp_
 
 def test_a_checkpoint_outlives_a_new_run_until_that_has_saved_its_own(dense_model, output, caplog):
     before = {path: path.read_bytes() for path in output.parent.glob("*/*")}
-    interrupt(dense_model, output, 0)
-    assert "holds an unfinished run" in caplog.text and "--resume goes on" not in caplog.text
+    interrupt(dense_model, output, 0, resume=False)
+    assert "goes on" not in caplog.text
     assert {path: path.read_bytes() for path in output.parent.glob("*/*")} == before
 
 
-def test_a_run_whose_carried_state_is_lost_starts_again(dense_model, text_file, output, tmp_path):
-    checkpoint = Checkpoint.of(output)
-    (checkpoint.folder / checkpoint.load().pending.carry).unlink()
-    for path in (output, tmp_path / "whole"):
-        quantize(dense_model, path, "Q4_0", files=text_file, resume=True, **QUICK)
-    assert output.read_bytes() == (tmp_path / "whole").read_bytes()
+@pytest.mark.parametrize("damaged", ["carry", "quantized carry", "tensor", "header"])
+def test_what_is_damaged_is_made_again(dense_model, text_file, output, monkeypatch, damaged):
+    state, folder = saved_state(output), Path(f"{output}.checkpoint")
+    part, done = folder / state.files["part 0"], state.notes["outcomes"].keys()
+    if damaged == "tensor":
+        flip_a_bit(part, read_model(part).tensors[min(done)].offset + 7)
+    elif damaged == "header":
+        flip_a_bit(part, 100)
+    else:
+        flip_a_bit(folder / state.files.get(damaged, state.pending.carry))
+    jobs = watch_jobs(monkeypatch)
+    quantize(dense_model, output, "Q4_0", files=text_file, **QUICK)
+    encoded = {conversion.source.name for job in jobs for conversion in job.conversions}
+    assert encoded.isdisjoint(done) == ("carry" in damaged)
+    quantize(dense_model, whole := output.with_name("whole"), "Q4_0", files=text_file, **QUICK)
+    assert output.read_bytes() == whole.read_bytes()
 
 
 def test_a_finished_run_is_not_done_again_but_any_other_is(cli, dense_model, text_file, tmp_path):

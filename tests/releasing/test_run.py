@@ -1,5 +1,6 @@
 """Whole releases of tiny models, judged by llama.cpp's own tools."""
 
+from urllib.parse import unquote
 import hashlib
 import json
 import os
@@ -20,7 +21,8 @@ from huggingface_hub.utils import filter_repo_objects
 import imatrix
 from imatrix.errors import FormatError, ImatrixError, ModelError, OutputError
 from imatrix.releasing import making
-from imatrix.store.outputs import claiming
+from imatrix.store.workdir import WorkDir
+from tests.runs import flip_a_bit
 from scripts import random_models as models
 from scripts.compare_quantizing import perplexity_log
 from scripts.text import write_text
@@ -80,6 +82,15 @@ def tensors(path):
     return {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(path).tensors}
 
 
+def uploaded(command, folder):
+    """The files that the command's first `hf upload` takes, by the Hub's own filter."""
+    words = shlex.split(command.split(" && hf")[0])
+    assert words[:2] + words[3:5] == ["hf", "upload", str(folder), "."]
+    assert set(words[5::2]) == {"--include"}
+    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    return sorted(filter_repo_objects(files, allow_patterns=words[6::2]))
+
+
 def key(path, name):
     return gguf.GGUFReader(path).fields[name].contents()
 
@@ -135,10 +146,7 @@ def test_llama_cpp_loads_every_file_and_measures_what_the_card_says(cli, peer, m
     assert key(planned, "quantize.planned.size") == "6bpw"
     assert (out / "Tiny-sensitivities.json").exists()
 
-    *command, option, pattern = shlex.split(result["upload"])
-    assert [*command, option] == ["hf", "upload", "Tiny-GGUF", str(out), ".", "--exclude"]
-    files = [path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()]
-    assert sorted(filter_repo_objects(files, ignore_patterns=pattern)) == list(contents(out))
+    assert uploaded(result["upload"], out) == list(contents(out))
     assert not [path for path in visible(out) if os.fsencode(tmp_path) in path.read_bytes()]
 
 
@@ -169,10 +177,10 @@ def test_killed_at_each_stage_it_equals_an_unbroken_release(model, tmp_path, opt
         assert contents(broken).items() < contents(whole).items(), stage
     imatrix.release(model, broken, **options)
     assert contents(broken) == contents(whole)
-    private = [sorted(p.name for p in (f / ".imatrix").rglob("*")) for f in (broken, whole)]
-    assert private[0] == private[1]
+    private = sorted(path.name.split("-")[0] for path in (broken / ".imatrix").rglob("*"))
+    assert private == ["predictions", "state.copy.json", "state.json"]
     if "refine" in options:
-        assert key(whole / Q4_0, "quantize.refined.run")
+        assert key(whole / "Tiny-Q4_0_refined.gguf", "quantize.refined.run")
         assert imatrix.load(whole / "Tiny-imatrix.gguf").chunk_count == 4
         assert "| refined |" in (whole / "README.md").read_text("utf-8")
 
@@ -237,7 +245,8 @@ def test_nothing_of_the_users_is_lost(model, folder, caplog):
 
     result = imatrix.release(model, folder, "Q4_0", **SMALL)
     assert (readme.read_text(), result.card.name) == ("Mine.", "README.imatrix.md")
-    assert shlex.split(result.upload)[-3::2] == ["Tiny-Q8_0.gguf", "README.imatrix.md"]
+    assert uploaded(result.upload, folder) == [Q4_0, "Tiny-divergence.svg", "Tiny-imatrix.gguf"]
+    assert shlex.split(result.upload)[-2:] == [str(result.card), "README.md"]
     readme.unlink()
     written(folder, model, TYPES)
     assert contents(folder) == before
@@ -282,7 +291,7 @@ def test_the_disk_that_is_asked_for_is_about_what_is_used(finished):
 def test_what_cannot_fit_is_shown_and_refused(model, tmp_path, monkeypatch):
     usage, shown = shutil.disk_usage(tmp_path), []
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=300_000))
-    with pytest.raises(OutputError, match=r"needs .* MB free; make room"):
+    with pytest.raises(OutputError, match=r"needs .* free; make room"):
         imatrix.release(model, tmp_path / "out", TYPES, on_schedule=shown.append, **SMALL)
     assert shown[0].free_bytes == 300_000 and not list(tmp_path.iterdir())
 
@@ -314,6 +323,7 @@ def test_a_file_that_predicts_nan_fails_the_release(model, folder, monkeypatch):
         reader = gguf.GGUFReader(made.outputs[0], "r+")
         next(t for t in reader.tensors if t.name == "output_norm.weight").data[:] = np.nan
         reader.data.flush()
+        return [made]
 
     quantize_all = making.quantize_all
     monkeypatch.setattr(making, "quantize_all", spoiling)
@@ -323,16 +333,101 @@ def test_a_file_that_predicts_nan_fails_the_release(model, folder, monkeypatch):
 
 
 def test_a_folder_takes_one_run_at_a_time(model, folder):
-    with claiming(folder / ".imatrix/state.json"), pytest.raises(OutputError, match="another run"):
+    with WorkDir.locked(folder / ".imatrix"), pytest.raises(OutputError, match="another run"):
         imatrix.release(model, folder, TYPES, **SMALL)
 
 
-def test_a_damaged_state_is_named(model, folder):
-    state = json.loads((path := folder / ".imatrix/state.json").read_text())
-    del state["steps"]["Tiny base"]["facts"]["chunks"]
-    path.write_text(json.dumps(state))
-    with pytest.raises(FormatError, match=r"state\.json is damaged"):
+@pytest.mark.parametrize("damage", ["digit", "cut", "predictions"])
+def test_what_is_damaged_is_made_again(model, folder, damage):
+    before, state = contents(folder), folder / ".imatrix/state.json"
+    if damage == "digit":
+        state.write_text(state.read_text().replace('"kld": 0.0', '"kld": 0.9'))
+    elif damage == "cut":
+        state.write_text(state.read_text()[:500])
+    else:
+        flip_a_bit(next(state.parent.glob("predictions-*")))
+    assert written(folder, model, [*TYPES, "Q5_0"]).isdisjoint([Q4_0, "Tiny-imatrix.gguf"])
+    (folder / "Tiny-Q5_0.gguf").unlink()
+    written(folder, model, TYPES)
+    assert contents(folder) == before
+
+
+def test_a_state_without_a_sound_copy_is_named(model, folder):
+    for state in folder.glob(".imatrix/state*.json"):
+        state.write_text("{")
+    with pytest.raises(FormatError, match=r"\.imatrix is damaged.*choose another output"):
         imatrix.release(model, folder, TYPES, **SMALL)
+
+
+def test_only_its_own_files_are_uploaded_and_none_names_a_folder(model, peer, tmp_path):
+    folder = tmp_path / "no\N{NO-BREAK SPACE}break"
+    (folder / "secrets").mkdir(parents=True)
+    text = write_text(folder / "secrets/cal.txt", 600)
+    for name in (".env", "README.md", "secrets/README.md", "Other-Q4_0.gguf"):
+        (folder / name).write_text("Mine.")
+    source = shutil.copy(model, tmp_path / "Ti\N{NO-BREAK SPACE}ny[1].gguf")
+    given = peer.collect(source, text, tmp_path / "given.gguf", "-c", 64, "--chunks", 2)
+    assert b"secrets" in given.read_bytes()
+    result = imatrix.release(source, folder, "Q4_0", imatrix=given, test_files=text, **SMALL)
+    names = uploaded(result.upload, folder)
+    assert names == [source.stem + end for end in ("-Q4_0.gguf", "-divergence.svg", "-imatrix.gguf")]
+    card = result.card.read_text("utf-8")
+    assert sorted({unquote(link) for link in re.findall(r"\]\((.+?)\)", card)}) == names
+    assert "The calibration text included cal.txt" in card
+    assert not [name for name in names if b"secrets" in (folder / name).read_bytes()]
+    inside = shutil.copy(given, result.imatrix)
+    with pytest.raises(OutputError, match="names private folders"):
+        imatrix.release(source, folder, "Q4_0", imatrix=inside, **SMALL)
+
+
+def test_no_kind_of_model_replaces_another_and_unfinished_work_stays(model, folder):
+    def interrupt(report):
+        if report.description.startswith("Refining") and any(folder.rglob("part-*")):
+            if any(folder.rglob("*.checkpoint/state.json")):
+                raise KeyboardInterrupt
+
+    standard = contents(folder)[Q4_0]
+    with pytest.raises(KeyboardInterrupt):
+        written(folder, model, "Q4_0", refine=True, progress=interrupt)
+    written(folder, model, "Q8_0")
+    assert any(folder.rglob("part-*"))
+    dropped = shutil.copytree(folder, folder.with_name("dropped"))
+    written(dropped, model, "Q8_0", resume=False)
+    assert not any(dropped.rglob("part-*"))
+
+    assert "Tiny-Q4_0_refined.gguf" in written(folder, model, "Q4_0", refine=True)
+    assert not any(folder.rglob("part-*")) and contents(folder)[Q4_0] == standard
+    assert not [name for name in written(folder, model, "Q4_0") if name.endswith(".gguf")]
+
+
+def test_a_planned_file_is_the_one_that_quantize_makes(model, folder, tmp_path):
+    assert "Tiny-Q4_1_planned.gguf" in written(folder, model, sizes="Q4_1")
+    options = {"ctx_size": 64, "chunks": 4, "threads": 1, "check": False}
+    imatrix.quantize(model, tmp_path / "alone", size="Q4_1", **options)
+    assert (folder / "Tiny-Q4_1_planned.gguf").read_bytes() == (tmp_path / "alone").read_bytes()
+    assert "Tiny-imatrix.gguf" not in written(folder, model, "Q8_0")
+
+
+def test_nothing_is_recorded_of_a_model_that_was_replaced_meanwhile(model, finished, tmp_path):
+    source, other = shutil.copy(model, tmp_path), tiny(tmp_path / "other.gguf", seed=1)
+
+    def replace(report):
+        if report.description.startswith("Quantizing") and other.exists():
+            other.replace(source)
+
+    with pytest.raises(ModelError, match="changed while it was in use"):
+        imatrix.release(source, tmp_path / "out", TYPES, progress=replace, **SMALL)
+    shutil.copy(model, source)
+    imatrix.release(source, tmp_path / "out", TYPES, **SMALL)
+    assert contents(tmp_path / "out") == contents(finished.card.parent)
+
+
+def test_a_release_within_its_folder_of_text_runs_twice(model, tmp_path):
+    write_text(tmp_path / "text.txt", 600)
+    imatrix.release(model, tmp_path / "out", "Q8_0", files=tmp_path, **SMALL)
+    assert written(tmp_path / "out", model, "Q8_0", files=tmp_path) == set()
+    with pytest.raises(OutputError, match="also a folder of text"):
+        imatrix.release(model, tmp_path, "Q8_0", files=tmp_path, **SMALL)
 
 
 def test_an_embedding_model_is_judged_by_its_embeddings(tmp_path):
