@@ -49,7 +49,6 @@ class Corpus:
         self.names = [source.name for source in self._sources]
         weights = [source.options.weight for source in self._sources]
         self._weights = [weight or 1.0 for weight in weights] if any(weights) else None
-        self._first_edition = False
         self._cutting: tuple[Tokenizer, int] | None = None
         self._readings: list[Reading] = []
         self._origins: list[int] = []  # The source of each chunk so far.
@@ -73,12 +72,6 @@ class Corpus:
         """The place in `names` of the source that gave the latest chunk."""
         return self._origins[-1]
 
-    def read_as_first_edition(self) -> None:
-        """For a run that an earlier release began, whose tokens and header must stay the same."""
-        self._first_edition = True
-        if self._built_in:
-            self._sources = [sources.built_in(self.options, with_reasoning=False)]
-
     def particulars(self) -> list[Any]:
         """What sets its sources apart besides their files: their own options and Hub commits."""
         shared = self.options.affecting_results()
@@ -91,8 +84,6 @@ class Corpus:
 
     def records(self, chunks: Iterable[int] | None = None) -> list[SourceRecord]:
         """Names and contents of all sources, or of those that gave the chunks of these numbers."""
-        if self._first_edition:
-            return [{"name": name, "content": []} for name in self.names]
         used = range(len(self._sources)) if chunks is None else {self._origins[n] for n in chunks}
         return [self._sources[index].record for index in sorted(used)]
 
@@ -118,7 +109,7 @@ class Corpus:
         tokenizer = tokenizer.forgiving() if self._built_in else tokenizer
         self._cutting = tokenizer, Cutter(tokenizer, size, framed).room
         self._origins, self._ended, self._told = [], False, False
-        readings = [Reading(s, tokenizer, size, framed, self._first_edition) for s in self._sources]
+        readings = [Reading(source, tokenizer, size, framed) for source in self._sources]
         self._readings, unheard = readings, list(readings)
         for index, passage in in_turns([each.passages(whole) for each in readings], self._weights):
             self._origins.append(index)

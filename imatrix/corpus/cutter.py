@@ -23,10 +23,9 @@ class Cutter:
     Otherwise each document has them, and BOS overwrites a chunk's first token as in llama-imatrix.
     """
 
-    def __init__(
-        self, tokenizer: Tokenizer, size: int, framed: bool = False, separating: bool = True
-    ) -> None:
-        self._tokenizer, self._framed, self._separating = tokenizer, framed, separating
+    def __init__(self, tokenizer: Tokenizer, size: int, framed: bool = False) -> None:
+        self._tokenizer = tokenizer
+        self._framed = framed
         self._opening = np.array(tokenizer.opening, np.int32)
         self._closing = np.array(tokenizer.closing, np.int32)
         frame = len(self._opening) + len(self._closing) if framed else 0
@@ -77,7 +76,7 @@ class Cutter:
 
     def _separate(self, following: int, is_file: bool) -> Iterator[Tokens]:
         """A special token on either side is separator enough. Plain text files get none."""
-        if self._separating and len(self._end) and not (is_file and self._after_file):
+        if len(self._end) and not (is_file and self._after_file):
             special = self._tokenizer.special
             if special.isdisjoint([*self._end.tolist(), int(following)]):
                 yield from self.add(self._separator)

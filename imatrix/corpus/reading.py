@@ -26,17 +26,13 @@ class Passage(NamedTuple):
 
 
 class Reading:
-    """`as_released` leaves out the separators, and keeps every default system prompt."""
-
-    def __init__(
-        self, source: Source, tokenizer: Tokenizer, size: int, framed: bool, as_released: bool
-    ) -> None:
+    def __init__(self, source: Source, tokenizer: Tokenizer, size: int, framed: bool) -> None:
         self._source = source
         self._renderer = Renderer(
-            source.name, tokenizer, source.options, source.template, source.lenient, not as_released
+            source.name, tokenizer, source.options, source.template, source.lenient
         )
         self.report = self._renderer.report
-        self.cutters = [Cutter(tokenizer, size, framed, not as_released) for _ in source.lanes]
+        self.cutters = [Cutter(tokenizer, size, framed) for _ in source.lanes]
         self.ended = False
         sample = Sample()
         self._lanes = [

@@ -84,11 +84,10 @@ class Renderer:
         options: TextOptions,
         template: str | None = None,
         lenient: bool = False,
-        rationing: bool = True,
     ) -> None:
         self._tokenizer, self._parse_special = tokenizer, options.parse_special
         self._templates = {"default": template} if template else tokenizer.templates
-        self._lenient, self._rationing = lenient, rationing
+        self._lenient = lenient
         self.report = SourceReport(name)
 
     def prepare(self, document: Document) -> Prepared | Fault:
@@ -125,7 +124,7 @@ class Renderer:
             self._count(report.changed, change, f"{place}: {change}.")
         if not (document.templated and isinstance(text, str)):
             return self._tokenizer.stream(text, self._parse_special)
-        rationed = self._chat.ration.applied(text, document.preamble) if self._rationing else text
+        rationed = self._chat.ration.applied(text, document.preamble)
         if rationed != text:
             self._count(report.changed, "the chat template's long system prompt is left out", "")
         return self._chat.tokens(rationed)

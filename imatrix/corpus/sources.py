@@ -164,14 +164,13 @@ def from_texts(texts: Any, options: TextOptions) -> Source:
     return Source("texts", options, [documents], notes, opening=opening, parts=parts)
 
 
-def built_in(options: TextOptions, with_reasoning: bool = True) -> Source:
+def built_in(options: TextOptions) -> Source:
     folder = resources.files("imatrix.data")
     names = sorted(item.name for item in folder.iterdir())
     main = [name for name in names if re.fullmatch(r"corpus-.*\.jsonl", name)]
     if not main:
         raise TextError("The built-in corpus is missing; install imatrix again, or give -f TEXT.")
-    traces = [name for name in names if name == "reasoning.jsonl" and with_reasoning]
-    paths = [Path(str(folder / name)) for name in main + traces]
+    paths = [Path(str(folder / name)) for name in [*main, "reasoning.jsonl"]]
     files = [TextFile(Disk(path), path.name, TextOptions(), Notes(BUILT_IN)) for path in paths]
     for file in files:
         file.check(_CHECKED_CHARACTERS)

@@ -138,11 +138,8 @@ def test_the_seed_decides_the_order_in_every_format(read, write, tmp_path):
 
 
 def test_documents_are_parted_where_the_vocabulary_adds_nothing(by_bytes, write, tmp_path):
-    def tokens(*files, first_edition=False, **facts):
-        corpus = Corpus(files)
-        if first_edition:
-            corpus.read_as_first_edition()
-        return flat(corpus.chunks(by_bytes.tokenizer(bos=None, opening=[], **facts), 1))
+    def tokens(*files, **facts):
+        return flat(Corpus(files).chunks(by_bytes.tokenizer(bos=None, opening=[], **facts), 1))
 
     records = write(
         "a.jsonl", lines({"text": "a"}, {"text": ""}, {"text": "b"}, CHAT, {"text": "c"})
@@ -150,7 +147,6 @@ def test_documents_are_parted_where_the_vocabulary_adds_nothing(by_bytes, write,
     chat = [258, *b"user\nQ", 259, 10, 258, *b"assistant\nA", 259, 10]
     assert tokens(records) == [*b"a", 257, *b"b", *chat, *b"c"]
     assert tokens(records, token_names={})[:4] == [*b"a\n\nb"]
-    assert tokens(records, first_edition=True) == [*b"ab", *chat, *b"c"]
     write("f/a.txt", "a"), write("f/b.txt", "b"), write("f/c.json", '["c"]')
     assert tokens(tmp_path / "f") == [*b"ab", 257, *b"c"]
 
