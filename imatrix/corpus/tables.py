@@ -38,8 +38,7 @@ class Table:
             import pyarrow as pa
         except ImportError:
             raise TextError(
-                f"{self._label} is {self._kind}, which needs pyarrow: "
-                "pip install 'imatrix[parquet]'."
+                f"{self._label} is {self._kind}, which needs pyarrow: pip install 'pyarrow>=17'."
             ) from None
         try:
             for before, batch in self._parquet() if self._kind == "Parquet" else self._arrow():

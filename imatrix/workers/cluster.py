@@ -166,7 +166,7 @@ def _checked(given: object) -> str:
     if address not in ("local", "auto"):
         _host_and_port(address)
     if not importlib.util.find_spec("ray"):
-        raise OptionError("--ray needs Ray; install it with: pip install 'imatrix[ray]'")
+        raise OptionError("--ray needs Ray; install it with: pip install 'ray>=2.61'")
     return address
 
 

@@ -98,13 +98,13 @@ def test_fetching_parquet_again(read, write, tmp_path):
     assert read(write("a.parquet", whole)) == "^one"
 
 
-def test_installing_the_extra_for_parquet(read, tmp_path, monkeypatch):
+def test_installing_pyarrow(read, tmp_path, monkeypatch):
+    project = tomllib.loads((Path(imatrix.__file__).parents[1] / "pyproject.toml").read_text())
+    [requirement] = project["project"]["optional-dependencies"]["parquet"]
     path = table(tmp_path / "a.parquet", [{"text": "one"}])
-    with monkeypatch.context() as without, advising(r"pip install 'imatrix\[parquet\]'"):
+    with monkeypatch.context() as without, advising(f"pip install '{requirement}'"):
         without.setitem(sys.modules, "pyarrow", None)
         read(path)
-    project = tomllib.loads((Path(imatrix.__file__).parents[1] / "pyproject.toml").read_text())
-    assert project["project"]["optional-dependencies"]["parquet"][0].startswith("pyarrow")
     assert read(path) == "^one"
 
 

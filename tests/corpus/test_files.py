@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import lzma
-import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -287,10 +286,3 @@ def test_a_null_inside_a_parquet_field_is_skipped(read, tmp_path):
     pages = [{"body": "a"}, {"body": None}, None, {"body": "b"}]
     path = table(tmp_path / "a.parquet", [{"page": page} for page in pages])
     assert read(path, field="page.body") == read(path) == "^a^b"
-
-
-def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):
-    path = table(tmp_path / "a.parquet", RECORDS)
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(TextError, match=r"imatrix\[parquet\]"):
-        Corpus([path])
