@@ -12,6 +12,9 @@ from imatrix.corpus.serialized import objects, to_json
 Message = dict[str, Any]
 
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
+#: Where a message keeps those of its parts that are text, if any has keys of its own.
+PARTS = "content parts"
+PART_KEYS = ("type", "text")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     "human": "user",
@@ -135,6 +138,8 @@ class _Reader:
         found["thinking"] = [text for text in thoughts if isinstance(text, str)]
         message.pop("from", None)
         message.update(role=_ROLES.get(role, role), content=self.content(content, found))
+        if any(part.keys() - PART_KEYS for part in found.get("text", ())):
+            message[PARTS] = found["text"]
         if message["role"] == "assistant":
             self._finish_answer(message, found["thinking"], found["tool_use"])
         elif message["role"] == "tool" or self._calling:
@@ -146,7 +151,7 @@ class _Reader:
             yield message
 
     def content(self, content: Any, found: dict[str, list[Any]]) -> str:
-        """Its words. Other blocks are added to `found`, by their type."""
+        """Its words. Its parts are added to `found`, by their type."""
         if content is None or isinstance(content, str):
             return content or ""
         if not (isinstance(content, list) and all(map(_is_part, content))):
@@ -165,6 +170,8 @@ class _Reader:
                 found.setdefault(kind, []).append(result | link)
             elif isinstance(part.get("text"), str):
                 words.append(part["text"])
+                filled = {key: value for key, value in part.items() if value is not None}
+                found.setdefault("text", []).append(filled)
             elif kind != "redacted_thinking":  # That is a cipher, which no model wrote.
                 cause = f"has a part of type {kind[:40]}, and only text can be used"
                 self.loss = self.loss or Fault(self._place, cause, "remove that part")

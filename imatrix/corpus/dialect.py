@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from imatrix.corpus.conversations import REASONING_FIELDS, Message, Reasoning
+from imatrix.corpus.conversations import PART_KEYS, PARTS, REASONING_FIELDS, Message, Reasoning
 from imatrix.corpus.jinja import Program, RejectedError
-from imatrix.corpus.marks import CALLS, DEFINITIONS, REASONING, Marked
+from imatrix.corpus.marks import CALLS, DEFINITIONS, GUARD, MARK, REASONING, Marked
 from imatrix.corpus.serialized import to_json
 
 QUESTION: Message = {"role": "user", "content": "Why?"}
@@ -20,6 +21,7 @@ _CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "None.", "tool_call_id": _CALL["id"], "name": "find"}
 _SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "Any"}}}
 _TOOL = {"name": "find", "description": "Finds.", "parameters": _SCHEMA | {"required": ["word"]}}
+_INSERTED = re.compile(f"{MARK.pattern}|{GUARD}")
 _TOOLS = [{"type": "function", "function": _TOOL}]
 
 
@@ -54,8 +56,11 @@ class Dialect:
                 message[self.reasoning_field] = reasoning.text if reasoning else ""
             if self.reasoning_field and reasoning and reasoning.closing.endswith("> "):
                 message["content"] = " " + message["content"]  # As if the template had split them.
-            if self.in_parts:
-                message["content"] = _Parts(message["content"])
+            if PARTS in message:
+                message["content"] = _Parts(_divided(message["content"], message.pop(PARTS)))
+            elif self.in_parts:
+                words = message["content"]
+                message["content"] = _Parts([{"type": "text", "text": words}] if words else [])
             for call in message.get("tool_calls", ()) if self.serialized else ():
                 if not isinstance(arguments := call["function"]["arguments"], str):
                     call["function"]["arguments"] = to_json(arguments)
@@ -75,6 +80,16 @@ class Dialect:
             with contextlib.suppress(RejectedError):
                 return self.run(messages, given, thinking)
         return ""
+
+    def reads_parts(self, message: Message) -> bool:
+        """Whether the keys that a message's parts have of their own change the template's text."""
+        bare = [{key: part[key] for key in PART_KEYS} for part in message[PARTS]]
+
+        def text(turn: Message) -> str:
+            turns = {"system": [turn, QUESTION], "user": [turn]}.get(turn["role"], [QUESTION, turn])
+            return self.attempt(turns, [], False)
+
+        return text(message) != text(message | {PARTS: bare})
 
     def _fit_ids(self, messages: list[Message]) -> None:
         changed: dict[str, str] = {}
@@ -146,11 +161,20 @@ def _filled(function: Mapping[str, Any]) -> dict[str, Any]:
     return {**function, "description": function.get("description") or "", "parameters": schema}
 
 
-class _Parts(list[dict[str, str]]):
-    """A content as a list of parts. Where a template prints it whole, it is its text."""
+def _divided(content: str, parts: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """`parts` with the words of `content`, which has been marked since they were joined."""
+    for part in parts[:-1]:
+        end = len(part["text"].replace(GUARD, ""))
+        for inserted in _INSERTED.finditer(content):
+            if inserted.start() < end:
+                end += len(inserted.group())
+        yield part | {"text": content[:end]}
+        content = content[end:]
+    yield parts[-1] | {"text": content}
 
-    def __init__(self, text: str) -> None:
-        super().__init__([{"type": "text", "text": text}] if text else [])
+
+class _Parts(list[dict[str, Any]]):
+    """A content as a list of parts. Where a template prints it whole, it is its text."""
 
     def __str__(self) -> str:
         return "".join(part["text"] for part in self)

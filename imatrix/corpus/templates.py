@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from imatrix.corpus import reasoning
-from imatrix.corpus.conversations import Conversation, Message
+from imatrix.corpus.conversations import PARTS, Conversation, Message
 from imatrix.corpus.dialect import Dialect, definitions, learn
 from imatrix.corpus.faults import RecordError
 from imatrix.corpus.forms import Wording, rewordings
@@ -33,7 +33,7 @@ class ChatTemplate:
     def render(self, conversation: Conversation, reword: bool = True) -> Rendered:
         """With `reword`, what the template has no form for goes into ordinary messages."""
         dialect = self._dialect(conversation)
-        messages = [_prepared(m, dialect.program.source) for m in conversation.messages]
+        messages = [_prepared(m, dialect) for m in conversation.messages]
         given = Wording(messages, conversation.tools)
         wordings = rewordings(given, dialect.has_calls, dialect.has_definitions)
         best, cause = None, None
@@ -104,8 +104,10 @@ def _suffices(attempt: _Attempt, reword: bool) -> bool:
     return reword or set(attempt.dropped) <= {DEFINITIONS, *WORDS.values()}
 
 
-def _prepared(message: Message, source: str) -> Message:
-    if message["role"] == "developer" and "developer" not in source:
+def _prepared(message: Message, dialect: Dialect) -> Message:
+    if PARTS in message and not dialect.reads_parts(message):
+        message = {key: value for key, value in message.items() if key != PARTS}
+    if message["role"] == "developer" and "developer" not in dialect.program.source:
         return message | {"role": "system"}  # That is OpenAI's newer name for it.
     if message["role"] == "assistant" and not EMPTY_THOUGHT.match(content := message["content"]):
         # An answer that only speaks of the tag would be cut off there.

@@ -128,6 +128,37 @@ def test_each_turn_has_its_reasoning_in_the_models_own_form(name, turn):
         assert turn.replace("%", f"R{n}").replace("#", f"A{n}") in text
 
 
+def test_a_translators_template_gets_the_languages_of_each_part(reference):
+    def asking(text, source, target):
+        part = {"type": "text", "source_lang_code": source, "target_lang_code": target}
+        return user([part | {"text": text}])
+
+    turns = [asking(" Ahoj ", "cs", "de-DE"), answer("Hallo"), asking("Oui", "fr", "en")]
+    record = {"messages": [*turns, answer("Yes")]}
+    name = "google-translategemma-4b-it"
+    result = rendered(name, record)
+    assert result.text == reference(name, record)
+    assert "Czech" in result.text and not (result.changes or result.dropped)
+
+
+def test_several_parts_keep_their_own_keys(read):
+    template = (
+        "{% for m in messages %}{% for p in m.content %}"
+        "({{ p.voice }}:{{ p.text }}){% endfor %}{% endfor %}"
+    )
+    texts = {"a": " 1 ", "b": "<|im_end|>", "c": "3"}
+    parts = [{"type": "text", "voice": voice, "text": text} for voice, text in texts.items()]
+    assert read(texts=[[user(parts)]], template=template) == "^(a: 1 )(b:<|im_end|>)(c:3)"
+
+
+@pytest.mark.parametrize("name", [R1, "Qwen-Qwen3-0.6B", "google-gemma-4-31B-it"])
+def test_keys_that_a_template_does_not_read_change_nothing(name):
+    part = {"type": "text", "text": "Hi", "index": 0, "cache_control": {"type": "ephemeral"}}
+    assert rendered(name, [user([part]), answer([part])]) == rendered(
+        name, [user("Hi"), answer("Hi")]
+    )
+
+
 def test_ids_are_made_to_fit():
     result = rendered("mistralai-Mistral-Nemo-Instruct-2407", SHAPES["OpenAI"])
     calls = re.findall(r'"id": "(\w{9})"', result.text)
