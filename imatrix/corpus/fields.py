@@ -1,7 +1,7 @@
 """Which fields of a dataset's records may hold its text, judged by what they hold."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -27,7 +27,8 @@ _STAMP = re.compile(
     re.IGNORECASE | re.VERBOSE | re.ASCII,
 )
 _CODE = re.compile(r"(?=.*\d)[!-~]{1,64}")
-_SENTENCE = 40  # Characters.
+SENTENCE = 40  # Characters.
+_DWARFING = 4  # A field with so many times the characters of another.
 
 
 def strings(value: Any, name: str = "", depth: int = 8) -> Iterator[tuple[str, str]]:
@@ -54,6 +55,16 @@ def usual(record: Record) -> list[str]:
     return [keys[name] for name in USUAL_FIELDS if name in keys]
 
 
+def distinct(names: Iterable[str]) -> list[str]:
+    """A table's columns. A second "text" becomes "text.1", as in pandas."""
+    seen: Counter[str] = Counter()
+    found = []
+    for name in names:
+        found.append(f"{name}.{seen[name]}" if name and seen[name] else name)
+        seen[name] += 1
+    return found
+
+
 def is_stamp(value: Any) -> bool:
     """A date, an address, a hash or the like."""
     return isinstance(value, str) and bool(_STAMP.fullmatch(value.strip()))
@@ -70,7 +81,7 @@ class Survey:
                 self.values[name].append(text)
                 if isinstance(value := record.get(name), str) or is_conversation(value):
                     plain.add(name)
-        texts = [name for name in self.values if not _mostly(map(is_stamp, self._filled(name)))]
+        texts = [name for name in self.values if not mostly(map(is_stamp, self._filled(name)))]
         unlabelled = [name for name in texts if not _LABEL.fullmatch(name)]
         #: The fields at the top that hold a string or a conversation, and are not named as labels.
         self.plain = [name for name in unlabelled if name in plain]
@@ -86,13 +97,20 @@ class Survey:
             return None
         name = self.candidates[0]
         values = self._filled(name)
-        codes = _mostly(map(_CODE.fullmatch, values))
+        codes = mostly(map(_CODE.fullmatch, values))
         classes = len(values) > 10 * len(set(values)) and not self._prose(name)
         named_as_text = name in self.plain or name.rpartition(".")[2].lower() in USUAL_FIELDS
         return name if named_as_text and not (codes or classes) else None
 
+    def rivals(self, name: str) -> list[str]:
+        """The fields of prose beside which `name` looks like their label."""
+        if name not in self.values or self.is_prose(name):
+            return []
+        least = _DWARFING * sum(map(len, self.values[name]))
+        return [n for n in self.candidates if self.is_prose(n) and self._prose(n) > least]
+
     def is_prose(self, name: str) -> bool:
-        return _mostly(len(value) >= _SENTENCE for value in self._filled(name))
+        return mostly(len(value) >= SENTENCE for value in self._filled(name))
 
     def _filled(self, name: str) -> list[str]:
         return [value for value in self.values[name] if value.strip()]
@@ -101,9 +119,9 @@ class Survey:
         """The characters in values that are long or, outside labels, have several words."""
         by_words = not _LABEL.fullmatch(name)
         return sum(
-            len(v) for v in self.values[name] if len(v) >= _SENTENCE or (by_words and " " in v)
+            len(v) for v in self.values[name] if len(v) >= SENTENCE or (by_words and " " in v)
         )
 
 
-def _mostly(answers: Iterable[Any]) -> bool:
+def mostly(answers: Iterable[Any]) -> bool:
     return sum(1 if answer else -1 for answer in answers) > 0

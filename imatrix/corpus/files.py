@@ -12,6 +12,8 @@ from imatrix.corpus.notes import Notes
 from imatrix.corpus.records import Document, Fields
 from imatrix.corpus.streams import Cursor, NoTextError, Store, decode, reading
 from imatrix.corpus.tokenizer import pieces
+from imatrix.errors import TextError
+from imatrix.formats.hub_datasets import is_data
 from imatrix.options.text import TextOptions
 
 _PACKED = (".gz", ".gzip", ".xz", ".bz2", ".zst", ".zstd")
@@ -20,6 +22,10 @@ _CSV = (".csv", ".tsv")
 # These keep the check quick where records are tiny, or hold mostly other things than text.
 _CHECKED_RECORDS = 5000
 _CHECKED_BYTES = 4 << 20
+_POINTERS = {
+    rb"version https://git-lfs\.github\.com/spec/v1\r?\noid ": ("Git LFS", "git lfs pull"),
+    rb"/annex/objects/[A-Z\d_]+-[s-]": ("git-annex", "git annex get"),
+}
 _LOOKS_LIKE_RECORDS = re.compile(r'\s*([\[{]\s*)+"')
 
 
@@ -67,6 +73,7 @@ class TextFile:
         suffix = PurePath(name.stem).suffix if name.suffix in _PACKED else name.suffix
         with reading(self.label):
             head = cursor.head()
+        _refuse_pointer(head, self.label)
         if kind := tables.kind_of(head, name.suffix):
             table = tables.Table(cursor, self.label, kind, seed)
             return fields.documents(table.records()), table.share_read
@@ -87,6 +94,14 @@ class TextFile:
                     f"--field can name one of {self.label}.",
                 )
         return iter([_without_final_newline(text)]), cursor.share_read
+
+
+def _refuse_pointer(head: bytes, label: str) -> None:
+    """A folder can do without a picture that was never fetched, but not without its data."""
+    for start, (tool, command) in _POINTERS.items():
+        if re.match(start, head):
+            error = TextError if is_data(PurePath(label).name) else NoTextError
+            raise error(f"{label} is a {tool} pointer; fetch the file itself with `{command}`.")
 
 
 def _sampled(documents: Iterable[Document], sample: Sample) -> Iterator[Document]:

@@ -12,6 +12,7 @@ from imatrix.corpus.faults import Fault, RecordError
 from imatrix.corpus.fields import (
     COMPANIONS,
     CONVERSATION_FIELDS,
+    SENTENCE,
     Record,
     Survey,
     characters,
@@ -27,7 +28,7 @@ from imatrix.options.text import TextOptions
 #: A conversation, a record's text, a plain text file in pieces, or a record that cannot be used.
 Document = Conversation | str | Iterator[str] | Fault
 
-# A field that is neither named nor usual is judged by this many records, or fewer large ones.
+# A field that is not plainly the text is judged by this many records, or fewer large ones.
 _JUDGED_RECORDS, _JUDGED_CHARACTERS = 256, 1 << 18
 _MISSING = object()
 
@@ -106,6 +107,8 @@ class Fields:
                 self._named, self._columns = (), []
         if self._named or self._columns or self._layout(record):
             return False
+        if (key := _usual_text(record)) and _may_be_label(record[key]) and len(record) > 1:
+            return True
         return all(is_stamp(record[key]) for key in usual(record)) and not self._wrapped(record)
 
     def _judged(self, records: Iterator[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
@@ -118,6 +121,10 @@ class Fields:
         self._survey = Survey(judged)
         if 2 * sum(bool(self._layout(record)) for record in judged) > len(judged):
             self._started = True  # It is the first record that is odd.
+        elif (key := _usual_text(judged[0])) and not is_stamp(judged[0][key]):
+            if rivals := self._survey.rivals(key):
+                place, _ = ahead.items[0]
+                raise self._refusal(place, "has no obvious text field", [key, *rivals])
         elif not usual(dict.fromkeys(self._survey.candidates)):
             self._inferred = self._survey.obvious()
         return ahead
@@ -126,9 +133,9 @@ class Fields:
         """The fields of `record` to read: none if it is blank, and None if it has only labels."""
         if present := [name for name in self._named if _get(record, name) is not _MISSING]:
             return present
-        if not (self._named or self._inferred) and (keys := usual(record)):
-            filled = [key for key in keys if not _is_blank(record[key])]
-            return sorted(filled, key=lambda key: is_stamp(record[key]))[:1]
+        if not (self._named or self._inferred) and usual(record):
+            key = _usual_text(record)
+            return [key] if key else []
         candidates = Survey([record]).candidates
         if self._inferred:
             if rivals := [name for name in candidates if name not in self._survey.values]:
@@ -197,6 +204,16 @@ class Fields:
         if self._started:
             return RecordError(place, cause, f"mend or remove it, or {remedy}")
         return NoTextError(f"{place} {cause}; {remedy}.")
+
+
+def _usual_text(record: Record) -> str | None:
+    """The first field of a usual name that holds anything, and if possible more than a stamp."""
+    filled = [key for key in usual(record) if not _is_blank(record[key])]
+    return min(filled, key=lambda key: is_stamp(record[key]), default=None)
+
+
+def _may_be_label(value: Any) -> bool:
+    return characters(value) < SENTENCE and not is_conversation(value)
 
 
 def _items(records: list[Any], place: str) -> Iterator[tuple[str, Any]]:

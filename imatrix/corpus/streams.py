@@ -127,7 +127,7 @@ class Cursor(io.RawIOBase):
         return len(data)
 
     def head(self) -> bytes:
-        return self._store.read(0, 16)
+        return self._store.read(0, 64)
 
     def share_read(self) -> float | None:
         return self._offset / self._store.size if self._store.size else None

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
+from imatrix.corpus.fields import distinct
 from imatrix.corpus.streams import Cursor, reading
 from imatrix.errors import TextError
 
@@ -42,8 +43,8 @@ class Table:
             ) from None
         try:
             for before, batch in self._parquet() if self._kind == "Parquet" else self._arrow():
-                columns = [c.name for c in batch.schema if not pa.types.is_temporal(c.type)]
-                for row, record in enumerate(batch.select(columns).to_pylist(), before + 1):
+                kept = [n for n, c in enumerate(batch.schema) if not pa.types.is_temporal(c.type)]
+                for row, record in enumerate(_rows(batch.select(kept)), before + 1):
                     self._given += 1
                     place = f"{self._label}, row {row}"
                     yield place, {key: _without_nulls(value) for key, value in record.items()}
@@ -86,6 +87,32 @@ class Table:
             self._rows = (self._given + len(batch)) / share if share else 0
             for start in range(0, len(batch), _ROWS):
                 yield self._given, batch.slice(start, _ROWS)
+
+
+def _rows(batch: Any) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = [{} for _ in range(len(batch))]
+    for name, column in zip(distinct(batch.schema.names), batch.columns, strict=True):
+        for row, value in zip(rows, _values(column), strict=True):
+            row[name] = value
+    return rows
+
+
+def _values(column: Any) -> list[Any]:
+    """What Python cannot hold, such as nanoseconds or the year 10000, is no text and is None."""
+    import pyarrow as pa
+
+    try:
+        return list(column.to_pylist())
+    except UnicodeDecodeError:
+        raise
+    except (ValueError, OverflowError, LookupError):
+        if isinstance(column, pa.StructArray):
+            names = [field.name for field in column.type]
+            return _rows(pa.RecordBatch.from_arrays(column.flatten(), names))
+        return [
+            _values(item.values) if isinstance(item, pa.ListScalar) and item.is_valid else None
+            for item in column
+        ]
 
 
 def _without_nulls(value: Any, in_list: bool = False) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections import OrderedDict
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -18,6 +19,9 @@ _DATA = re.compile(
     re.IGNORECASE,
 )
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_SPLIT = re.compile(
+    r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(?![a-z])", re.IGNORECASE
+)
 _BLOCK = 1 << 20
 _KEPT_BLOCKS = 16  # The columns of a table are read side by side.
 
@@ -92,16 +96,43 @@ class HubFile:
             return bytes(data)
 
 
-def files(given: Address) -> list[HubFile]:
-    """The file that is named, or else the data files that match. Of several splits, `train`."""
+class Dataset(NamedTuple):
+    files: list[HubFile]
+    #: Whether the Hub says that anybody may read it.
+    is_public: bool
+
+
+def is_data(name: str) -> bool:
+    return bool(_DATA.fullmatch(name)) and "/." not in f"/{name}"
+
+
+def training_files(names: Sequence[str]) -> list[str]:
+    """The data files among the paths in a dataset. Of several splits, `train`."""
+    data = list(filter(is_data, names))
+    return list(filter(_TRAINING.search, data)) or data
+
+
+def has_splits(names: Sequence[str]) -> bool:
+    """Whether these paths are mostly data of a training split and of another.
+
+    A folder of articles or of source code may have a "train" and a "test" among its names too.
+    """
+    in_splits = [name for name in names if is_data(name) and _SPLIT.search(name)]
+    training = list(filter(_TRAINING.search, in_splits))
+    return 0 < len(training) < len(in_splits) and 2 * len(in_splits) >= len(names)
+
+
+def find(given: Address) -> Dataset:
+    """The file that is named, the data files that match a pattern, or the `training_files`."""
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
     repo, revision, path = given
     with explaining(str(given), repo, revision, TextError):
         api = HfApi()
+        info = api.dataset_info(repo, revision=revision)
         # All files are read at this commit, even if the branch moves during the run.
-        commit = api.dataset_info(repo, revision=revision).sha or revision or "main"
+        commit = info.sha or revision or "main"
 
         def listed(folder: str, recursive: bool) -> dict[str, int | None]:
             tree = api.list_repo_tree(
@@ -119,9 +150,9 @@ def files(given: Address) -> list[HubFile]:
     else:
         patterns = (path, f"{path}/*".lstrip("/"))
         names = [name for name in names if any(fnmatchcase(name, each) for each in patterns)]
-        chosen = [name for name in names if _DATA.fullmatch(name) and "/." not in f"/{name}"]
-        chosen = [name for name in chosen if _TRAINING.search(name) and not wild] or chosen
+        chosen = list(filter(is_data, names)) if wild else training_files(names)
     if not chosen:
         problem = "has no data files; name one" if names else "has no such file; check its name"
         raise TextError(f"Cannot fetch {given}: {repo} {problem} in its list of files on the Hub.")
-    return [HubFile(given, name, commit, sizes[name] or 0) for name in chosen]
+    files = [HubFile(given, name, commit, sizes[name] or 0) for name in chosen]
+    return Dataset(files, is_public=info.private is False and info.gated is False)

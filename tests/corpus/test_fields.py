@@ -74,6 +74,25 @@ def test_doubt_is_refused_with_names_that_work(read, write, records, names, expe
     assert read(path, field=names.split()) == expected
 
 
+@pytest.mark.parametrize(
+    ("usual", "label", "other"),
+    [("content", "news", "article"), ("text", "A title", "body"), ("content", ["a", "b"], "story")],
+)
+@pytest.mark.parametrize("first", [PROSE, None])
+def test_a_label_with_a_usual_name_is_not_read_in_place_of_prose(
+    read, write, usual, label, other, first
+):
+    path = write("a.jsonl", lines(*({usual: label, other: text} for text in [first, PROSE, PROSE])))
+    with pytest.raises(TextError, match=f'line 1 has no obvious .*"{usual}", "{other}".*--field'):
+        Corpus([path])
+    assert read(path, field=other).endswith(f"^{PROSE}" * 2)
+
+
+def test_a_usual_field_of_prose_is_read_beside_a_longer_one(read):
+    records = [{"text": text, "html": PROSE * 20} for text in ("Hi", PROSE, PROSE)]
+    assert read(texts=records) == f"^Hi^{PROSE}^{PROSE}"
+
+
 def test_a_second_text_field_is_refused_however_late_it_shows(read, write):
     records = [{"ask": "a a", "reply": None}] * 1000 + [{"ask": "b", "reply": "c"}]
     path = write("a.jsonl", lines(*records))

@@ -32,6 +32,11 @@ SAVED = {
     "big-endian": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16be"),
     "old Mac": lambda text: text.replace("\n", "\r").encode(),
 }
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n"
+POINTING = ("a.txt", "a.jsonl.gz", "a.csv", "a.parquet", "a.md")
+REVIEWS = [
+    f"Review {number} says that the rain fell in torrents all night." for number in range(30)
+]
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 
 
@@ -87,7 +92,10 @@ def test_an_unknown_encoding_is_refused(encoding):
         ("a.png", PNG, "binary"),
         ("a.txt", "text".encode("utf-16le"), "--encoding utf-16le"),
         ("a.gz", gzip.compress(TEXT.encode())[:-12], "cut off"),
-        ("a.parquet", "version https://git-lfs", "not a whole Parquet"),
+        ("a.parquet", "<html>Not found</html>", "not a whole Parquet"),
+        *((name, POINTER, "Git LFS pointer.*git lfs pull") for name in POINTING),
+        ("a.txt", POINTER.replace("\n", "\r\n"), "Git LFS pointer"),
+        ("a.txt", "/annex/objects/SHA256E-s31390--f50d7a.txt\n", "git annex get"),
         ("a.json", "[]", "no text"),
         ("a.jsonl", LINES + '\n{"text": "cut', "line 4: not valid JSON"),
         ("a.jsonl", '{"text": "no end"\n' + LINES, "line 1: not valid JSON"),
@@ -277,6 +285,47 @@ def test_csv_is_records_only_with_a_text_column(read, write, content, options, e
     assert read(write("a.csv", content), **options) == expected
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("title", ["", "An export\n", "Exported, by me\n\n"])
+@pytest.mark.parametrize("end", ["\n", "\r\r\n"])
+@pytest.mark.parametrize("row", [0, 1])
+def test_a_cell_is_not_taken_for_the_header(read, write, delimiter, title, end, row):
+    rows = [["ann", "text" if n == row else "video", text] for n, text in enumerate(REVIEWS)]
+    content = title + "".join(delimiter.join(r) + end for r in [["id", "format", "review"], *rows])
+    assert read(write("a.csv", content)) == "^" + "^".join(REVIEWS)
+
+
+@pytest.mark.parametrize("review", ["Fine plot, text, and cast", "First:\n\nquestion,answer\ntext"])
+def test_words_in_a_cell_are_not_taken_for_the_header(read, write, review):
+    rows = [["id", "review"], *enumerate([review, *REVIEWS])]
+    csv.writer(content := io.StringIO(), delimiter=";").writerows(rows)
+    assert read(write("a.csv", content.getvalue())) == "^" + "^".join([review, *REVIEWS])
+
+
+@pytest.mark.parametrize("form", ["{0}\t{1}\n", "{1}\t{0}\n"])
+@pytest.mark.parametrize("name", ["text", "review"])
+@pytest.mark.parametrize("first", ['"Never closed', '"Hello," she said.'])
+@pytest.mark.parametrize("last", ["No quote", 'It is 27"', 'A "quoted" word'])
+def test_a_quote_in_a_tsv_is_an_ordinary_character(read, write, form, name, first, last):
+    texts = [first, *REVIEWS, last]
+    content = form.format("id", name) + "".join(form.format(*row) for row in enumerate(texts))
+    assert read(write("a.tsv", content)) == "^" + "^".join(texts)
+
+
+@pytest.mark.parametrize("names", [["id", "text"], ["text", "id"], ["text"], ["a", "text", "b"]])
+def test_a_tsv_may_have_quotes_around_its_cells(read, write, names):
+    texts = ['"Hello," she said.', "Two\n\nparagraphs", "def f():\n\treturn 1", "a\tb"]
+    writer = csv.DictWriter(content := io.StringIO(), names, "1", delimiter="\t")
+    writer.writeheader()
+    writer.writerows({"text": text} for text in texts)
+    assert read(write("a.tsv", content.getvalue())) == "^" + "^".join(texts)
+
+
+def test_a_stray_quote_in_a_csv_costs_only_its_own_row(read, write, caplog):
+    assert read(write("a.csv", 'id,text\n1,"open\n2,b\n3,c\n4,"d, e"\n')) == "^b^c^d, e"
+    assert "line 2 has a stray quote" in caplog.text
+
+
 def test_a_quote_that_swallows_the_rest_of_a_csv_is_named(read, write):
     with pytest.raises(TextError, match="line 3: a quote is never closed"):
         read(write("a.csv", 'text\na\n"b\nc\n'))
@@ -286,3 +335,46 @@ def test_a_null_inside_a_parquet_field_is_skipped(read, tmp_path):
     pages = [{"body": "a"}, {"body": None}, None, {"body": "b"}]
     path = table(tmp_path / "a.parquet", [{"page": page} for page in pages])
     assert read(path, field="page.body") == read(path) == "^a^b"
+
+
+def saved_table(path, rows):
+    if path.suffix == ".parquet":
+        pq.write_table(rows, path)
+    else:
+        with pa.ipc.new_file(path, rows.schema) as file:
+            file.write_table(rows)
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+@pytest.mark.parametrize(
+    "times",
+    [
+        *(pa.array([1], kind("ns")) for kind in (pa.timestamp, pa.duration, pa.time64)),
+        pa.array([1 << 50], pa.timestamp("ms")),
+        pa.array([1 << 30], pa.date32()),
+        pa.array([1], pa.timestamp("ms", "Nowhere/Town")),
+    ],
+    ids=lambda times: str(times.type),
+)
+def test_a_time_that_python_cannot_hold_costs_no_text(read, tmp_path, name, times):
+    turn = pa.StructArray.from_arrays([["user"], ["Hi"], times], ["role", "content", "at"])
+    columns = {
+        "page": pa.StructArray.from_arrays([times, ["words"]], ["at", "body"]),
+        "edits": pa.LargeListArray.from_arrays([0, 1], times),
+        "by_name": pa.MapArray.from_arrays([0, 1], ["a"], times),
+        "coded": times.dictionary_encode(),
+        "messages": pa.ListArray.from_arrays([0, 1], turn),
+    }
+    path = saved_table(tmp_path / name, pa.table(columns))
+    assert read(path) == "^«user\nHi»\n"
+    assert read(path, field="page.body") == "^words"
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+def test_columns_of_one_name_are_told_apart(read, write, tmp_path, name):
+    page = pa.StructArray.from_arrays([["c"], ["d"]], ["body", "body"])
+    rows = pa.table([["a"], ["b"], [1], [2], page], ["text", "text", "id", "id", "page"])
+    path = saved_table(tmp_path / name, rows)
+    assert read(path) == read(write("a.csv", "text,text\na,b")) == "^a"
+    assert read(path, field=["text.1", "page.body", "page.body.1"]) == "^b^c^d"
