@@ -45,8 +45,8 @@ class Corpus:
             self._sources.append(sources.from_texts(texts, self.options))
         self._built_in = not self._sources
         self._sources = self._sources or [sources.built_in(self.options)]
-        #: Dataset names, one for each source.
-        self.names = [source.name for source in self._sources]
+        #: One for each source, fit to be published.
+        self.names = [source.public_name for source in self._sources]
         weights = [source.options.weight for source in self._sources]
         self._weights = [weight or 1.0 for weight in weights] if any(weights) else None
         self._cutting: tuple[Tokenizer, int] | None = None
@@ -73,7 +73,10 @@ class Corpus:
         return self._origins[-1]
 
     def particulars(self) -> list[Any]:
-        """What sets its sources apart besides their files: their own options and Hub commits."""
+        """What sets its sources apart besides their files: their own options and Hub commits.
+
+        A private dataset's address is among them, so only their digest may be published.
+        """
         shared = self.options.affecting_results()
         found = [
             [source.commit and f"{source.name} {source.commit}", options != shared and options]

@@ -16,6 +16,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from imatrix.corpus import folders
 from imatrix.corpus.ahead import Ahead
 from imatrix.corpus.conversations import is_conversation
 from imatrix.corpus.files import TextFile, said
@@ -41,8 +42,6 @@ _LARGE_FILE = 16384
 _MOST_LANES = 32
 _REMOTE_LANES = 4  # Each costs a download before the run starts.
 _DIGESTED_FILES = 8
-_ABOUT_THE_FOLDER = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?", re.IGNORECASE)
-_ABOUT_A_DATASET = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 Lane = Callable[[], Iterator[Document]]
 
@@ -65,11 +64,17 @@ class Source:
     parts: list[Lane] = field(default_factory=list)
     #: Of a dataset on the Hub.
     commit: str = ""
+    #: Takes the place of a `name` that only messages may show.
+    alias: str = ""
 
     def __post_init__(self) -> None:
         name = self.options.chat_template_file
         self.template = read_template(name) if name else None
         self.parts = self.parts or [file.documents for file in self.files[:_DIGESTED_FILES]]
+
+    @property
+    def public_name(self) -> str:
+        return self.alias or self.name
 
     @cached_property
     def record(self) -> provenance.SourceRecord:
@@ -77,7 +82,7 @@ class Source:
         for part in self.parts:
             with contextlib.suppress(TextError):  # That shows when the run gets there, if it does.
                 content.append(provenance.digest(said(part())))
-        return {"name": self.name, "content": content}
+        return {"name": self.public_name, "content": content}
 
     def documents(self) -> list[Iterator[Document]]:
         """Those of each lane, from the top."""
@@ -170,7 +175,8 @@ def built_in(options: TextOptions) -> Source:
     main = [name for name in names if re.fullmatch(r"corpus-.*\.jsonl", name)]
     if not main:
         raise TextError("The built-in corpus is missing; install imatrix again, or give -f TEXT.")
-    paths = [Path(str(folder / name)) for name in [*main, "reasoning.jsonl"]]
+    traces = [name for name in names if name == "reasoning.jsonl"]
+    paths = [Path(str(folder / name)) for name in main + traces]
     files = [TextFile(Disk(path), path.name, TextOptions(), Notes(BUILT_IN)) for path in paths]
     for file in files:
         file.check(_CHECKED_CHARACTERS)
@@ -220,15 +226,9 @@ def _opening(documents: Callable[[], Iterator[Document]]) -> Iterable[str]:
 
 
 def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None:
-    found = list(_walk(folder, os.path.realpath(folder), set()))
-    wanted = [
-        (path, identity)
-        for path, identity in found
-        if not (path.parent == folder and _ABOUT_THE_FOLDER.fullmatch(path.name))
-        and path.name not in _ABOUT_A_DATASET
-    ] or found
+    wanted = folders.text_files(folder)
     fresh, notes = {}, Notes(str(folder), options)
-    for path, identity in wanted:
+    for path, identity in wanted.items():
         if identity not in seen:
             seen.add(identity)
             fresh[path] = TextFile(Disk(path), str(path), options, notes)
@@ -239,11 +239,16 @@ def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None
     kept = set(files)
     paths = [path for path, file in fresh.items() if file in kept]
     lanes = _lanes(files, _MOST_LANES, options.shuffle)
-    return Source(_name(folder), options, lanes, notes, files, paths)
+    # The name of "." or "~" is one that the user never gave, and is often their own.
+    home = os.path.realpath(os.path.expanduser("~"))  # noqa: PTH111 (Path.home may raise.)
+    unnamed = folder.name in ("", "..") or os.path.realpath(folder) == home
+    alias = provenance.PRIVATE_FOLDER if unnamed else ""
+    return Source(_name(folder), options, lanes, notes, files, paths, alias=alias)
 
 
 def _dataset(address: hub_datasets.Address, options: TextOptions, budget: int) -> Source:
-    name, stores = str(address), hub_datasets.files(address)
+    name = str(address)
+    stores, is_public = hub_datasets.find(address)
     notes = Notes(name, options)
     files = [TextFile(store, str(store.address), options, notes) for store in stores]
     if stores[0].address == address:
@@ -254,7 +259,9 @@ def _dataset(address: hub_datasets.Address, options: TextOptions, budget: int) -
         files = _checked(files, name, _REMOTE_LANES)
     lanes = _lanes(files, _REMOTE_LANES, options.shuffle)
     parts: list[Lane] = [file.documents for file in files[:_REMOTE_LANES]]
-    return Source(name, options, lanes, notes, files, parts=parts, commit=stores[0].commit)
+    commit = stores[0].commit
+    alias = "" if is_public else provenance.PRIVATE_DATASET
+    return Source(name, options, lanes, notes, files, parts=parts, commit=commit, alias=alias)
 
 
 def _checked(found: list[TextFile], owner: str, most: int) -> list[TextFile]:
@@ -288,25 +295,6 @@ def _lanes(files: list[TextFile], most: int, seed: int | None) -> list[Lane]:
     order = {file: index for index, file in enumerate(files)}
     lanes = [sorted(large[i::count] + small[i::count], key=order.__getitem__) for i in range(count)]
     return [partial(_joined, lane, seed) for lane in lanes]
-
-
-def _walk(folder: Path, real: str, entered: set[str]) -> Iterator[tuple[Path, str]]:
-    """(path, real path) of the regular files that are not hidden, in the order of their names."""
-    if real in entered:  # A link can lead in a circle.
-        return
-    entered.add(real)
-    with reading(str(folder)), os.scandir(folder) as listing:
-        entries = sorted(listing, key=lambda entry: entry.name)
-    for entry in entries:
-        if entry.name.startswith("."):
-            continue
-        target = os.path.realpath(entry) if entry.is_symlink() else f"{real}{os.sep}{entry.name}"
-        with reading(entry.path):
-            is_folder = entry.is_dir()
-        if is_folder:
-            yield from _walk(Path(entry), target, entered)
-        elif entry.is_file():
-            yield Path(entry), target
 
 
 def _joined(files: Iterable[TextFile], seed: int | None = None) -> Iterator[Document]:

@@ -21,8 +21,13 @@ BUILD = "quantize.refined.build"  # Our own too: the llama.cpp on which refining
 _MAX_BYTES = 127  # The room for a text in llama_model_kv_override.
 DIGESTED_CHARACTERS = 65536
 _DIGEST_VERSION = "1:"
+#: What is recorded in place of a name that must not be published.
+PRIVATE_DATASET = "a private dataset"
+PRIVATE_FOLDER = "a folder"
 # Names that say nothing of a text: ours for what has none, and the Hub's for any dataset's parts.
-_NAMELESS = re.compile(r"stdin|texts|\w+-\d{5}-of-\d{5}\b.*")
+_NAMELESS = re.compile(
+    rf"stdin|texts|{PRIVATE_DATASET}|{PRIVATE_FOLDER}|\w+-\d{{5}}-of-\d{{5}}\b.*"
+)
 
 
 class SourceRecord(TypedDict):

@@ -15,11 +15,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import imatrix
 from imatrix.corpus.chunks import Corpus
 from imatrix.corpus.streams import zstd
 from imatrix.errors import TextError
 
 COMMIT = "a" * 40
+# What the Hub says of each dataset that the user may read.
+ACCESS = {
+    "repo": {"private": False, "gated": False},
+    "secret": {"private": True, "gated": False},
+    "approved": {"private": False, "gated": "manual"},
+    "unknown": {},
+}
 # Prints the start of what each name gives, with a token for each byte.
 SCRIPT = """
 import json, sys, numpy
@@ -63,7 +71,7 @@ class StandIn(BaseHTTPRequestHandler):
         path = unquote(url.path)
         found = re.fullmatch(r"(?:/api)?/datasets/owner/(\w+)(?:/(\w+)/(\w+)/?(.*))?", path)
         repo, verb, revision, name = found.groups()
-        if repo != "repo":
+        if repo not in ACCESS:
             return self.send(401, code="GatedRepo" if repo == "gated" else "RepoNotFound")
         if revision not in (None, "main", COMMIT):
             return self.send(404, code="RevisionNotFound")
@@ -72,7 +80,8 @@ class StandIn(BaseHTTPRequestHandler):
             self.server.sent += end + 1 - start
             return self.send(206, files[name][start : end + 1])
         if verb != "tree":
-            return self.send(200, json.dumps({"id": "owner/repo", "sha": COMMIT}).encode())
+            info = {"id": f"owner/{repo}", "sha": COMMIT} | ACCESS[repo]
+            return self.send(200, json.dumps(info).encode())
         deep, entries = parse_qs(url.query)["recursive"][0].lower() == "true", {}
         for file, data in files.items():
             if file.startswith(prefix := name and f"{name}/"):
@@ -93,6 +102,24 @@ class StandIn(BaseHTTPRequestHandler):
         pass
 
 
+def run_with_hub(files, tmp_path, script, *arguments):
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("HF_", "HUGGING")) and not name.lower().endswith("_proxy")
+    }
+    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
+        server.files, server.sent = files, 0
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        environment["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
+        environment |= {"HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        command = [sys.executable, "-c", script, *map(str, arguments)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        server.shutdown()
+    assert done.returncode == 0, done.stderr
+    return done, server
+
+
 def test_a_dataset_is_read_only_as_far_as_needed(files, tmp_path):
     large = ["large", random.Random(0).randbytes(500).hex()[:5]]
     expected = {
@@ -109,26 +136,31 @@ def test_a_dataset_is_read_only_as_far_as_needed(files, tmp_path):
         "owner/repo@v9": "no revision v9",
         "owner/repo/data/x.parquet": "no such file",
     }
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("HF_", "HUGGING")) and not name.lower().endswith("_proxy")
-    }
-    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
-        server.files, server.sent = files, 0
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        environment["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
-        environment |= {"HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        command = [sys.executable, "-c", SCRIPT, *expected, *causes]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        server.shutdown()
-    assert done.returncode == 0, done.stderr
+    done, server = run_with_hub(files, tmp_path, SCRIPT, *expected, *causes)
     results = dict(
         zip([*expected, *causes], map(json.loads, done.stdout.splitlines()), strict=True)
     )
     assert {name: results[name] for name in expected} == expected
     assert all(cause in results[name] for name, cause in causes.items()), results
     assert server.sent < 7 << 20 < sum(map(len, files.values())) / 5
+
+
+def test_only_a_public_dataset_is_named_in_an_imatrix(dense_model, tmp_path):
+    script = """
+import sys, imatrix
+model, output, *names = sys.argv[1:]
+imatrix.collect(model, *names, output=output, ctx_size=64, chunks=len(names))
+"""
+    files = {"open.txt": b"Anybody's words. " * 20, "hidden.txt": b"Our own words. " * 20}
+    public = "hf://datasets/owner/repo/open.txt"
+    others = [f"hf://datasets/owner/{repo}/hidden.txt" for repo in ACCESS if repo != "repo"]
+    output = tmp_path / "imatrix.gguf"
+    run_with_hub(files, tmp_path, script, dense_model, output, public, *others)
+    names = [source["name"] for source in imatrix.load(output).metadata["sources"]]
+    assert names == [public, *["a private dataset"] * 3]
+    stored = output.read_bytes().replace(public.encode(), b"")
+    assert not re.search(rb"owner|secret|approved|unknown|hidden\.txt|aaaaaaaa", stored)
+    assert os.fsencode(tmp_path.name) not in stored
 
 
 @pytest.mark.parametrize("name", ["hf://owner/repo/a.txt", "hf://datasets/owner", "hf://"])

@@ -12,9 +12,13 @@ from pathlib import Path
 
 import pytest
 
+import imatrix
 from imatrix.corpus.chunks import Corpus
 from imatrix.errors import TextError
-from tests.corpus.test_files import PNG, table
+from imatrix.evaluation.records import MAGIC
+from imatrix.formats.writing import replacing
+from imatrix.planning.sensitivities import FORMAT
+from tests.corpus.test_files import PNG, POINTER, table
 from tests.corpus.vocabularies import flat, reference
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes or limits")
@@ -42,6 +46,60 @@ def test_a_folder_joins_its_small_files_in_order_of_name(read, write, tmp_path, 
     assert "Leaving out 3 of the files" in caplog.text
     corpus = Corpus([tmp_path])
     assert (corpus.names, corpus.paths) == ([tmp_path.name], kept)
+
+
+@pytest.mark.parametrize(
+    ("read_files", "others"),
+    [
+        ("train.jsonl", "test.jsonl validation.jsonl README.md load.py"),
+        ("data/train-0.jsonl data/train-1.jsonl", "data/test-0.jsonl extra.jsonl"),
+        ("train/a.txt train/b.txt", "dev/a.txt"),
+        ("a.txt b.txt c.txt test-match.txt train-travel.txt", ""),
+        ("test.py train.py", ""),
+        ("notes.txt training.txt", ""),
+        ("test.jsonl validation.jsonl", ""),
+    ],
+)
+def test_of_a_datasets_splits_only_train_is_read(write, tmp_path, read_files, others):
+    for name in f"{read_files} {others}".split():
+        write(f"train-test/{name}", '{"text": "a"}')
+    folder = tmp_path / "train-test"
+    assert Corpus([folder]).paths == [folder / name for name in read_files.split()]
+
+
+def test_a_folder_needs_its_data_but_not_its_pictures(read, write, tmp_path):
+    write("a.txt", "a")
+    write("b.png", POINTER)
+    assert read(tmp_path) == "^a"
+    write("c.txt", POINTER)
+    with pytest.raises(TextError, match=r"c\.txt is a Git LFS pointer"):
+        Corpus([tmp_path])
+
+
+def test_a_folder_is_the_same_text_with_our_outputs_in_it(dense_model, write, tmp_path):
+    folder = tmp_path / "data"
+    # Only the first 200 files are looked into before the run, which would find these binary.
+    texts = [write(f"data/{number:03}.txt", "GGUF is a format. ") for number in range(200)]
+    matrix = imatrix.collect(dense_model, folder, output=folder / "z.gguf", ctx_size=64, chunks=2)
+    matrix.save(folder / "z.dat")
+    write("data/z.dat.at_2", (folder / "z.dat").read_bytes())
+    write("data/z.base", MAGIC + bytes(100))
+    write("data/z.json", json.dumps({"format": FORMAT, "texts": ["a"]}, indent=1))
+    for name in ("out/.imatrix/state.json", "out/chart.svg", "z.checkpoint/a", "z.planning/a"):
+        write(f"data/{name}", "ours")
+    with replacing(folder / "z.txt") as temporary:
+        temporary.write_text("ours")
+        assert Corpus([folder]).paths == texts
+
+
+def test_no_name_is_that_of_a_folder_that_the_user_did_not_name(write, tmp_path, monkeypatch):
+    home = write("alice/a.txt", "a").parent
+    monkeypatch.chdir(home)
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("USERPROFILE", str(home))
+    for name in (".", "..", "~/", home):
+        corpus = Corpus([name])
+        assert corpus.names == [corpus.records()[0]["name"]] == ["a folder"]
 
 
 def test_a_folders_large_files_share_its_turns(by_bytes, write, tmp_path):
