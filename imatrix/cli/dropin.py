@@ -15,6 +15,8 @@ from imatrix.cli.common import printable
 from imatrix.cli.dropin_flags import BY_SPELLING, FLAGS, Fate, Flag
 from imatrix.cli.sources import PER_SOURCE
 from imatrix.errors import OptionError
+from imatrix.formats import hub
+from imatrix.options.recipe import read_option_file
 
 log = logging.getLogger(__name__)
 
@@ -133,8 +135,8 @@ def _collecting(settings: _Settings, environment: Environment) -> list[str]:
                 f"Give the model with -m or {settings.origins['--hf-repo']}, not both."
             )
         if file := settings.get("--hf-file"):
-            repository = f"{repository.partition(':')[0]}/{file}"
-        values["--model"] = [f"hf://{repository}"]
+            repository = f"{repository}/{file}"
+        values["--model"] = [hub.as_llama_cpp_takes(f"hf://{repository}")]
     if token := settings.get("--hf-token"):
         environment["HF_TOKEN"] = token
     if settings.on("--offline"):
@@ -229,12 +231,12 @@ def _configured(environment: Environment) -> Iterator[tuple[str, str, str]]:
         )
         parser.optionxform = str  # type: ignore[assignment]
         try:
-            lines = path.read_text(encoding="utf-8-sig").splitlines()
+            lines = read_option_file(path).decode("utf-8-sig").splitlines()
             # Keys before any heading are the default section's, and no value spans lines.
             parser.read_file(["[default]", *map(str.strip, lines)])
         except (FileNotFoundError, NotADirectoryError):
             continue
-        except (OSError, UnicodeError, configparser.Error) as error:
+        except (OSError, ValueError, configparser.Error) as error:
             cause = " ".join(str(error).split())
             raise OptionError(f"Cannot read llama.cpp's settings in {path}: {cause}") from None
         for section in filter(parser.has_section, ("*", "default")):

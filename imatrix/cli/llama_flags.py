@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 from imatrix.cli import ik_llama
+from imatrix.formats.hub import Address
 from imatrix.options.recipe import read_rules
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -15,8 +16,7 @@ _MODELS = ("MODEL", "BASE")  # What a command may call its model in --help.
 
 
 def reads_repositories(command: Command) -> Command:
-    """Marks a command that gets hf://OWNER/REPO[:TYPE] as it is, and not one file of it."""
-    command.reads_repositories = True  # type: ignore[attr-defined]
+    """Does nothing: every command gets its model as it was given."""
     return command
 
 
@@ -72,15 +72,6 @@ class LlamaCommand(TyperCommand):
             args = _rules_in_order(args)
         return super().parse_args(ctx, args)
 
-    def invoke(self, ctx: Any) -> Any:
-        if self._model and not hasattr(self.callback, "reads_repositories"):
-            given = ctx.params[self._model.name]
-            if isinstance(given, str) and given.lower().startswith("hf:"):
-                from imatrix.formats.repositories import with_file
-
-                ctx.params[self._model.name] = with_file(given)
-        return super().invoke(ctx)
-
     def _model_words(self, ctx: Any, args: list[str]) -> list[str]:
         """The model that the added flags name, as the command itself takes it."""
         assert self._model and self._model.name
@@ -96,10 +87,11 @@ class LlamaCommand(TyperCommand):
             return [f"./{model}" if model.startswith("-") else model]
         if model is not None:
             ctx.fail("Give the model with -m or with -hf, not both.")
-        name = repository.partition(":")[0]
-        if not all(name.partition("/")) or name.partition("@")[0].count("/") != 1:
+        address = f"hf://{repository}"
+        if not Address.of(address):
             ctx.fail(f"-hf takes OWNER/REPO or OWNER/REPO:TYPE, not {repository!a}.")
-        address = f"hf://{name}/{file}" if file else f"hf://{repository}"
+        if file:
+            address += f"/{file}"
         return [address] if is_argument else ["-m", address]
 
 

@@ -20,6 +20,7 @@ from imatrix.units import parse_size
 
 log = logging.getLogger(__name__)
 
+_OPTION_FILE_BYTES = 1 << 20  # Room for a rule for each of 20,000 tensors.
 # Checkpoints and refined models record these even where they were not given.
 _ALWAYS_RECORDED = (
     "pure", "tensor_type", "output_tensor_type", "token_embedding_type", "leave_output_tensor",
@@ -59,11 +60,20 @@ def _rules(value: Any) -> tuple[Any, ...]:
     return several(_rule, lambda text: [text], 1 << 20)(rules)
 
 
+def read_option_file(path: FilePath) -> bytes:
+    """Raises ValueError for one that is too large, such as a text or a model given by mistake."""
+    with Path(path).open("rb") as file:
+        data = file.read(_OPTION_FILE_BYTES + 1)
+    if len(data) > _OPTION_FILE_BYTES:
+        raise ValueError("it is larger than the limit of 1 MiB; check the path, or shorten it")
+    return data
+
+
 def read_rules(path: FilePath) -> list[tuple[str, str | None]]:
     """The rules in a file for --tensor-type-file, where white space separates them."""
     name = os.fspath(path)
     try:
-        text, _ = webencodings.decode(Path(path).read_bytes(), "utf-8")
+        text, _ = webencodings.decode(read_option_file(path), "utf-8")
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise OptionError(f"--tensor-type-file {name} cannot be read: {cause}.") from None

@@ -113,7 +113,8 @@ def test_flags_mean_what_they_mean_to_llama_imatrix(home, flags, expected):
         ("-m m -ngl 9 --in-file a -o b -c 64", "merge --union --output=b --ctx-size=64 -- a"),
         ("-m m --in-file a --show-statistics --json", "inspect --json -- a"),
         ("-m m --usage", "collect --help"),
-        ("-hf o/r:BF16 -hff x.gguf -f t", "collect --file=t --model=hf://o/r/x.gguf"),
+        ("-hf o/r:BF16 -hff x.gguf -f t", "collect --file=t --model=hf://o/r:BF16/x.gguf"),
+        ("-hf o/r -f t", "collect --file=t --model=hf://o/r:latest"),
     ],
 )
 def test_the_flags_choose_the_command(home, line, expected):
@@ -250,3 +251,11 @@ def test_the_examples_of_llama_imatrixs_readme_run(cli, peer, mla_model, text_fi
         assert ("blk.2.nextn.eh_proj.weight" in load(output)) == ("--model-draft" in example)
         assert (output.read_bytes()[:4] == b"GGUF") == (output.suffix == ".gguf")
     assert "ffn_down" in done.stdout
+
+
+def test_a_huge_config_is_refused(tmp_path):
+    (tmp_path / "llama.cpp").mkdir()
+    (tmp_path / "llama.cpp/config.ini").write_text("c = 1\n" * 200_000)
+    environment = dict.fromkeys(["XDG_CONFIG_HOME", "APPDATA"], str(tmp_path))
+    with pytest.raises(OptionError, match=r"config\.ini: it is larger than the limit of 1 MiB"):
+        translate(["-m", "m", "-f", "t"], environment)

@@ -1,6 +1,7 @@
 """huggingface-hub reads its settings on import, so each download runs in its own process."""
 
 import hashlib
+import json
 import os
 import subprocess
 import sys
@@ -35,6 +36,8 @@ for name in sys.argv[1:]:
 
 class StandIn(BaseHTTPRequestHandler):
     def do_HEAD(self):
+        if self.path.startswith("/api/models/owner/repo"):
+            return self.listing()
         repo, _, rest = self.path.partition("/resolve/")
         revision, _, file = rest.partition("/")
         commit = COMMITS.get(revision, revision)
@@ -60,6 +63,16 @@ class StandIn(BaseHTTPRequestHandler):
         if body := self.do_HEAD():
             self.server.downloads += 1
             self.wfile.write(body)
+
+    def listing(self):
+        if self.server.failures and self.server.failing == "listing":
+            return self.refuse(self.server.failures.pop(), "")
+        siblings = [{"rfilename": f, "size": len(data)} for f, data in FILES["a" * 40].items()]
+        body = json.dumps({"id": "owner/repo", "sha": "a" * 40, "siblings": siblings}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
 
     def refuse(self, status, code):
         self.send_response(status)
@@ -182,11 +195,42 @@ def test_an_imatrix_may_have_any_name(fetch):
 def test_the_caller_chooses_the_kind_of_error():
     with pytest.raises(FormatError, match="names no file"):
         resolve("hf://owner/repo/folder/", error=FormatError)
+    with pytest.raises(FormatError, match="names no file"):
+        resolve("hf://owner/repo", error=FormatError)
 
 
-@pytest.mark.parametrize(
-    "name", ["hf://", "hf://owner/repo", "hf://owner/repo:Q8_0", "hf://a/m.gguf"]
-)
+@pytest.fixture
+def ladder(monkeypatch):
+    files = {f"M-{kind}.gguf": kind.encode() for kind in ("Q4_K_M", "Q8_0", "f16")}
+    monkeypatch.setitem(FILES, "a" * 40, files)
+
+
+def test_the_library_takes_a_repository(fetch, ladder):
+    paths = fetch("hf://owner/repo", "hf://owner/repo:q8_0", "hf://owner/repo:latest")
+    assert [Path(path).read_text() for path in paths] == ["f16", "Q8_0", "Q4_K_M"]
+
+
+def test_offline_a_quantized_file_does_not_pass_for_the_most_precise(fetch, ladder):
+    (path,) = fetch("hf://owner/repo:Q4_K_M")
+    names = "hf://owner/repo:Q4_K_M", "hf://owner/repo", "hf://owner/repo:Q8_0"
+    cached, *messages = fetch(*names, HF_HUB_OFFLINE="1")
+    assert cached == path
+    assert ["is in the cache, and the Hub cannot be" in each for each in messages] == [True, True]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_refused_listing_is_not_replaced_by_the_caches(fetch, hub, ladder, status):
+    fetch("hf://owner/repo/M-Q4_K_M.gguf")
+    hub.failures, hub.failing = [status] * 100, "listing"
+    assert f"the Hub answers {status}" in fetch("hf://owner/repo")[-1]
+
+
+def test_a_passing_failure_of_the_listing_is_waited_out(fetch, hub, ladder):
+    hub.failures, hub.failing = [503] * 2, "listing"
+    assert Path(fetch("hf://owner/repo")[-1]).read_text() == "f16"
+
+
+@pytest.mark.parametrize("name", ["hf://", "hf://owner", "hf://a/m.gguf"])
 def test_an_address_without_a_file_shows_the_form(name):
     with pytest.raises(ModelError, match=r"hf://OWNER/REPO/FILE\.gguf"):
         resolve(name)

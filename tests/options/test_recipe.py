@@ -1,3 +1,4 @@
+import tracemalloc
 from dataclasses import replace
 
 import pytest
@@ -60,3 +61,15 @@ def test_later_options_enter_a_checkpoints_identity_only_when_they_are_given():
     names = {*released.split(), "allow_requantize", "keep_split"}
     assert Recipe("Q4_0", max_buffer_size=1).affecting_results().keys() == names
     assert Recipe("Q4_0", split_max_size=5).affecting_results()["split_max_size"] == 5
+
+
+def test_a_huge_file_of_rules_is_refused_without_being_read(tmp_path):
+    with (tmp_path / "rules").open("wb") as file:
+        file.truncate(120_000_000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(OptionError, match=r"rules cannot be read: .* limit of 1 MiB"):
+            Recipe("Q4_0", tensor_type_file=tmp_path / "rules")
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()
