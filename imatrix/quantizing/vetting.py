@@ -131,13 +131,5 @@ def _of_the_file(model: ModelHeader, recipe: Recipe, choices: Sequence[Choice]) 
     largest = max(choices, key=lambda choice: choice.nbytes)
     if recipe.split_max_size and largest.nbytes > recipe.split_max_size:
         yield f"{largest.name} is larger than --split-max-size, and so is the part that holds it"
-    if not recipe.prune_layers:
-        return
     for layer in sorted(set(recipe.prune_layers) - layers_of(model)):
         yield f"--prune-layers {layer} has no effect: the model has no such layer"
-    for key, length in model.array_lengths.items():
-        if key.startswith(f"{model.architecture}.") and length == len(layers_of(model)):
-            yield (
-                f"{key} has a value for each layer, which --prune-layers does not shorten, here "
-                "or in llama-quantize; llama.cpp may refuse to load the result"
-            )

@@ -1,6 +1,7 @@
 """Writes a model's tensors into any number of targets, encoding each once for each of its types."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -17,6 +18,9 @@ from imatrix.workers.process import Remote
 
 if TYPE_CHECKING:
     from imatrix.quantizing.encoder import Encoder
+
+_PATH_KEYS = "quantize.imatrix.file", "quantize.imatrix.dataset"
+_PATH_BYTES = 127  # llama-quantize keeps no more of a path.
 
 
 class Writer:
@@ -75,7 +79,8 @@ class Writer:
     def _headers(self, target: Target, parts: Sequence[Sequence[Choice]]) -> list[bytes]:
         source, tensors = self._model.paths[0], self._model.tensors
         pruning = prune(self._model, target.pruned)
-        first = [*target.overrides.items(), *target.keys.items(), *pruning.keys.items()]
+        changes = _without_folders(self._model), target.overrides, target.keys, pruning.keys
+        first = [pair for keys in changes for pair in keys.items()]
         listings = [
             (
                 [*(() if index else first), *target.split_keys(index)],
@@ -91,6 +96,18 @@ class Writer:
 
     def __exit__(self, *exception: object) -> None:
         self._encoder.close()
+
+
+def _without_folders(model: ModelHeader) -> dict[str, bytes]:
+    """Older releases of llama-quantize record whole paths, and the source may be their work."""
+    names = {}
+    for key, path in model.metadata.items():
+        if not key.startswith(_PATH_KEYS) or not isinstance(path, str):
+            continue
+        if (name := PureWindowsPath(path).name) != path:  # Windows' rules know both separators.
+            is_cut = len(path.encode()) >= _PATH_BYTES  # Then it may end in a folder.
+            names[key] = b"" if is_cut else name.encode()
+    return names
 
 
 def importances_of(entry: Entry, columns: int) -> Floats:

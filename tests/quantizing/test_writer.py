@@ -1,8 +1,11 @@
+import pytest
+
 from imatrix.checking.choosing import choose_types
 from imatrix.formats.model import read_model
 from imatrix.ggml_types import FILE_TYPES
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import Launch
+from imatrix.quantizing.run import quantize
 from imatrix.quantizing.targets import Target
 from imatrix.quantizing.writer import Writer
 
@@ -21,3 +24,23 @@ def test_several_targets_are_llama_quantizes_and_share_what_is_encoded(peer, moe
         assert (tmp_path / kind).read_bytes() == (tmp_path / "theirs").read_bytes()
     distinct = {(choice.name, choice.type) for plan in plans for choice in plan}
     assert sum(done) == sum(model.tensors[name].nbytes for name, _ in distinct) < 2.5 * model.nbytes
+
+
+@pytest.mark.parametrize(
+    ("recorded", "expected"),
+    [
+        ("/home/secret/cal.txt", "cal.txt"),
+        (r"C:\Users\secret\cal.txt", "cal.txt"),
+        (("/home/" + "secret" * 30)[:127], ""),  # Cut inside a folder's name.
+    ],
+    ids=["posix", "windows", "cut"],
+)
+def test_the_folders_in_a_sources_header_stay_out(peer, thin_model, tmp_path, recorded, expected):
+    source, output = tmp_path / "source.gguf", tmp_path / "out.gguf"
+    keys = "quantize.imatrix.file", "quantize.imatrix.dataset"
+    flags = [word for key in keys for word in ("--override-kv", f"{key}=str:{recorded}")]
+    peer.run("quantize", *flags, thin_model, source, "BF16")
+    assert source.read_bytes().count(recorded.encode()) == 2
+    quantize(source, output, "Q8_0")
+    assert b"secret" not in output.read_bytes()
+    assert [read_model(output).metadata[key] for key in keys] == [expected, expected]

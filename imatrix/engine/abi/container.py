@@ -1,6 +1,7 @@
 """GGUF headers by ggml's own code: a model's, and those that llama-quantize would write."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,8 +12,10 @@ from imatrix.engine.abi import log, tensor
 from imatrix.engine.abi.library import llama
 from imatrix.errors import ModelError
 
+# A key's new value. A list has the indices of the items that stay of the key's array.
+Value = bytes | float | list[int]
 # A part's keys and values, and each of its tensors' name, ggml type and shape.
-Listing = tuple[Sequence[tuple[str, bytes | float]], Sequence[tuple[str, int, Sequence[int]]]]
+Listing = tuple[Sequence[tuple[str, Value]], Sequence[tuple[str, int, Sequence[int]]]]
 
 _SPLIT = {"split.no": "u16", "split.count": "u16", "split.tensors.count": "i32"}
 _KINDS = {bytes: "str", int: "u32", float: "f32", bool: "bool"}
@@ -61,10 +64,26 @@ def _put(context: int, key: str, value: bytes | float) -> None:
     getattr(llama, f"gguf_set_val_{kind}")(context, key.encode(), value)
 
 
+def _shorten(context: int, key: str, kept: list[int]) -> None:
+    """Leaves only these items of an array of numbers."""
+    index = llama.gguf_find_key(context, key.encode())
+    kind = llama.gguf_get_arr_type(context, index)
+    name = llama.gguf_type_name(kind)  # Such as i32.
+    if not (bits := b"8" if name == b"bool" else name[1:]).isdigit():
+        raise ModelError(f"The model's {key} holds no numbers; convert the model again.")
+    size = int(bits) // 8
+    start = llama.gguf_get_arr_data(context, index)
+    data = b"".join(ctypes.string_at(start + item * size, size) for item in kept)
+    llama.gguf_set_arr_data(context, key.encode(), kind, data, len(kept))
+
+
 def _finished(context: int, listing: Listing) -> bytes:
     keys, tensors = listing
     for key, value in keys:
-        _put(context, key, value)
+        if isinstance(value, list):
+            _shorten(context, key, value)
+        else:
+            _put(context, key, value)
     for name, kind, shape in tensors:
         with tensor.arena() as arena:
             described = tensor.new_tensor(arena, kind, *shape)
