@@ -1,5 +1,6 @@
 """An imatrix from any tool -> one that quantizes a given model."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -56,6 +57,7 @@ def fix(
     matrix = matrix.copy() if matrix is imatrix else matrix
     changes = [Change(None, "metadata", f"mended: {flaw}") for flaw in matrix.flaws]
     matrix.flaws = []
+    changes += _stack_experts(matrix, header)
     changes += _rename(matrix, header)
     changes += _complete(matrix, header)
     for name in in_model_order(matrix.keys() - matrix.neutral):
@@ -83,6 +85,27 @@ def guess_from(siblings: Floats) -> Floats:
         if first.std() > 0 and second.std() > 0 and np.corrcoef(first, second)[0, 1] > 0.5:
             return mean
     return np.full_like(mean, mean.mean())
+
+
+def _stack_experts(matrix: Imatrix, model: ModelHeader) -> Iterator[Change]:
+    """Until April 2024 each expert was a tensor of its own, such as blk.0.ffn_up.3.weight."""
+    for name in in_model_order(model.tensors.keys() - matrix.keys()):
+        if "_exps." not in name:
+            continue
+        experts, columns = fitting.wanted_shape(model.tensors[name])
+        stacked = Entry(np.zeros((experts, columns)), None, np.zeros(experts, np.int64))
+        sources = []
+        for alias, expert in itertools.product((name, *_aliases(name)), range(experts)):
+            source = alias.replace("_exps.", f".{expert}.")
+            if source in matrix and matrix[source].squares.shape == (1, columns):
+                single = matrix.entries.pop(source)
+                stacked.squares[expert] = single.squares[0]
+                stacked.counts[expert] = single.counts[0]
+                sources.append(source)
+        if sources:
+            matrix.entries[name] = stacked
+            message = f"stacked from {len(sources)} entries of single experts, such as {sources[0]}"
+            yield Change(name, "renamed", message)
 
 
 def _rename(matrix: Imatrix, model: ModelHeader) -> Iterator[Change]:

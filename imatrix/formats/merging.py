@@ -82,14 +82,17 @@ def merge(
 
 
 def model_difference(
-    recorded: Mapping[str, str],
-    expected: Mapping[str, str],
-    keys: Iterable[str] = ("architecture", "name", "lineage"),
+    recorded: Mapping[str, object],
+    expected: Mapping[str, object],
+    keys: Iterable[str] = ("architecture", "name", "lineage", "weights"),
 ) -> str | None:
-    """How two records of a model differ. Not by fingerprint, which changes with the precision."""
+    """How two records of a model differ. A model stays the same one at another precision."""
+    precision = recorded.get("precision")
     for key in keys:
+        if key == "weights" and not (precision and precision == expected.get("precision")):
+            continue
         if recorded.get(key) and expected.get(key) and recorded[key] != expected[key]:
-            if key == "lineage":
+            if key in ("lineage", "weights"):
                 return "its model has other weights"
             return f"its model's {key} is {recorded[key]!r}, not {expected[key]!r}"
     return None
@@ -181,12 +184,16 @@ class _Total:
                 raise refuse(f"it {'alone has' if name in extra else 'lacks'} {name}", force)
 
     def _reconcile_metadata(self, matrix: Imatrix) -> None:
-        """Keep what any input says of the model, and the settings that none contradicts."""
+        """Keep what any input says of the model, and the settings that all are known to share."""
         self._neutral |= matrix.neutral
         ours, theirs = self._matrix.metadata, copy.deepcopy(matrix.metadata)
+        if self.labels:
+            settings = _agreed(ours.pop("settings", {}), theirs.pop("settings", {}))
+            if settings:
+                ours["settings"] = settings
         for key in theirs.keys() - {"run", "shard", "shards", "neutral", "unfinished"}:
-            if key == "settings" and key in ours:
-                ours[key] = _agreed(ours[key], theirs[key])
+            if key == "model":
+                ours[key] = theirs[key] | ours.get(key, {})
             elif key == "sources":
                 ours[key] = provenance.joined(ours.get(key, ()), theirs[key])
             else:

@@ -10,6 +10,7 @@ from imatrix.errors import MismatchError, OutputError
 from imatrix.formats.imatrices import load
 from imatrix.matrix import Entry
 from scripts import random_models as models
+from tests.imatrices import dat_bytes, written
 
 Q = "blk.0.attn_q.weight"
 GATE, UP, FUSED = (f"blk.1.ffn_{kind}_exps.weight" for kind in ("gate", "up", "gate_up"))
@@ -168,3 +169,24 @@ def test_the_copy_replaces_no_input(peer_imatrix, dense_model):
     for output in (peer_imatrix(dense_model), dense_model):
         with pytest.raises(OutputError, match="also an input"):
             fix(peer_imatrix(dense_model), dense_model, output)
+
+
+@pytest.mark.parametrize("unseen", [None, 5])
+def test_experts_under_the_names_of_2024_are_stacked(
+    peer_imatrix, peer_accepts, moe_model, tmp_path, unseen
+):
+    modern, entries = load(peer_imatrix(moe_model)), []
+    for name, entry in modern.items():
+        for expert, row in enumerate(entry.importance):
+            if expert != unseen:  # A .dat file holds the importances times the calls.
+                entries.append((name.replace("_exps", f".{expert}"), 2, 2 * row))
+    old = written(tmp_path / "old.dat", dat_bytes(entries))
+    mended = fix(old, moe_model, tmp_path / "out.gguf")
+    assert mended.imatrix.keys() == modern.keys()
+    assert "filled" not in {change.kind for change in mended.changes}
+    for name, entry in modern.items():
+        seen = [expert for expert in range(entry.matrices) if expert != unseen]
+        found = load(tmp_path / "out.gguf")[name].importance
+        np.testing.assert_allclose(found[seen], entry.importance[seen], rtol=1e-6)
+    assert mended.imatrix[UP].guessed == ([] if unseen is None else [unseen])
+    assert peer_accepts(tmp_path / "out.gguf", moe_model, "Q2_K_S")

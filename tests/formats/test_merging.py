@@ -248,3 +248,21 @@ def test_a_dat_file_weighs_the_same_by_path_or_loaded_and_in_every_order(tmp_pat
             np.testing.assert_allclose(total.importance, [[3, 3], [4.5, 4.5]])
     assert merge([new, load(first, chunk_size=10)])[EXPERTS].counts.tolist() == [2068, 2048]
     assert merge([new, load(first)], chunk_size=10)[EXPERTS].counts.tolist() == [2068, 2048]
+
+
+@both_orders
+def test_settings_that_one_input_does_not_record_are_not_the_merges(order):
+    recorded = plain(Q, metadata={"settings": {"ctx_size": 64}})
+    inputs = [recorded, plain(Q, mean=5), recorded][::order]
+    for some in (inputs, inputs[:2], inputs[1:]):
+        assert imatrix.inspect(merge(some))["settings"] is None
+    assert imatrix.inspect(merge([recorded, recorded]))["settings"] == {"ctx_size": 64}
+
+
+def test_other_weights_at_the_same_precision_are_another_model():
+    model, variant = (ours(Q, precision="bf16", weights=digest) for digest in "ab")
+    quantized, older = ours(Q, precision="q8", weights="c"), ours(Q)
+    for inputs in ([model, variant], [older, model, variant]):
+        with pytest.raises(MismatchError, match="its model has other weights"):
+            merge(inputs)
+    assert merge([model, model, quantized, older])[Q].counts == 40
