@@ -75,14 +75,18 @@ def find(given: str | os.PathLike[str] | None = None) -> Build:
     """The build that is given, or else named in the environment, or else llama-cpp-python's."""
     if not (given := given or os.environ.get(VARIABLE)):
         return _packaged()
-    root = Path(os.path.realpath(given))
-    if not root.is_dir():
-        raise EngineError(
-            f"{root} is no folder; --llama-cpp and {VARIABLE} take a built checkout of llama.cpp, "
-            "its build folder, or the prefix that it is installed in."
-        )
-    libraries = _libraries(root)
-    return Build(libraries, _headers(libraries))
+    try:
+        root = Path(os.path.realpath(given))
+        if root.is_dir():
+            libraries = _libraries(root)
+            return Build(libraries, _headers(libraries))
+        problem = f"{root} is no folder"
+    except (OSError, ValueError) as error:
+        problem = f"{given} cannot be read: {getattr(error, 'strerror', None) or error}"
+    raise EngineError(
+        f"{problem}; --llama-cpp and {VARIABLE} take a built checkout of llama.cpp, "
+        "its build folder, or the prefix that it is installed in."
+    )
 
 
 def _packaged() -> Build:

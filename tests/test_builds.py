@@ -53,6 +53,8 @@ def test_cmakes_cache_leads_to_the_source_unless_the_checkout_has_moved(folder, 
     ("files", "given", "words"),
     [
         ((), "nowhere", "is no folder"),
+        ((), "x" * 300, "--llama-cpp and IMATRIX_LLAMA_CPP take"),
+        ((), "a\0b", "--llama-cpp and IMATRIX_LLAMA_CPP take"),
         (("notes.txt",), ".", "holds no shared library"),
         (CHECKOUT, ".", "has not been built; run cmake"),
         ((*CHECKOUT, "build/src/libllama.a"), ".", "static build.*BUILD_SHARED_LIBS=ON"),

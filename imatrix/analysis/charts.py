@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.analysis.coverage import RARE_ROWS, expert_rows
+from imatrix.analysis.labels import visible
 from imatrix.analysis.statistics import layer_labels
 from imatrix.matrix import Imatrix, Place, in_model_order
 
@@ -88,8 +89,7 @@ def expert_map(matrix: Imatrix) -> Chart:
 
 def head_map(matrix: Imatrix) -> Chart:
     chart = Chart("Attention heads", "Each head's mean importance over that of its layer.")
-    recorded = matrix.metadata.get("model", {}).get("heads", "")
-    known = int(recorded) if recorded.isdecimal() and len(recorded) < 6 else 0
+    known = int(matrix.metadata.get("model", {}).get("heads") or 0)
     known = known or next((entry.matrices for entry in matrix.values() if entry.per_head), 0)
     views: dict[tuple[str, str], dict[str, NDArray[Any]]] = {}
     labels = layer_labels(matrix)
@@ -200,4 +200,4 @@ def _numbers(grid: NDArray[Any]) -> list[list[float | None]]:
 
 def _text(label: object) -> str:
     """Plotly reads tags and entities in every label."""
-    return html.escape(str(label), quote=False)
+    return html.escape(visible(str(label)), quote=False)

@@ -11,6 +11,7 @@ from plotly.offline import get_plotlyjs
 
 from imatrix.analysis import charts
 from imatrix.analysis.inspection import inspect, origin
+from imatrix.analysis.labels import visible
 from imatrix.matrix import Imatrix
 
 MAX_PROBLEMS = 200
@@ -67,9 +68,9 @@ def _render(
     **more: object,
 ) -> str:
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, finalize=_shown)
     drawn = [chart for chart in drawn if chart.views]
-    page = template.render(
+    return environment.from_string(source).render(
         title=title,
         facts=facts,
         charts=drawn,
@@ -79,4 +80,8 @@ def _render(
         plotly=get_plotlyjs,
         **more,
     )
-    return page.encode(errors="replace").decode()  # A file's name need not be valid Unicode.
+
+
+def _shown(value: object) -> object:
+    """Every text passes here on its way into a page. Markup, which is a kind of str, is ours."""
+    return visible(value) if type(value) is str else value

@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
+from plotly.offline import get_plotlyjs
 
-from imatrix.analysis.page import imatrix_page
+from imatrix.analysis import charts, scatter
+from imatrix.analysis.page import imatrix_page, plan_page
 from imatrix.evaluation import report
 from imatrix.matrix import Imatrix
 from tests.evaluation.results import evaluation, ladder
@@ -56,7 +58,7 @@ def plotted(page, title, field, trace=0):
 
 def test_the_charts_show_the_files_figures(show):
     matrix = full()
-    matrix.metadata["model"]["heads"] = "2"
+    matrix.metadata["model"]["heads"] = 2
     matrix.entries["blk.0.attn_output.weight"] = entry([1, 1, 2, 16], 128)
     page = show(imatrix_page(matrix, "tiny.gguf"))
     kinds, means = (plotted(page, "Layers × tensors", field) for field in ("y", "customdata"))
@@ -113,3 +115,13 @@ def test_the_labels_of_25_models_cover_nothing(show, heaped):
     pairs = [*itertools.combinations(labels, 2), *itertools.product(labels, dots)]
     assert not any(meet(*pair) for pair in pairs)
     assert all(picture["left"] < a["left"] and a["right"] < picture["right"] for a in labels)
+
+
+def test_control_characters_are_spelled_out_in_every_part_of_a_page():
+    raw, spelled = "a\x1b[2J\x00\x9b\u202e", r"a\x1b[2J\x00\x9b\u202e"
+    types = charts.type_map({f"blk.0.{raw}.weight": (raw, 4.5)})
+    svg = scatter.chart([scatter.Point(raw, 10**6, 0.1)], raw, raw)
+    page = plan_page(raw, {raw: raw}, types, svg, [[raw, raw, raw]]).replace(get_plotlyjs(), "")
+    assert page.replace("\n", "").isprintable()
+    assert f"<h1>{spelled}</h1>" in page
+    assert types.views["Bits"]["data"][0]["y"] == [spelled]
