@@ -38,6 +38,10 @@ def weights(path, names):
     return {t.name: gguf.dequantize(t.data, t.tensor_type).astype(float).ravel() for t in tensors}
 
 
+def distance(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
 def header(path):
     return path.read_bytes()[: gguf.GGUFReader(path).data_offset]
 
@@ -238,19 +242,24 @@ def test_a_model_of_each_kind_refines_and_then_runs(request, zoo, tmp_path, name
     # Of the real models' layers, two are enough.
     rest = {} if name in zoo else {"tensor_type": r"blk\.[1-4]\.|embd=f16"}
     result = quantize(source, output, "Q4_0", files=text, **QUICK | {"chunks": 4} | rest)
-    before, after = (
-        imatrix.collect(model, text, ctx_size=64, chunks=1, threads=1, matmul="ggml")
-        for model in (source, output)
-    )
+    plain = tmp_path / "plain.gguf"
+    quantize(source, plain, "Q4_0", **rest)
+    running = {"ctx_size": 64, "chunks": 4, "threads": 1, "matmul": "ggml", "process_output": True}
+    before, after, rounded = (imatrix.collect(m, text, **running) for m in (source, output, plain))
     converted = {choice.name for choice in result.tensors if choice.block_size > 1}
     assert set(result.refinement.refined) >= (converted & before.keys()) - before.neutral != set()
     assert after.keys() == before.keys()
+
+    def drift(found):
+        """How far the inputs of a model's weights are from those in the original."""
+        names = before.keys() - before.neutral
+        return np.mean([distance(found[name].squares, before[name].squares) for name in names])
+
+    assert drift(after) < 0.9 * drift(rounded)
+    # Plain rounding leaves an error of 0.09σ. A few weights move further, to make up for others.
     original, refined = (weights(model, result.refinement.refined) for model in (source, output))
-    for name in result.refinement.refined:
-        # Sixteen levels over ±2.4σ leave a normal weight an error of 0.09σ. Making up for other
-        # weights may add 0.28σ, in another direction.
-        error = np.linalg.norm(refined[name] - original[name]) / np.linalg.norm(original[name])
-        assert error < 0.31, name
+    errors = [distance(refined[name], original[name]) for name in original]
+    assert np.median(errors) < 0.12 and max(errors) < 0.25
 
 
 @pytest.mark.parametrize("nextn", [False, True])

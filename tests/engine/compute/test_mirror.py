@@ -32,6 +32,21 @@ def nothing_proven(monkeypatch):
     monkeypatch.setattr(mirror, "_WORK_FOR_THREADS", 0)
 
 
+@pytest.fixture
+def taken(monkeypatch):
+    """The weights whose products the engine has left to the mirror."""
+    labels, ask = set(), mirror.Mirror.ask
+
+    def watched(self, node):
+        answer = ask(self, node)
+        if answer == (False, True):
+            labels.add(node.source(0).label)
+        return answer
+
+    monkeypatch.setattr(mirror.Mirror, "ask", watched)
+    return labels
+
+
 @pytest.fixture(scope="module")
 def quantized(peer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mirrored")
@@ -80,9 +95,12 @@ def test_each_type_is_taken_over_and_changes_no_bit(quantized, kind, repack):
     ],
 )
 @pytest.mark.parametrize(("count", "threads"), [(64, 3), (47, 1)])
-def test_uneven_sizes_and_other_architectures(quantized, kind, options, count, threads):
+def test_uneven_sizes_and_other_architectures(quantized, taken, kind, options, count, threads):
+    if not mirror.ways(TENSOR_TYPES[kind]):
+        pytest.skip("This processor leaves the type to the engine.")
     path, how = quantized(kind, **options), {"threads": threads, "tokens": TOKENS[:count]}
     assert np.array_equal(logits(path, True, **how), logits(path, False, **how))
+    assert any(label.startswith("blk.") for label in taken)
 
 
 def test_an_order_that_rounds_otherwise_is_not_used(quantized, monkeypatch):
@@ -92,12 +110,13 @@ def test_an_order_that_rounds_otherwise_is_not_used(quantized, monkeypatch):
     assert set(mirror.proven.values()) == {None}
 
 
-def test_a_weight_of_zeros_proves_nothing(quantized):
+def test_a_weight_of_zeros_proves_nothing(quantized, taken):
     def alter(tensors):
         tensors["blk.0.ffn_down.weight"][:] = 0
 
     path = quantized("Q4_K", alter=alter)
     assert np.array_equal(logits(path, True), logits(path, False))
+    assert "blk.1.ffn_down.weight" in taken
 
 
 def test_repacked_weights_without_their_originals_are_left_to_the_engine(quantized):
@@ -105,13 +124,15 @@ def test_repacked_weights_without_their_originals_are_left_to_the_engine(quantiz
     assert np.array_equal(logits(path, True, originals={}), logits(path, False))
 
 
-def test_the_code_for_processors_without_vnni_agrees_too(quantized, monkeypatch):
+def test_the_code_for_processors_without_vnni_agrees_too(quantized, taken, monkeypatch):
     monkeypatch.setenv("CC", f"{kernel.compiler()[0]} -mno-avx512f -mno-avxvnni")
     monkeypatch.setattr(mirror, "library", functools.cache(mirror.library.__wrapped__))
     monkeypatch.setattr(mirror, "ways", mirror.ways.__wrapped__)
     assert not mirror.ways(TENSOR_TYPES["Q8_0"])
     for path in map(quantized, ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0")):
+        taken.clear()
         assert np.array_equal(logits(path, True), logits(path, False))
+        assert "blk.1.ffn_down.weight" in taken
     assert all(mirror.proven.values())
 
 
@@ -133,7 +154,28 @@ def test_bf16_of_any_size_is_the_product_of_the_rounded_inputs(features, length,
     assert np.array_equal(y, dequantize(quantize(x, Type.BF16), Type.BF16) @ weight.T)
 
 
-def test_evaluate_gives_the_figures_of_the_engine_alone(dense_model, quantized, text_file):
-    paths = dense_model, quantized("Q4_K"), quantized("Q5_0")
-    ours, plain = (evaluate(*paths, files=text_file, matmul=m, **SMALL) for m in ("auto", "ggml"))
+WATCHING = """
+from imatrix.engine.compute.mirror import Mirror
+ask = Mirror.ask
+def watched(self, node):
+    answer = ask(self, node)
+    if answer == (False, True):
+        with open({log!r}, "a") as log:
+            print(node.source(0).type, file=log)
+    return answer
+Mirror.ask = watched
+"""
+
+
+def test_evaluate_gives_the_figures_of_the_engine_alone(
+    dense_model, quantized, text_file, tmp_path, monkeypatch
+):
+    paths, log = (dense_model, quantized("Q4_K"), quantized("Q5_0")), tmp_path / "taken"
+    # The models run in workers, which import this as they start.
+    (tmp_path / "sitecustomize.py").write_text(WATCHING.format(log=str(log)))
+    monkeypatch.syspath_prepend(tmp_path)
+    plain = evaluate(*paths, files=text_file, matmul="ggml", **SMALL)
+    assert not log.exists()
+    ours = evaluate(*paths, files=text_file, matmul="auto", **SMALL)
+    assert set(map(int, log.read_text().split())) == {Type.Q4_K, Type.Q5_0}
     assert ours.models == plain.models
