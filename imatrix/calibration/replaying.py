@@ -219,7 +219,9 @@ def _recoded(copy: Copy, shape: tuple[int, ...], kind: int) -> NDArray[np.uint8]
 
 
 @np.errstate(all="ignore")
-def _drift(original: Floats, ours: Floats) -> float:
+def _drift(original: Floats, ours: Floats) -> float | None:
+    if not np.isfinite(original).all():  # No copy is to blame, and the chunk will be left out.
+        return None
     errors, lengths = (
         np.einsum("ij,ij->i", v, v, dtype=float) for v in (ours - original, original)
     )
@@ -228,13 +230,17 @@ def _drift(original: Floats, ours: Floats) -> float:
 
 @np.errstate(all="ignore")
 def _divergence(base: Floats, logits: Floats) -> float:
-    """With g for the gap between the logits, it is ln E[exp g] − E[g] under the base's chances."""
+    """With g for the gap between the logits, it is ln E[exp g] − E[g] under the base's chances.
+
+    It is not finite if a logit is not, unless that token is masked in the base too.
+    """
     total, step = 0.0, -(-_SLICE // base.shape[1])
     for first in range(0, len(base), step):
         some = slice(first, first + step)
         chances = np.exp(base[some] - base[some].max(axis=1, keepdims=True))
         chances /= chances.sum(axis=1, keepdims=True)
-        gaps = np.nan_to_num(logits[some] - base[some], posinf=0, neginf=0)  # Masked tokens.
+        gaps = logits[some] - base[some]
+        gaps[np.isneginf(base[some]) & np.isneginf(logits[some])] = 0
         gaps -= np.einsum("ij,ij->i", chances, gaps)[:, None]
         chances *= np.expm1(np.minimum(gaps, 80)) - gaps
         total += np.log1p(chances.sum(axis=1, dtype=float)).sum()

@@ -88,12 +88,15 @@ def plan(
     figures = f"{byte_size(result.file_bytes)}, {result.bits_per_weight:.2f} bits per weight"
     say(f"Wrote {output}: {figures}.")
     say(f"Quantize with it as --tensor-type-file, an imatrix, and the type {result.type}.")
+    if (number := result.keys.get("general.file_type")) is not None:
+        say(f"Add --override-kv general.file_type=int:{number} to label it {result.file_type}.")
 
 
 def described(result: "Plan") -> dict[str, Any]:
     return {
         "size": result.size,
         "type": result.type,
+        "file_type": result.file_type,
         "bytes": result.nbytes,
         "file_bytes": result.file_bytes,
         "bits_per_weight": result.bits_per_weight,
@@ -116,13 +119,14 @@ def print_types(tensors: Iterable[tuple[str, int]]) -> None:
 
 def print_verdict(result: "Plan") -> None:
     stock = result.stock
+    named = f"{stock.name} ({byte_size(stock.file_bytes)})"
     if result.predicted_kld is not None:
-        other = f", against {figure(stock.kld, 3)} for {stock.name}" * (stock.kld is not None)
+        other = "" if stock.kld is None else f", against {figure(stock.kld, 3)} for {named}"
         say(f"Predicted divergence: {figure(result.predicted_kld, 3)}{other}.")
     if check := result.check:
         say(
             f"On held-out text: {figure(check.kld, 3)}, against {figure(check.stock_kld, 3)} for "
-            f"{stock.name} ({byte_size(stock.file_bytes)})."
+            f"{named}."
         )
     else:
         say(f"The plan was not checked against {stock.name}; --check does that.")

@@ -1,9 +1,10 @@
 """The types that a plan chooses from, and the stock mixtures that it is held against."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 
 from imatrix.errors import OptionError
-from imatrix.ggml_types import BLOCKS, TENSOR_TYPES
+from imatrix.ggml_types import BLOCKS, FILE_TYPES, TENSOR_TYPES
 
 PROBE = "Q4_0"  # Quick to encode, and its blocks of 32 fit nearly every row.
 
@@ -18,9 +19,12 @@ ALL = (*_LEGACY, *_K, *_I)
 _FAMILIES = {"K-QUANTS": (*_K, *_LEGACY), "I-QUANTS": (*_I, "Q8_0"), "LEGACY": _LEGACY}
 
 MIXTURES = (
-    "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_M", "Q2_K", "IQ3_XXS", "IQ3_M", "Q3_K_S", "Q3_K_M",
-    "Q3_K_L", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0",
+    "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "Q2_K_S", "Q2_K", "IQ3_XXS", "IQ3_XS",
+    "IQ3_S", "IQ3_M", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "Q4_0", "IQ4_NL", "Q4_K_S", "Q4_K_M",
+    "Q4_1", "Q5_0", "Q5_K_S", "Q5_K_M", "Q5_1", "Q6_K", "Q8_0",
 )  # fmt: skip
+
+_NEAR = 1.15  # Q4_K_M has up to about so many times the bits of Q4_K.
 
 
 def allowed(names: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -44,3 +48,20 @@ def fits(kind: str, columns: int) -> bool:
 def nbytes(kind: str, weights: int) -> int:
     values, size = BLOCKS[TENSOR_TYPES[kind]]
     return weights // values * size
+
+
+def bits(kind: str) -> float:
+    values, size = BLOCKS[TENSOR_TYPES[kind]]
+    return 8 * size / values
+
+
+def nearest_file_type(weights: Mapping[str, int], bits_per_weight: float) -> str:
+    """For a file with so many weights in each type: the commonest type with about its bits."""
+    file_types = {name.removesuffix("_MOE"): name for name in FILE_TYPES}
+
+    def remoteness(kind: str) -> tuple[float, int, float]:
+        distance = abs(math.log(bits(kind) / bits_per_weight))
+        return max(distance, math.log(_NEAR)), -weights.get(kind, 0), distance
+
+    candidates = [kind for kind in (*ALL, *weights) if kind in file_types]
+    return file_types[min(candidates, key=remoteness)]

@@ -175,14 +175,18 @@ class Measuring(Consumer):
             elif last:
                 divergences = self._state.notes.setdefault("divergences", {})
                 divergences[role] = self._mean([effect.divergence for effect in found])
+                assert divergences[role] is not None  # The last window ends in the logits.
 
-    def _mean(self, values: Sequence[float | None]) -> float:
-        if not (finite := [v for v in values if v is not None and math.isfinite(v)]):
+    def _mean(self, values: Sequence[float | None]) -> float | None:
+        """Over the chunks that tell. One that is not finite would pass for a harmless probe."""
+        known = [value for value in values if value is not None]
+        if not all(map(math.isfinite, known)):
             raise ModelError(
                 f"{self._model.paths[0]} gives NaN or infinity once some of its weights are "
-                "quantized; the usual cure is the model in BF16, since F16 overflows sooner."
+                "quantized, so no plan can be trusted; use the model in BF16, since F16 overflows "
+                "sooner, or quantize it with --type and evaluate the result."
             )
-        return float(np.mean(finite))
+        return float(np.mean(known)) if known else None
 
     def _probes(self, names: Sequence[str]) -> dict[str, Copy]:
         kind, tensors = TENSOR_TYPES[kinds.PROBE], self._model.tensors

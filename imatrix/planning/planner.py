@@ -1,9 +1,12 @@
 """From a model's sensitivities to a type for each tensor, at any size. Nothing here runs it."""
 
+import bisect
+import collections
 import contextlib
 import dataclasses
 import math
 import re
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +24,8 @@ from imatrix.planning.sensitivities import Costs, Sensitivities
 from imatrix.planning.sizes import Size
 from imatrix.quantizing.targets import padded_size
 from imatrix.units import format_size
+
+_FLOATS = ("F32", "F16", "BF16")
 
 
 class Mixture(NamedTuple):
@@ -46,9 +51,16 @@ class Planner:
         types: Sequence[str],
         asked: Sequence[Size],
         launch: Launch,
+        sources: int = 1,
     ) -> None:
-        """`pins` holds the user's options for single tensors, and its type does not count."""
+        """`pins` holds the user's options for the quantizer, and its type does not count.
+
+        `sources` is the most texts that the file's header may name.
+        """
         self._model, self._pins, self._types = model, pins, types
+        self._sources = sources
+        self._header_bytes = sizes.header_bytes(model)
+        self._weights = {name: math.prod(tensor.shape) for name, tensor in model.tensors.items()}
         names = list(dict.fromkeys([*kinds.MIXTURES, *(s.mixture for s in asked if s.mixture)]))
         recipes = [
             Recipe(kinds.PROBE, pure=True, allow_requantize=True),
@@ -73,60 +85,68 @@ class Planner:
             raise OptionError(f"llama.cpp quantizes no tensor of {model.paths[0]}.")
 
     def budget(self, size: Size) -> int:
-        named = self.mixtures[size.mixture].nbytes if size.mixture else 0
-        return size.budget(self._model, named)[0]
+        """The most bytes of tensors that keep the files within the size."""
+        if size.bits is not None:
+            return int(size.bits * sizes.weights(self._model) / 8)
+        limit = self._limit(size)
+        return bisect.bisect(range(min(limit, 1 << 60)), limit, key=self.file_bytes) - 1
 
-    def stock(self, size: Size) -> Mixture:
-        """The mixture to beat: the one that was named, or else the largest that fits."""
+    def file_bytes(self, tensor_bytes: int) -> int:
+        """At most, for all parts together."""
+        added = sizes.added_bytes(self._model, self._pins, self._sources, tensor_bytes)
+        return self._header_bytes + added + tensor_bytes
+
+    def _limit(self, size: Size) -> int:
+        """The bytes of the files, or for a size in bits those of the tensors."""
         if size.mixture:
-            return self.mixtures[size.mixture]
-        ladder = sorted((self.mixtures[name] for name in kinds.MIXTURES), key=lambda m: m.nbytes)
-        return [ladder[0], *(each for each in ladder if each.nbytes <= self.budget(size))][-1]
+            return self._header_bytes + self.mixtures[size.mixture].nbytes
+        return self.budget(size) if size.file_bytes is None else size.file_bytes
 
     def require_reachable(self, size: Size, costs: Costs | None = None) -> None:
         """Without `costs`, as if every tensor had been measured in every type."""
-        costs = costs or dict.fromkeys(self.measurable, dict.fromkeys(self._types, 0.0))
-        least = allocation.least_bytes(list(self._items(costs, self.stock(size)).values()))
+        costs = costs or dict.fromkeys(self.measurable, dict.fromkeys(kinds.ALL, 0.0))
+        least = allocation.least_bytes(list(self._items(costs).values()))
         if least > self.budget(size):
-            whole = least + sizes.overhead(self._model)
+            whole = self.file_bytes(least)
             spelled = format_size(whole) if whole > 20 << 20 else f"{-(-whole // 1024)}K"
             bits = math.ceil(800 * least / sizes.weights(self._model)) / 100
             limited = self._types != kinds.ALL or self._fixed.keys() & self.measurable
+            how = " with these types" if limited else ""
             raise OptionError(
-                f"{self._model.paths[0]} cannot be made as small as {size.label}"
-                f"{' with these types' * bool(limited)}; the least is {spelled}, or {bits}bpw."
+                f"{self._model.paths[0]} cannot be made as small as {size.label}{how}; the least "
+                f"is {spelled}, or {bits}bpw."
             )
-
-    def file_bytes(self, tensor_bytes: int) -> int:
-        return tensor_bytes + sizes.overhead(self._model)
 
     def plan(self, size: Size, measured: Sensitivities, refined: bool) -> Plan:
         costs = measured.refined if refined else measured.standard
-        types, stock = self._choose(size, costs), self.stock(size)
+        types = self._choose(size, costs)
         nbytes = {
-            name: kinds.nbytes(kind, math.prod(self._model.tensors[name].shape))
-            if costs.get(name) and name not in self._fixed
-            else self._kept(name, stock).nbytes
+            name: self._fixed[name].nbytes
+            if name in self._fixed
+            else kinds.nbytes(kind, self._weights[name])
             for name, kind in types.items()
         }
         total = sum(map(padded, nbytes.values()))
-        rest = size.budget(self._model, 0)[1]
+        file_type = self._file_type(types, sum(nbytes.values()))
         return Plan(
             size=size.label,
             types=types,
             tensor_bytes=nbytes,
             weights=sizes.weights(self._model),
-            filled=(total + rest) / (self.budget(size) + rest),
+            filled=1 - (self.budget(size) - total) / self._limit(size),
             predicted_kld=self._predicted(types, costs),
             file_bytes=self.file_bytes(total),
-            stock=self._estimate(stock, measured),
+            stock=self._stock(size, measured),
+            file_type=file_type,
             refined=refined,
-            recipe=self._recipe(stock, types),
+            recipe=self._recipe(file_type, types),
         )
 
     def ladder(self, measured: Sensitivities) -> list[Estimate]:
-        """Of the stock mixtures."""
-        return [self._estimate(self.mixtures[name], measured) for name in kinds.MIXTURES]
+        """Of the stock mixtures, but for those in which most weights fall back to another type."""
+        mixtures = [self.mixtures[name] for name in kinds.MIXTURES]
+        true_to_name = [mixture for mixture in mixtures if not self._mostly_falls_back(mixture)]
+        return [self._estimate(mixture, measured) for mixture in true_to_name]
 
     def curve(self, measured: Sensitivities, refined: bool) -> list[Estimate]:
         """Of plans from the smallest sizes to that of Q8_0."""
@@ -141,46 +161,85 @@ class Planner:
         kld = self._predicted(mixture.types, measured.standard)
         return Estimate(mixture.name, self.file_bytes(mixture.nbytes), kld)
 
-    def _kept(self, name: str, stock: Mixture) -> Choice:
-        """The type of a tensor that is pinned, or that the text never reaches."""
-        return self._fixed.get(name) or next(c for c in stock.tensors if c.name == name)
+    def _mostly_falls_back(self, mixture: Mixture) -> bool:
+        """The embeddings and the head do not count, since mixtures give them types of their own."""
+        inner = {name for name in self.measurable if not at_the_ends(name)}
+        fallen = {choice.name for choice in mixture.tensors if choice.fallback_from} & inner
+        return 2 * sum(self._weights[n] for n in fallen) > sum(self._weights[n] for n in inner)
+
+    def _stock(self, size: Size, measured: Sensitivities) -> Estimate:
+        """The mixture to beat: the one that was named, the best that fits, or the smallest."""
+        if size.mixture:
+            return self._estimate(self.mixtures[size.mixture], measured)
+        ladder = self.ladder(measured)
+        room = self.file_bytes(self.budget(size))
+        room = max(room, min(each.file_bytes for each in ladder))
+        return min(
+            (each for each in ladder if each.file_bytes <= room),
+            key=lambda each: (math.inf if each.kld is None else each.kld, -each.file_bytes),
+        )
 
     def _choose(self, size: Size, costs: Costs) -> dict[str, str]:
         self.require_reachable(size, costs)
-        items, budget = self._items(costs, self.stock(size)), self.budget(size)
-        rest = size.budget(self._model, 0)[1]
-        wanted = math.ceil(allocation.FILL * (budget + rest)) - rest + sizes.NEW_KEYS * bool(rest)
+        items, budget = self._items(costs), self.budget(size)
+        wanted = budget - int((1 - allocation.FILL) * self._limit(size))
+        if size.bits is None:  # The header may take far less than is set aside for it.
+            wanted += sizes.added_bytes(self._model, self._pins, self._sources, budget)
         chosen = allocation.allocate(list(items.values()), budget, wanted)
         types = {name: o.type for names, o in zip(items, chosen, strict=True) for name in names}
         return {name: types[name] for name in self._source}
 
-    def _recipe(self, stock: Mixture, types: Mapping[str, str]) -> Recipe:
+    def _file_type(self, types: Mapping[str, str], nbytes: int) -> str:
+        weights = collections.Counter[str]()
+        for name, kind in types.items():
+            weights[kind] += self._weights[name]
+        return Recipe(kinds.nearest_file_type(weights, 8 * nbytes / weights.total())).type
+
+    def _recipe(self, file_type: str, types: Mapping[str, str]) -> Recipe:
         """Its rules name every tensor that llama.cpp would quantize."""
         # Rules count only under a quantized type.
-        kind = stock.name if any(choice.block_size > 1 for choice in stock.tensors) else "Q8_0"
+        kind = "Q8_0" if file_type in _FLOATS else file_type
         touched = {c.name for c in self.mixtures["Q8_0"].tensors if c.converted}
         rules = [(_pattern(n), t) for n, t in types.items() if n in touched or n in self.measurable]
         return dataclasses.replace(self._pins, type=kind, tensor_type=rules)
 
     def _predicted(self, types: Mapping[str, str], costs: Costs) -> float | None:
-        """None if a type was not measured."""
-        known = (name for name in costs if costs[name])
+        """None if a type was not measured, or no tensor was."""
+        known = [name for name in costs if costs[name]]
         total = sum(self._cost(name, types[name], costs, math.nan) for name in known)
-        return None if math.isnan(total) else total
+        return total if known and not math.isnan(total) else None
 
     def _cost(self, name: str, kind: str, costs: Costs, otherwise: float) -> float:
-        exact = kind in (self._source[name], "F32", "F16", "BF16")
+        exact = kind in (self._source[name], *_FLOATS)
         return 0.0 if exact else costs[name].get(kind, otherwise)
 
-    def _items(self, costs: Costs, stock: Mixture) -> dict[tuple[str, ...], list[Option]]:
+    def _with_guesses(self, costs: Costs) -> Costs:
+        """A tensor that was not measured counts as a typical one, weight for weight."""
+        probed = [
+            row[kinds.PROBE] / self._weights[name]
+            for name, row in costs.items()
+            if row.get(kinds.PROBE)
+        ]
+        typical = statistics.median(probed) if probed else 1.0
+        # Each bit halves the error. An imatrix knows nothing of a tensor that no text reaches.
+        guesses = {
+            kind: typical * 4 ** (kinds.bits(kinds.PROBE) - kinds.bits(kind))
+            for kind in kinds.ALL
+            if kind not in kinds.NEEDING_ENTRIES
+        }
+        return {
+            name: costs.get(name) or {kind: cost * count for kind, cost in guesses.items()}
+            for name, count in self._weights.items()
+        }
+
+    def _items(self, costs: Costs) -> dict[tuple[str, ...], list[Option]]:
         """The options of each tensor, or of each pair that a backend fuses."""
+        costs = self._with_guesses(costs)
         items: dict[tuple[str, ...], list[Option]] = {}
         fused: dict[str, list[str]] = {}
-        for choice in stock.tensors:
-            name = choice.name
-            if name in self._fixed or not costs.get(name):
-                kept = self._kept(name, stock)
-                items[name,] = [Option(padded_size(kept), 0, kept.type)]
+        for name in self._source:
+            if fixed := self._fixed.get(name):
+                items[name,] = [Option(padded_size(fixed), 0, fixed.type)]
             else:
                 fused.setdefault(_partner(name), []).append(name)
         pinned = {_partner(name): choice.type for name, choice in self._fixed.items()}
@@ -203,7 +262,7 @@ class Planner:
         return [*offered, self._source[names[0]]]
 
     def _option(self, names: Sequence[str], kind: str, costs: Costs) -> Option:
-        each = (kinds.nbytes(kind, math.prod(self._model.tensors[name].shape)) for name in names)
+        each = (kinds.nbytes(kind, self._weights[name]) for name in names)
         cost = sum(self._cost(name, kind, costs, math.inf) for name in names)
         return Option(sum(map(padded, each)), cost, kind)
 

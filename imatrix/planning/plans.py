@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from imatrix.ggml_types import FILE_TYPES
 from imatrix.options.recipe import Recipe
 from imatrix.planning.allocation import FILL
 
@@ -50,7 +51,9 @@ class Plan:
     file_bytes: int
     """At most. A header's size depends on the names that it records."""
     stock: Estimate
-    """The mixture that the size names, or else the largest that fits, encoded the standard way."""
+    """The mixture that the size names, or else the best that fits, encoded the standard way."""
+    file_type: str
+    """What the file calls itself: the type that is nearest its content."""
     refined: bool
     """Whether it was planned for the errors that refining leaves."""
     recipe: Recipe
@@ -67,12 +70,15 @@ class Plan:
 
     @property
     def type(self) -> str:
-        """The type to name to llama-quantize beside the recipe. It only labels the file."""
+        """For llama-quantize. It is `file_type`, or Q8_0 if that is one that takes no rules."""
         return self.recipe.type
 
     @property
-    def keys(self) -> dict[str, str]:
-        return {PLANNED: self.size}
+    def keys(self) -> dict[str, str | int]:
+        keys: dict[str, str | int] = {PLANNED: self.size}
+        if self.file_type != self.type:
+            keys["general.file_type"] = FILE_TYPES[self.file_type]
+        return keys
 
     @property
     def text(self) -> str:
@@ -86,13 +92,14 @@ class Plan:
                 f"The plan fills only {math.floor(1000 * self.filled) / 10}% of {self.size}, since "
                 "no better type fits in the rest."
             )
-        if (check := self.check) and check.worse:
-            remedy = f"use --type {self.stock.name}, or measure on more varied text"
-            if self.stock.file_bytes > 1.01 * self.file_bytes:
-                remedy = "that mixture is larger"
+        # Where no mixture fits, the plan is held against a larger one, which may well be better.
+        room = self.file_bytes / self.filled / FILL
+        comparable = self.stock.name == self.size or self.stock.file_bytes <= room
+        if (check := self.check) and check.worse and (comparable or math.isnan(check.kld)):
+            noise = ", though within the noise" if check.within_noise else ""
             found.append(
-                f"The plan did worse than {self.stock.name} on held-out text"
-                f"{', though within the noise' * check.within_noise}: its divergence is "
-                f"{check.kld:.3g} against {check.stock_kld:.3g}; {remedy}."
+                f"The plan did worse than {self.stock.name} on held-out text{noise}: its "
+                f"divergence is {check.kld:.3g} against {check.stock_kld:.3g}; use --type "
+                f"{self.stock.name}, or measure on more varied text."
             )
         return found

@@ -14,6 +14,7 @@ from imatrix.engine.abi import library
 from imatrix.engine.abi.blocks import Blocks
 from imatrix.engine.compute.gram import Gram
 from imatrix.engine.compute.k_quants import codec
+from imatrix.errors import ModelError
 from imatrix.formats.header import TensorInfo
 from imatrix.ggml_types import TENSOR_TYPES
 from imatrix.planning import kinds
@@ -62,6 +63,12 @@ class Sampler:
                 for total in totals:
                     for kind in types:
                         total[kind] += next(found)
+        for subject, each in zip(subjects, totals, strict=True):
+            if not np.isfinite(each[kinds.PROBE]).all():  # Without errors it would pass for idle.
+                raise ModelError(
+                    f"{subject.tensor.path} has values in or before {subject.tensor.name} that are "
+                    "too large to measure; quantize it with --type, and evaluate the result."
+                )
         return [
             {kind: (total[:2] / total[2]).tolist() for kind, total in each.items() if _sound(total)}
             for each in totals
@@ -69,6 +76,7 @@ class Sampler:
 
 
 def _sound(total: Floats) -> bool:
+    """A plan gives no tensor a type that is left out, unless the tensor has no error at all."""
     return bool(np.isfinite(total).all() and total[2] > 0)
 
 

@@ -1,17 +1,24 @@
-"""The sizes that a user may ask for, and how many bytes of tensors each allows."""
+"""The sizes that a user may ask for, and what a file holds beside its tensors."""
 
 import math
 import re
 from typing import NamedTuple
 
 from imatrix.errors import OptionError
+from imatrix.formats.header import ALIGNMENT
 from imatrix.formats.model import ModelHeader
 from imatrix.ggml_types import FILE_TYPES
 from imatrix.options.recipe import Recipe
 from imatrix.units import parse_size
 
-# For what quantizing adds to the header, which is under half of this with any usual file names.
-NEW_KEYS = 2048
+_LENGTHS = 20  # A key's type, and the lengths of its name and of its text.
+_KEY = _LENGTHS + 32 + 127  # One of ours. Names are cut to 127 bytes, and other texts are shorter.
+# The file's type and version, the imatrix's file, entries and chunks, two keys of refining, and the
+# size that was planned for.
+NEW_KEYS = 8 * _KEY + ALIGNMENT
+_SOURCE = _KEY + _LENGTHS + 32 + 8 * 19  # Its name, and a digest of each of its first files.
+_PART = 24 + 82 + ALIGNMENT  # The start of a header, and the three keys that number the parts.
+_LONGEST = 40  # Of a size as it is written, which the header records.
 
 
 class Size(NamedTuple):
@@ -25,6 +32,8 @@ class Size(NamedTuple):
     @classmethod
     def of(cls, given: str | int) -> "Size":
         text = str(given).strip()
+        if len(text) > _LONGEST:
+            raise OptionError(f"--size has over {_LONGEST} characters; give it with fewer digits.")
         if match := re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]+)?) ?bpw", text, re.IGNORECASE):
             return cls(f"{match[1]}bpw", bits=float(match[1]))
         if text.upper() in FILE_TYPES and text.upper() != "COPY":
@@ -38,22 +47,32 @@ class Size(NamedTuple):
                 f"as Q4_K_M; not {given!r:.40}."
             ) from None
 
-    def budget(self, model: ModelHeader, mixture_bytes: int) -> tuple[int, int]:
-        """The bytes that the tensors may take, and those of the size that are not theirs."""
-        if self.bits is not None:
-            return int(self.bits * weights(model) / 8), 0
-        if self.file_bytes is not None:
-            return self.file_bytes - overhead(model), overhead(model)
-        return mixture_bytes - NEW_KEYS, overhead(model)
-
 
 def weights(model: ModelHeader) -> int:
     return sum(math.prod(tensor.shape) for tensor in model.tensors.values())
 
 
-def overhead(model: ModelHeader) -> int:
-    """At least what a quantized model's files hold beside their tensors."""
+def header_bytes(model: ModelHeader) -> int:
+    """All that its files hold before their tensors."""
     tensors = model.tensors.values()
     starts = (min((t.offset for t in tensors if t.path == p), default=None) for p in model.paths)
     sizes = (start or path.stat().st_size for start, path in zip(starts, model.paths, strict=True))
-    return sum(sizes) + NEW_KEYS
+    return sum(sizes)
+
+
+def overhead(model: ModelHeader) -> int:
+    """About what a quantized model's files hold beside their tensors."""
+    return header_bytes(model) + NEW_KEYS
+
+
+def added_bytes(model: ModelHeader, recipe: Recipe, sources: int, tensor_bytes: int) -> int:
+    """The most that quantizing adds to the headers, whatever the files and the texts are called."""
+    overrides = sum(
+        _LENGTHS + len(f"{key}{value}".encode(errors="replace"))
+        for key, value in recipe.override_kv
+    )
+    parts = len(model.paths) if recipe.keep_split else 1
+    if recipe.split_max_size:
+        # Two parts in a row hold more than the limit, or they would be one.
+        parts = min(2 * math.ceil(tensor_bytes / recipe.split_max_size) - 1, len(model.tensors))
+    return NEW_KEYS + sources * _SOURCE + overrides + (parts * _PART if parts > 1 else 0)

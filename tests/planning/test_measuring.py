@@ -1,10 +1,13 @@
 import json
 
+import numpy as np
 import pytest
 
 import imatrix
 from imatrix.calibration.checkpoint import Checkpoint
-from imatrix.calibration.runner import ModelRunner
+from imatrix.calibration.replaying import _divergence
+from imatrix.errors import ModelError
+from imatrix.workers.launchers import Local
 from scripts import random_models as models
 
 SMALL = {"ctx_size": 32, "chunks": 2, "threads": 1, "check": False}
@@ -43,16 +46,58 @@ def test_an_interrupted_measurement_goes_on_to_the_same_file(tmp_path, monkeypat
     assert {path.name for path in tmp_path.iterdir()} == {"model", "whole", "s", "recipe"}
 
 
-def test_the_work_for_each_layer_does_not_grow_with_the_depth(tmp_path, monkeypatch):
-    replay, nodes = ModelRunner.replay, []
-
-    def counting(self, chunks, window, trials):
-        nodes[-1] += sum(len(trial.nodes) for trial in trials)
-        return replay(self, chunks, window, trials)
-
-    monkeypatch.setattr(ModelRunner, "replay", counting)
+def test_the_nodes_computed_for_each_layer_do_not_grow_with_the_depth(tmp_path, monkeypatch):
+    """Each trial still passes over the nodes outside its window, but it computes none of them."""
+    start, nodes = Local.start, []
+    counting = "tests.planning.counting:Counting"
+    monkeypatch.setattr(Local, "start", lambda self, _, *rest: start(self, counting, *rest))
     for layers in (10, 20):
-        nodes.append(0)
+        monkeypatch.setenv("COUNTS", str(counts := tmp_path / f"counts-{layers}"))
         model = models.dense(tmp_path / str(layers), width=32, layers=layers)
         imatrix.plan(model, None, "9bpw", **SMALL | {"chunks": 1})
-    assert nodes[1] < 2.1 * nodes[0]
+        nodes.append(sum(map(int, counts.read_text().split())))
+    assert nodes[0] < nodes[1] < 2.1 * nodes[0]
+
+
+def test_a_model_that_overflows_only_under_a_probe_gets_no_plan(tmp_path):
+    def on_the_edge(tensors):
+        """Two columns cancel, but in Q4_0 they leave more than the F16 cache can hold."""
+        tensors["token_embd.weight"][:, 1] = tensors["token_embd.weight"][:, 0]
+        tensors["blk.0.attn_norm.weight"][:2] = 256
+        for kind in "qkv":
+            tensors[f"blk.0.attn_{kind}.weight"][:, :2] = 0
+        tensors["blk.0.attn_v.weight"][0] = 0
+        tensors["blk.0.attn_v.weight"][0, :2] = 4096, -4096
+
+    model = models.dense(tmp_path / "model", width=32, layers=1, alter=on_the_edge)
+    with pytest.raises(ModelError, match="NaN or infinity once some of its weights are quantized"):
+        imatrix.plan(model, None, "9bpw", **SMALL)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_one_logit_that_is_not_finite_counts_but_a_masked_token_does_not(value):
+    base, logits = np.random.default_rng(0).normal(size=(2, 4, 50)).astype(np.float32)
+    p, q = (np.exp(x[:, 1:]) / np.exp(x[:, 1:]).sum(1, keepdims=True) for x in (base, logits))
+    base[:, 0] = logits[:, 0] = -np.inf
+    assert _divergence(base, logits) == pytest.approx((p * np.log(p / q)).sum(1).mean(), rel=1e-4)
+    logits[2, 7] = value
+    assert not np.isfinite(_divergence(base, logits))
+
+
+def test_a_model_is_planned_and_refined_with_its_nextn_layer_run(text_file, tmp_path):
+    def add_nextn(tensors):
+        random = np.random.default_rng(0)
+        for name, shape in {"eh_proj": (32, 64), "enorm": (32,), "hnorm": (32,)}.items():
+            tensors[f"blk.1.nextn.{name}.weight"] = models.random_weights(random, shape)
+
+    settings = {"nextn_predict_layers": 1}
+    model = models.mla(tmp_path / "model", width=32, alter=add_nextn, settings=settings)
+    options = SMALL | {"ctx_size": 64, "files": text_file, "sensitivities": tmp_path / "s"}
+    plan = imatrix.plan(model, None, "7bpw", nextn=True, **options)
+    assert plan.predicted_kld > 0 and plan.types["blk.1.nextn.eh_proj.weight"] != "F32"
+    for refine in (False, True):
+        made = imatrix.quantize(
+            model, tmp_path / f"{refine}", size="7bpw", nextn=True, refine=refine, **options
+        )
+        assert 6.9 < made.bits_per_weight <= 7
+    assert "blk.1.nextn.eh_proj.weight" in made.refinement.refined
