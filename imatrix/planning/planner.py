@@ -227,6 +227,8 @@ class Planner:
             for kind in kinds.ALL
             if kind not in kinds.NEEDING_ENTRIES
         }
+        for kind in ("Q4_K", "Q5_K"):  # They err less than the older types of the same bits.
+            guesses[kind] *= 0.8
         return {
             name: costs.get(name) or {kind: cost * count for kind, cost in guesses.items()}
             for name, count in self._weights.items()
