@@ -11,6 +11,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 COMMIT = "c" * 40
 
 
+class Asked(set):
+    """The files that were asked for whole. `starts` has the length of others' starts."""
+
+    def __init__(self):
+        super().__init__()
+        self.starts = {}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         listing = re.match(r"/api/models/([^/]+/[^/?]+)", self.path)
@@ -22,7 +30,12 @@ class _Handler(BaseHTTPRequestHandler):
             siblings = [{"rfilename": each, "size": len(data)} for each, data in files.items()]
             described = {"id": name, "sha": COMMIT, "siblings": siblings}
             return self._answer(200, json.dumps(described).encode(), {})
-        self.server.asked.add(file := file.partition("/")[2])
+        file = file.partition("/")[2]
+        if part := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+            body = files[file][: int(part[1]) + 1]
+            self.server.asked.starts[file] = len(body)
+            return self._answer(206, body, {})
+        self.server.asked.add(file)
         tag = f'"{hashlib.sha256(files[file]).hexdigest()}"'
         return self._answer(200, files[file], {"X-Repo-Commit": COMMIT, "ETag": tag})
 
@@ -44,7 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
 def serving(repositories, home):
     """Yields the environment of a process that is to use it, and the set of files asked for."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.repositories, server.asked = repositories, set()
+        server.repositories, server.asked = repositories, Asked()
         environment = {
             name: value
             for name, value in os.environ.items()

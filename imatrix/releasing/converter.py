@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import hashlib
 import os
 import re
 import shlex
@@ -14,11 +15,14 @@ from pathlib import Path
 from imatrix import builds
 from imatrix.errors import EngineError, ModelError
 from imatrix.options.run import Launch
+from imatrix.releasing import converter_main
 
 SCRIPT = "convert_hf_to_gguf.py"
 
 _REQUIREMENTS = Path("requirements/requirements-convert_hf_to_gguf.txt")
 _PYTHON = Path("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+_PACKAGES = ("conversion", "gguf", "gguf-py/gguf")
+_OWN_CODE = re.compile(r"custom code|trust_remote_code|file named \S+\.py")
 _CLONE = "git", "clone", "--depth", "1", "https://github.com/ggml-org/llama.cpp"
 
 
@@ -27,6 +31,8 @@ class Converter:
     script: Path
     python: Path
     verbose: bool = False
+    hollow: bool = False
+    """Whether it writes only a model's header, and leaves a hole for the weights."""
 
     @classmethod
     def find(cls, launch: Launch) -> "Converter | None":
@@ -44,51 +50,74 @@ class Converter:
                 return cls(folder / SCRIPT, python, launch.verbose)
         return None
 
-    def require_packages(self) -> None:
-        """Refuses, before anything is downloaded, if the script cannot even start."""
-        if cause := self._run("--help"):
-            raise EngineError(
-                f"{self.script} cannot start under {self.python} ({cause}); give it its packages "
-                f"with: {one_line(_installing(self.script.parent))}"
-            )
+    def digest(self) -> str:
+        """Of the script and of the packages that do its work, beside it or installed."""
+        digest = hashlib.sha256(self.script.read_bytes())
+        installed = self.python.parents[1].glob("[Ll]ib/**/site-packages")
+        for folder in filter(None, (self.script.parent, next(installed, None))):
+            for package in _PACKAGES:
+                for file in filter(Path.is_file, sorted((folder / package).rglob("*.py"))):
+                    digest.update(hashlib.sha256(file.read_bytes()).digest())
+        return digest.hexdigest()
+
+    def architectures_with_projectors(self) -> set[str]:
+        """From the text of its registry, since importing that would take torch."""
+        try:
+            registry = (self.script.parent / "conversion/__init__.py").read_text("utf-8", "replace")
+        except OSError:  # An older script holds every architecture itself.
+            return set()
+        table = re.search(r"^MMPROJ_MODEL_MAP\b.*?}", registry, re.MULTILINE | re.DOTALL)
+        return set(re.findall(r'"([^"]+)":', table[0])) if table else set()
 
     def convert(self, folder: Path, output: Path, name: str, *options: str) -> None:
         """Keeps the precision of the weights."""
-        named = f"--outfile={output.absolute()}", f"--model-name={name}"
-        cause = self._run(str(folder.absolute()), "--outtype=auto", *named, *options)
-        if cause or not output.is_file():
+        named = [f"--outfile={output.absolute()}", f"--model-name={name}"]
+        status, cause = self._run(str(folder.absolute()), "--outtype=auto", *named, *options)
+        if status == converter_main.LACKS_A_PACKAGE:
+            raise EngineError(
+                f"{self.script} lacks a package under {self.python} ({cause}); install that "
+                f"there, or all of its usual ones with: {one_line(_installing(self.script.parent))}"
+            )
+        if status and _OWN_CODE.search(cause):
             raise ModelError(
-                f"{self.script} cannot convert {name}: {cause or 'it wrote no file'}; "
+                f"{name} has a tokenizer that runs its own Python files, which are never "
+                f"downloaded; if you trust them, download it all and name the folder ({cause})."
+            )
+        if status or not output.is_file():
+            raise ModelError(
+                f"{self.script} cannot convert {name}: {cause if status else 'it wrote no file'}; "
                 "--verbose shows its log, and a newer llama.cpp knows more models."
             )
 
-    def _run(self, *arguments: str) -> str | None:
-        """None if it succeeds, or else its last words."""
+    def _run(self, *arguments: str) -> tuple[int, str]:
+        """Its exit status and its last words."""
+        mode = "hollow" if self.hollow else "whole"
         last = collections.deque[str](maxlen=1)
         try:
             process = subprocess.Popen(
-                [self.python, self.script, *arguments],
-                stdin=subprocess.DEVNULL,
+                [self.python, converter_main.__file__, mode, self.script, *arguments],
+                stdin=subprocess.PIPE,  # It ends when this closes, even if we are killed.
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 encoding="utf-8",
                 errors="replace",
             )
         except OSError as error:
-            return error.strerror or str(error)
+            return converter_main.LACKS_A_PACKAGE, error.strerror or str(error)
         with process:
             try:
                 for line in filter(str.strip, process.stderr or ()):
-                    last.append(line.strip())
+                    if "%|" not in line:  # A progress bar is drawn once more after an error.
+                        last.append(line.strip())
                     if self.verbose and sys.stderr:
                         sys.stderr.write(line)
                 status = process.wait()
             finally:
                 process.kill()  # After a signal, it must not go on writing.
         if status < 0:
-            return f"it was ended by signal {-status}, perhaps for lack of memory"
+            return status, f"it was ended by signal {-status}, perhaps for lack of memory"
         words = re.sub(r"^ERROR:[\w-]+:", "", "".join(last))[:300].rstrip(".")
-        return words or f"it ended with status {status}" if status else None
+        return status, words or f"it ended with status {status}"
 
 
 def instructions(folder: str, output: str, download: Sequence[str] = ()) -> str:

@@ -6,30 +6,35 @@ import logging
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
 from imatrix.errors import ModelError, OutputError
 from imatrix.formats import names, splits
+from imatrix.formats.header import read_keys
 from imatrix.formats.model import read_model
+from imatrix.formats.reading import opened
 from imatrix.formats.repositories import Address, Repository
 from imatrix.ggml_types import FILE_TYPES
 from imatrix.options.run import Launch
 from imatrix.options.values import FilePath
-from imatrix.releasing import converter, credits
+from imatrix.releasing import converter, credits, hollow, projectors
+from imatrix.releasing.configuration import CONFIG, INDEX, MODULES, QUANTIZATION, Configuration
 from imatrix.releasing.converter import Converter
 from imatrix.releasing.credits import Credits
-from imatrix.store.outputs import locking, on_disk, replacing
+from imatrix.store.outputs import locking, on_disk, replacing, scratch_folder
 
 log = logging.getLogger(__name__)
 
-_CARD, _CONFIG = "README.md", "config.json"
+_CARD = "README.md"
 _BEST_TYPES = ("BF16", "F16", "FP16", "F32", "FP32", "Q8_0")
 # What describes a model. Not its Python files, which some tokenizers would run.
 _DESCRIPTIONS = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".md")
+_TEMPLATES = "additional_chat_templates"
 _HUB_FILE = re.compile(r"(hf:/+[^/@]+/[^/@]+(?:@(?:refs/pr/\d+|[^/]+))?)/([^@]+)(@.+)?", re.I)
 
 
@@ -47,6 +52,15 @@ class Folder:
             return cls(path, {file.name: file.stat().st_size for file in found})
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error.strerror}; check the path.") from None
+
+    def including(self, subfolders: Sequence[str]) -> "Folder":
+        found = (name for name in subfolders if (self.path / name).is_dir())
+        inner = {
+            f"{name}/{file}": size
+            for name in found
+            for file, size in Folder.at(self.path / name).files.items()
+        }
+        return Folder(self.path, self.files | inner)
 
     def size(self, file: str) -> int:
         return self.files.get(file, 0)
@@ -77,6 +91,8 @@ class Source:
     projectors: list[str]
     converter: Converter | None = None
     """None for a model that is GGUF already."""
+    configuration: Configuration | None = None
+    """Likewise."""
 
     @property
     def nbytes(self) -> int:
@@ -86,7 +102,7 @@ class Source:
     def count_weights(self) -> int:
         """Roughly, from the size of the files and the precision that they are said to have."""
         if self.converter:
-            config = (self.place.fetch([_CONFIG]) / _CONFIG).read_bytes()
+            config = (self.place.fetch([CONFIG]) / CONFIG).read_bytes()
             return self.nbytes // (4 if re.search(rb'dtype"\s*:\s*"float32', config) else 2)
         if names.of_type(self.weights, ["F32", "FP32"]):
             return self.nbytes // 4
@@ -102,12 +118,7 @@ class Source:
         return not set(self._not_downloaded()) - set(self.weights if self.converter else ())
 
     def _not_downloaded(self) -> list[str]:
-        if not isinstance(place := self.place, Repository):
-            return []
-        from huggingface_hub import try_to_load_from_cache
-
-        cached = partial(try_to_load_from_cache, place.address.name, revision=place.commit)
-        return [f for f in (*self.weights, *self.projectors) if not isinstance(cached(f), str)]
+        return _not_downloaded(self.place, [*self.weights, *self.projectors])
 
     def obtain(self, folder: FilePath, progress: bool = False) -> Obtained:
         """Downloads and converts what is missing. Only a conversion writes to `folder`.
@@ -115,14 +126,39 @@ class Source:
         A converted model, such as Model-BF16.gguf, is kept there for as long as its source stays.
         """
         if self.converter:
-            model, *projectors = self._kept(Path(folder)) or self._converted(Path(folder), progress)
+            model, *made = self._kept(Path(folder)) or self._converted(Path(folder), progress)
         else:
-            model, projectors = self.place.fetch(self.weights[:1], progress) / self.weights[0], []
+            model, made = self.place.fetch(self.weights[:1], progress) / self.weights[0], []
         if self.projectors:
             top = self.place.fetch(self.projectors, progress)
-            projectors = [top / file for file in self.projectors]
+            made = [top / file for file in self.projectors]
         known = self.credits.completed_by(credits.of_header(read_model(model).metadata))
-        return Obtained(model, projectors, known)
+        return Obtained(model, made, known)
+
+    def stand_in(self, folder: Path) -> Path | None:
+        """A file in `folder` with the model's header, for which no weights are fetched or written.
+
+        None if the header depends on the values of weights that are not here.
+        """
+        source = _with_headers(self.place, self.weights, folder / "source")
+        if not (self.converter and self.configuration):
+            return source / self.weights[0]
+        top = self.place.fetch(descriptions := self._descriptions())
+        for file in descriptions if source != top else ():
+            with on_disk(folder):
+                (source / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(top / file, source / file)
+        log.info("Trying %s on %s, without the weights.", self.converter.script, self.name)
+        trial = replace(self, converter=replace(self.converter, hollow=True))
+        try:
+            return trial._convert_from(source, folder)[0]
+        except ModelError:
+            converted = any(folder.glob("*.gguf"))
+            if converted or source == top or not self.configuration.quantization:
+                raise
+        # Quantized weights keep shapes and scales among their values, and here those are zero.
+        self.converter.convert(source, folder / "vocabulary.gguf", self.name, "--vocab-only")
+        return None
 
     def _record_in(self, folder: Path) -> Path:
         return folder / f".{self.name}.converted.json"
@@ -151,19 +187,33 @@ class Source:
 
     def _convert(self, folder: Path, progress: bool) -> list[Path]:
         assert self.converter
-        self.converter.require_packages()
         source = self.place.fetch(self._inputs(), progress)
         log.info("Converting %s with %s.", self.name, self.converter.script)
-        paths = [self._run(source, folder, self.name)]
-        if not self.projectors and b'"vision_config"' in (source / _CONFIG).read_bytes():
+        return self._convert_from(source, folder)
+
+    def _convert_from(self, source: Path, folder: Path) -> list[Path]:
+        """The model, and its projector if it needs one."""
+        config = self.configuration
+        assert self.converter and config
+        dense = ["--sentence-transformers-dense-modules"] if config.folders_of("Dense") else []
+        if not (paths := self._run(source, folder, self.name, *dense)):
+            raise ModelError(f"The converter finds no weights in {self.name}; check its files.")
+        config.require_modules(read_model(paths[0]))
+        listed = config.architectures & self.converter.architectures_with_projectors()
+        if not self.projectors and (listed or config.has_encoder):
             try:
-                paths.append(self._run(source, folder, f"mmproj-{self.name}", "--mmproj"))
+                paths += self._run(source, folder, f"mmproj-{self.name}", "--mmproj")
             except ModelError as error:
-                log.warning("There will be no vision projector: %s", error)
+                if config.has_encoder:  # Some that are listed also come without one.
+                    raise ModelError(
+                        f"{self.name} takes images or sound, and its projector cannot be made: "
+                        f"{error} To release it for text alone, convert it yourself and name "
+                        "the GGUF file."
+                    ) from None
         return paths
 
-    def _run(self, source: Path, folder: Path, stem: str, *options: str) -> Path:
-        """The file's name has its type in it, which is known only afterwards."""
+    def _run(self, source: Path, folder: Path, stem: str, *options: str) -> list[Path]:
+        """The file, whose name has its type in it. None is kept if there were no weights for it."""
         assert self.converter
         work = folder / f".{self.name}.converting"  # A run that was killed may have left it.
         with on_disk(folder):
@@ -176,16 +226,23 @@ class Source:
                     source = work / self.name
                 made = work / f"{stem}.gguf"
                 self.converter.convert(source, made, self.name, *options)
-                number = read_model(made).metadata.get("general.file_type")
+                with opened(made, ModelError) as written:
+                    keys = read_keys(written)
+                if not keys.tensor_count:  # A model that was stripped of its encoder.
+                    return []
+                number = keys.values.get("general.file_type")
                 kind = next((name for name, n in FILE_TYPES.items() if n == number), "converted")
                 with replacing(output := folder / names.file_name(stem, kind)) as file:
                     made.replace(file)
             finally:
                 shutil.rmtree(work, ignore_errors=True)
-        return output
+        return [output]
+
+    def _descriptions(self) -> list[str]:
+        return [file for file in self.place.files if file.endswith(_DESCRIPTIONS)]
 
     def _inputs(self) -> list[str]:
-        return [*(file for file in self.place.files if file.endswith(_DESCRIPTIONS)), *self.weights]
+        return [*self._descriptions(), *self.weights]
 
     def _digest(self) -> str:
         assert self.converter
@@ -195,8 +252,8 @@ class Source:
             # The record itself may lie there.
             files = [file for file in self._inputs() if not file.startswith(".")]
             facts = [(file, _mark(self.place.path / file)) for file in files]
-        script = self.converter.script.read_bytes()
-        return hashlib.sha256(ascii((facts, self.projectors)).encode() + script).hexdigest()[:32]
+        everything = facts, self.projectors, self.converter.digest()
+        return hashlib.sha256(ascii(everything).encode()).hexdigest()[:32]
 
 
 def find_source(model: FilePath, launch: Launch) -> Source:
@@ -217,7 +274,8 @@ def find_source(model: FilePath, launch: Launch) -> Source:
         known = _card(place, place.address.name)
     else:  # A card beside a file may be any model's.
         known = credits.of_header(read_model(place.path / file).metadata)
-    return Source(name, known, place, splits.all_parts(file), _projectors(place, file, name))
+    parts = splits.all_parts(file)
+    return Source(name, known, place, parts, _projectors(place, parts, name, None))
 
 
 def _located(model: str) -> tuple[Folder | Repository, str | None]:
@@ -246,10 +304,8 @@ def _of_safetensors(place: Folder | Repository, weights: list[str], launch: Laun
         whole = Path(os.path.abspath(place.path))  # noqa: PTH100, which keeps a link's name.
         repository = credits.repository_of(whole)
         shown, name = str(place.path), repository.partition("/")[2] if repository else whole.name
-    if _CONFIG not in place.files:
-        raise ModelError(
-            f"{shown} has safetensors but no {_CONFIG}; name the whole model's folder."
-        )
+    if CONFIG not in place.files:
+        raise ModelError(f"{shown} has safetensors but no {CONFIG}; name the whole model's folder.")
     if not (found := Converter.find(launch)):
         folder, download = os.path.join(os.curdir, shown), list[str]()  # noqa: PTH118
         if isinstance(place, Repository):
@@ -261,7 +317,15 @@ def _of_safetensors(place: Folder | Repository, weights: list[str], launch: Laun
             + converter.instructions(folder, f"{name}.gguf", download)
         )
     known = _card(place, repository)._replace(base_model=repository)
-    return Source(name, known, place, weights, _projectors(place, weights[0], name), found)
+    described = [file for file in (CONFIG, MODULES, INDEX, QUANTIZATION) if file in place.files]
+    config = Configuration(place.fetch(described), name)
+    weights = [file for file in config.indexed_weights if file in place.files] or weights
+    subfolders = [folder for _, folder in config.modules if folder]
+    if isinstance(place, Folder):
+        place = place.including([*subfolders, _TEMPLATES])
+    weights += [file for each in subfolders if (file := f"{each}/model.safetensors") in place.files]
+    beside = _projectors(place, weights, name, config)
+    return Source(name, known, place, weights, beside, found, config)
 
 
 def _only_model(place: Folder | Repository) -> str:
@@ -282,22 +346,52 @@ def _card(place: Folder | Repository, repository: str | None) -> Credits:
     return credits.of_card(place.fetch([_CARD]) / _CARD, repository)
 
 
-def _projectors(place: Folder | Repository, beside: str, name: str) -> list[str]:
-    """Those beside or above the model. A folder may hold other models' too, which names tell."""
-    found = []
-    for file in map(PurePosixPath, filter(names.is_whole, place.files)):
-        if (
-            names.PROJECTOR not in file.name.lower()
-            or file.parent not in PurePosixPath(beside).parents
-        ):
-            continue
-        rest = re.sub(r"(?i)[-._]?mmproj|[-._]model\b", "", file.name)
-        its, ours = (re.sub(r"[\W_]", "", each).lower() for each in (names.model_name(rest), name))
-        if isinstance(place, Repository) or its == "model" or its in ours or ours in its:
-            found.append(str(file))
+def _projectors(
+    place: Folder | Repository, weights: list[str], name: str, config: Configuration | None
+) -> list[str]:
+    """The model's own, of those beside or above it. `config` is that of safetensors."""
+    on_hub, candidates = isinstance(place, Repository), []
+    for file in projectors.named_among(place.files, weights[0]):
+        if on_hub or projectors.may_be_for(file, name):
+            candidates.append(file)
         else:
             log.info("Leaving out %s, which by its name is another model's projector.", file)
-    return found
+    if not candidates:
+        return []
+    with tempfile.TemporaryDirectory(prefix="imatrix-", dir=scratch_folder()) as folder:
+        if config:
+            owner, needs_one = projectors.Owner([name], config.width), False  # It can be made.
+        else:
+            model = read_model(_with_headers(place, weights, Path(folder)) / weights[0])
+            owner, needs_one = projectors.Owner.of(model, name), projectors.is_needed(model)
+        paths = {file: _with_headers(place, [file], Path(folder)) / file for file in candidates}
+        misfits = {file: projectors.misfit(path, owner, on_hub) for file, path in paths.items()}
+    if needs_one and all(misfits.values()):
+        raise ModelError(
+            f"{name} takes images or sound, but {candidates[0]} is not its projector: "
+            f"{misfits[candidates[0]]}; put the model in a folder with its own, named "
+            f"mmproj-{name}.gguf, or with none."
+        )
+    for file in filter(misfits.get, candidates):
+        log.warning("Leaving out %s, which is not %s's projector: %s.", file, name, misfits[file])
+    return [file for file in candidates if not misfits[file]]
+
+
+def _not_downloaded(place: Folder | Repository, files: Sequence[str]) -> list[str]:
+    if not isinstance(place, Repository):
+        return []
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = partial(try_to_load_from_cache, place.address.name, revision=place.commit)
+    return [file for file in files if not isinstance(cached(file), str)]
+
+
+def _with_headers(place: Folder | Repository, files: Sequence[str], folder: Path) -> Path:
+    """The folder that has the files if they are on this machine, or else hollow copies."""
+    if isinstance(place, Repository) and _not_downloaded(place, files):
+        hollow.copy(place, files, folder)
+        return folder
+    return place.fetch(files)
 
 
 def _mark(path: Path) -> list[int]:
