@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from imatrix.calibration.model import ModelSpec, chunk_size
 from imatrix.checking import fitting
 from imatrix.corpus.tokenizer import Tokenizer
-from imatrix.errors import ImatrixError, MismatchError, OptionError, TextError, doing
+from imatrix.errors import ImatrixError, MismatchError, ModelError, OptionError, TextError, doing
 from imatrix.evaluation.passages import Text
 from imatrix.evaluation.subjects import EMBEDDING_CHUNK
 from imatrix.formats import imatrices
@@ -66,6 +66,13 @@ def refuse_early(order: Order, source: Source, private: Path) -> None:
 
 def _require_runnable(order: Order, model: ModelSpec) -> None:
     run, path = order.run, model.header.paths[0]
+    # The converter marks few rerankers as such, and the others would pass for embedding models.
+    pools = f"{model.header.architecture}.pooling_type" in model.header.metadata
+    if not pools and model.tensors.keys() & {"cls.weight", "cls.output.weight"}:
+        raise ModelError(
+            f"{path} is a reranker or a classifier, whose scores a release cannot measure; "
+            "make its files with `imatrix collect` and `imatrix quantize`."
+        )
     engine: Remote[Examination] = Remote("imatrix.engine.examination:Examination", run.launch)
     with engine, doing(f"opening {path}"):
         opened = engine.call(lambda it: it.open(path, run.engine, model.size))

@@ -42,6 +42,12 @@ def reranker(path):
     return tiny(path, settings=pooled("RANK"))
 
 
+def cross_encoder(path):
+    """As llama.cpp converts ms-marco-MiniLM: with a classifier, and no word on pooling."""
+    head = {"cls.output.weight": np.ones((1, 64), np.float32)}
+    return tiny(path, alter=lambda tensors: tensors.update(head))
+
+
 def unknown(path):
     return models.build(path, "unheard-of", {}, lambda layer: {}, width=64)
 
@@ -80,6 +86,7 @@ def dry_run(model, checkout, **options):
     ("build", "options", "words"),
     [
         (reranker, {}, "Model predicts no next token and gives no embedding"),
+        (cross_encoder, {}, "Model is a reranker or a classifier"),
         (bert, {"sizes": "6bpw"}, "Model does not predict the next token"),
         (bert, {"ctx_size": 128}, "Model has positions for only 64 tokens"),
         (unknown, {}, "unknown model architecture"),
