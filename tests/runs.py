@@ -1,16 +1,16 @@
 """What the tests of whole runs share."""
 
-from pathlib import Path
-from imatrix.calibration.checkpoint import Checkpoint
-from imatrix.store import migrations
-from imatrix.store.keys import Key
-from imatrix.store.workdir import WorkDir
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import imatrix
+from imatrix.calibration.checkpoint import Checkpoint
+from imatrix.store import migrations
+from imatrix.store.keys import Key
+from imatrix.store.workdir import WorkDir
 
 # One worker, which starts soonest, and no choice that depends on the clock.
 QUICK = {"ctx_size": 64, "threads": 1, "matmul": "ggml"}

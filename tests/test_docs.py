@@ -28,7 +28,8 @@ def blocks(page, language):
 
 
 def command_lines(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    text = "".join(blocks(page, "(?:sh|console)")).replace("\\\n", " ")
+    lines = (line.removeprefix("$ ") for line in text.splitlines())
     runnable = (line for line in lines if re.match(r"(.*\| )?imatrix ", line))
     return [line for line in runnable if not NEEDS_A_SERVER.search(line)]
 

@@ -36,9 +36,7 @@ _ARRAYS = {
 class Checkpoint:
     """Unfinished work goes on if it has the run's key. Other work is refused, never replaced."""
 
-    def __init__(
-        self, work: WorkDir, key: Key, resume: bool | None = None
-    ) -> None:
+    def __init__(self, work: WorkDir, key: Key, resume: bool | None = None) -> None:
         self.work = work
         self.folder = work.folder
         self.key = key

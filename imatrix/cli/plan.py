@@ -124,9 +124,10 @@ def print_verdict(result: "Plan") -> None:
         other = "" if stock.kld is None else f", against {figure(stock.kld, 3)} for {named}"
         say(f"Predicted divergence: {figure(result.predicted_kld, 3)}{other}.")
     if check := result.check:
+        how = ", both before refining" if result.refined else ""
         say(
             f"On held-out text: {figure(check.kld, 3)}, against {figure(check.stock_kld, 3)} for "
-            f"{named}."
+            f"{named}{how}."
         )
     else:
         say(f"The plan was not checked against {stock.name}; --check does that.")

@@ -1,5 +1,7 @@
 """Reading ahead in what can be read only once."""
 
+import copy
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
@@ -29,3 +31,13 @@ class Ahead(Generic[T]):
             yield self.items.popleft()
         if self._failure:
             raise self._failure
+
+
+class Kept(Generic[T]):
+    """Gives an iterator's items from the top each time. It holds those that have been taken."""
+
+    def __init__(self, items: Iterator[T]) -> None:
+        [self._top] = itertools.tee(items, 1)
+
+    def __iter__(self) -> Iterator[T]:
+        return copy.copy(self._top)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from imatrix.corpus import sources
+from imatrix.corpus.ahead import Kept
 from imatrix.corpus.cutter import Cutter
 from imatrix.corpus.mixing import in_turns
 from imatrix.corpus.reading import Passage, Reading
@@ -22,7 +23,7 @@ from imatrix.options.text import TextOptions
 
 log = logging.getLogger(__name__)
 
-#: Counts the changes to the tokens that a text gives. Checkpoints of the first do not record it.
+#: Counts the changes to the tokens that a text gives.
 EDITION = 2
 
 
@@ -37,7 +38,12 @@ class Corpus:
         files: Sequence[str | os.PathLike[str]] = (),
         texts: Iterable[Any] | None = None,
         options: TextOptions | None = None,
+        *,
+        reread: bool = False,
     ) -> None:
+        """Only text that will be `reread` is kept in memory as an iterator gives it."""
+        if reread and isinstance(texts, Iterator):
+            texts = Kept(texts)
         self.options = options or TextOptions()
         find_encoding(self.options.encoding)
         self._sources = sources.from_names(files, self.options)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from imatrix.corpus import folders
-from imatrix.corpus.ahead import Ahead
+from imatrix.corpus.ahead import Ahead, Kept
 from imatrix.corpus.conversations import is_conversation
 from imatrix.corpus.files import TextFile, said
 from imatrix.corpus.mixing import SHUFFLED_CHARACTERS, shuffled
@@ -165,7 +165,7 @@ def from_texts(texts: Any, options: TextOptions) -> Source:
         begun.append(itertools.chain(ahead, rest))
         return _opening(partial(iter, ahead.items))
 
-    parts: list[Lane] = [from_the_top] if isinstance(texts, Collection) else []
+    parts: list[Lane] = [from_the_top] if isinstance(texts, Collection | Kept) else []
     return Source("texts", options, [documents], notes, opening=opening, parts=parts)
 
 

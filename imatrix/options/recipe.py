@@ -21,11 +21,6 @@ from imatrix.units import parse_size
 log = logging.getLogger(__name__)
 
 _OPTION_FILE_BYTES = 1 << 20  # Room for a rule for each of 20,000 tensors.
-# Checkpoints and refined models record these even where they were not given.
-_ALWAYS_RECORDED = (
-    "pure", "tensor_type", "output_tensor_type", "token_embedding_type", "leave_output_tensor",
-    "allow_requantize", "keep_split",
-)  # fmt: skip
 
 
 def _file_type(given: str | int) -> str:
@@ -192,8 +187,8 @@ class Recipe(Declared):
 
     def affecting_results(self) -> dict[str, Any]:
         rules = " ".join(map("=".join, self.tensor_type)) or None
-        recorded = {*_ALWAYS_RECORDED, *self.given()}
-        values = {n: value for n, value in super().affecting_results().items() if n in recorded}
+        given = self.given()
+        values = {n: value for n, value in super().affecting_results().items() if n in given}
         return values | {"type": self.type, "tensor_type": rules}
 
     def has_new_types(self) -> bool:

@@ -14,7 +14,6 @@ from imatrix.options.values import SWITCH, FilePath, as_given, integer, real
 ROLES = ("system", "user", "reasoning", "assistant", "tools")
 #: The two ways to say where a record's text is. Either takes the other's place.
 LOCATING = ("field", "column")
-_FIRST_RELEASE = ("parse_special", "field", "encoding")
 
 _USES = "collect refine plan evaluate corpus"
 _text = partial(option, on=_USES, panel="Text", results=True)
@@ -116,11 +115,10 @@ class TextOptions(Declared):
         return [pair.partition("=")[::2] for pair in self.column or ()]
 
     def affecting_results(self) -> dict[str, Any]:
-        """Later options count only if given, so that earlier checkpoints stay the same runs."""
         values = super().affecting_results()
         if self.chat_template_file:  # Settings are published, so they name no folder.
             values["chat_template_file"] = PurePath(self.chat_template_file).name
-        return {n: v for n, v in values.items() if v is not None or n in _FIRST_RELEASE}
+        return values
 
     def with_own(self, own: Mapping[str, Any]) -> Self:
         """These options as those of a source that has some of its `own`."""

@@ -102,7 +102,9 @@ class Planning:
         self._known = None
         if file is not None and os.path.exists(as_paths(file)[0]):  # noqa: PTH110
             self._known = sensitivities.load(Path(file), model, self._key, corpus.names)
-        self.planner = Planner(model, wish.pins, wish.types, [wish.size], wish.options.launch)
+        self.planner = Planner(
+            model, wish.pins, wish.types, [wish.size], wish.options.launch, len(corpus.names)
+        )
         self.planner.require_reachable(wish.size, self._known.standard if self._known else None)
         self.measures = self._known is None
 

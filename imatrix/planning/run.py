@@ -51,7 +51,7 @@ def plan(
     """
     keywords = accepted(options, "plan")
     wish = Wish.of(size, only_types, refine, output, keywords)
-    corpus = Corpus(as_paths(files or ()), texts, wish.options.text)
+    corpus = Corpus(as_paths(files or ()), texts, wish.options.text, reread=True)
     header = read_model(model, wish.options.progress)
     planning = Planning(header, wish, corpus, sensitivities, imatrix)
     checks = planning.measures if check is None else check

@@ -1,7 +1,7 @@
 """`quantize`: a model and an imatrix -> a quantized model, or several."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack, overload
@@ -102,7 +102,7 @@ def quantize(
         from imatrix.planning.sized import Wish, quantize_to_size  # Slow to import.
 
         wish = Wish.of(size, only_types, refine, None if dry_run else output, keywords)
-        text = Corpus(as_paths(files or ()), texts, wish.options.text)
+        text = Corpus(as_paths(files or ()), texts, wish.options.text, reread=True)
         rules = as_paths(keywords.get("tensor_type_file", ()))
         return quantize_to_size(model, wish, text, sensitivities, imatrix, check, rules)
     assert type is not None
@@ -117,9 +117,7 @@ def quantize(
     run = refining_options(keywords | {"output": output}) if refine else RunOptions.of(keywords)
     for recipe in recipes:
         require_types(recipe, run.launch)
-    if recipes[1:] and isinstance(texts, Iterator):  # Each type is refined on all of it.
-        texts = list(texts)
-    corpus = Corpus(as_paths(files or ()), texts, run.text) if refine else None
+    corpus = Corpus(as_paths(files or ()), texts, run.text, reread=True) if refine else None
     header = read_model(model, run.progress)
     with contextlib.ExitStack() as stack:
         requests = [Request(recipe, output) for recipe in recipes]

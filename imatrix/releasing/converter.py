@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import os
 import re
-import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from imatrix import builds
 from imatrix.errors import EngineError, ModelError
 from imatrix.options.run import Launch
 from imatrix.releasing import converter_main
+from imatrix.shell import command_line
 
 SCRIPT = "convert_hf_to_gguf.py"
 
@@ -74,9 +74,10 @@ class Converter:
         named = [f"--outfile={output.absolute()}", f"--model-name={name}"]
         status, cause = self._run(str(folder.absolute()), "--outtype=auto", *named, *options)
         if status == converter_main.LACKS_A_PACKAGE:
+            installing = command_line(_installing(self.script.parent))
             raise EngineError(
                 f"{self.script} lacks a package under {self.python} ({cause}); install that "
-                f"there, or all of its usual ones with: {one_line(_installing(self.script.parent))}"
+                f"there, or all of its usual ones with: {installing}"
             )
         if status and _OWN_CODE.search(cause):
             raise ModelError(
@@ -125,7 +126,7 @@ def instructions(folder: str, output: str, download: Sequence[str] = ()) -> str:
     checkout = Path("llama.cpp")
     script = [checkout / ".venv" / _PYTHON, checkout / SCRIPT]
     converting = [*script, folder, "--outtype", "auto", "--outfile", output]
-    return one_line([_CLONE, *_installing(checkout), download, converting])
+    return command_line([_CLONE, *_installing(checkout), download, converting])
 
 
 def _installing(checkout: Path) -> list[Sequence[object]]:
@@ -133,8 +134,3 @@ def _installing(checkout: Path) -> list[Sequence[object]]:
         [sys.executable, "-m", "venv", checkout / ".venv"],
         [checkout / ".venv" / _PYTHON, "-m", "pip", "install", "-r", checkout / _REQUIREMENTS],
     ]
-
-
-def one_line(commands: Sequence[Sequence[object]]) -> str:
-    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return " && ".join(join([str(word) for word in command]) for command in commands if command)

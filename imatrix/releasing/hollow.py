@@ -7,9 +7,9 @@ from pathlib import Path
 from imatrix.errors import ModelError
 from imatrix.formats import hub
 from imatrix.formats.header import MAGIC, read_keys, read_tensors
+from imatrix.formats.hub import Repository
 from imatrix.formats.reading import Malformed, opened
-from imatrix.formats.repositories import Repository
-from imatrix.formats.writing import on_disk
+from imatrix.store.outputs import on_disk
 
 _LENGTH_BYTES = 8  # Safetensors begin with the length of their header.
 _MOST_SAFETENSORS_HEADER = 100_000_000  # The format's own limit.

@@ -18,13 +18,14 @@ from imatrix.evaluation.passages import Text
 from imatrix.evaluation.subjects import EMBEDDING_CHUNK
 from imatrix.formats import imatrices
 from imatrix.formats.model import ModelHeader
-from imatrix.formats.writing import scratch_folder
 from imatrix.options.text import TextOptions
 from imatrix.planning.run import foreseen_bytes
 from imatrix.quantizing import vetting
 from imatrix.quantizing.batch import Request, foresee
 from imatrix.releasing.order import Order
 from imatrix.releasing.sources import Source
+from imatrix.store.outputs import scratch_folder
+from imatrix.store.workdir import WorkDir
 from imatrix.workers.process import Remote
 
 if TYPE_CHECKING:
@@ -40,8 +41,8 @@ class _StandIn(ModelHeader):
         return {"name": name, "architecture": self.architecture}
 
 
-def refuse_early(order: Order, source: Source, private: Path) -> None:
-    """Writes nothing to `private`, where an earlier run may have left a converted model."""
+def refuse_early(order: Order, source: Source, work: WorkDir) -> None:
+    """Writes nothing to `work`, where an earlier run may have left a converted model."""
     config = source.configuration
     if config and config.is_requantizing and not order.wanted[0].recipe.allow_requantize:
         raise OptionError(
@@ -49,8 +50,8 @@ def refuse_early(order: Order, source: Source, private: Path) -> None:
             "was made from, or --allow-requantize."
         )
     scoring = replace(order.run, ppl=True)
-    if source.is_at_hand(private):  # The types are then judged as the steps are listed.
-        _require_runnable(order, ModelSpec(source.obtain(private).model, scoring))
+    if source.is_at_hand(work):  # The types are then judged as the steps are listed.
+        _require_runnable(order, ModelSpec(source.obtain(work).model, scoring))
         return
     with tempfile.TemporaryDirectory(prefix="imatrix-", dir=scratch_folder()) as folder:
         if not (path := source.stand_in(Path(folder))):

@@ -68,7 +68,7 @@ def release(
     )
     _refuse_reading_itself(order, folder)
     source, private = find_source(model, order.converting), folder / PRIVATE
-    preflight.refuse_early(order, source, private)
+    preflight.refuse_early(order, source, WorkDir(private, migration.records))
     name, tell = source.name, on_schedule or (lambda schedule: None)
 
     with contextlib.ExitStack() as stack:
@@ -79,12 +79,12 @@ def release(
             work = stack.enter_context(WorkDir.locked(private, migration.records, owner=folder))
             inventory = Inventory(work, order.run.progress)
             stack.callback(inventory.remove_empty_workspaces)
-        if not (at_hand := source.is_at_hand(private)):
+        if not (at_hand := source.is_at_hand(inventory.work)):
             tell(schedule := scheduling.rough(order, source, folder))
             scheduling.require_fit(schedule)
             if dry_run:
                 return Release(name, schedule, _unmade(order, schedule), time.monotonic() - started)
-        obtained = source.obtain(private, order.run.progress is True)
+        obtained = source.obtain(inventory.work, order.run.progress is True)
         steps = Steps(order, name, obtained, inventory)
         migration.adopt(order, steps, inventory, dry_run)
         steps.require_free_names()

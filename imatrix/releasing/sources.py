@@ -1,7 +1,5 @@
 """MODEL as a release takes it: a GGUF file, a folder, or a repository on the Hub."""
 
-import hashlib
-import json
 import logging
 import os
 import re
@@ -13,12 +11,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from imatrix.errors import ModelError, OutputError
+from imatrix.errors import ModelError
 from imatrix.formats import names, splits
 from imatrix.formats.header import read_keys
+from imatrix.formats.hub import Address, Repository
 from imatrix.formats.model import read_model
 from imatrix.formats.reading import opened
-from imatrix.formats.repositories import Address, Repository
 from imatrix.ggml_types import FILE_TYPES
 from imatrix.options.run import Launch
 from imatrix.options.values import FilePath
@@ -26,7 +24,11 @@ from imatrix.releasing import converter, credits, hollow, projectors
 from imatrix.releasing.configuration import CONFIG, INDEX, MODULES, QUANTIZATION, Configuration
 from imatrix.releasing.converter import Converter
 from imatrix.releasing.credits import Credits
-from imatrix.store.outputs import locking, on_disk, replacing, scratch_folder
+from imatrix.store import digests
+from imatrix.store.digests import Stamp
+from imatrix.store.keys import Key
+from imatrix.store.outputs import on_disk, replacing, require_room, scratch_folder
+from imatrix.store.workdir import Checksums, Record, WorkDir
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,6 @@ _BEST_TYPES = ("BF16", "F16", "FP16", "F32", "FP32", "Q8_0")
 # What describes a model. Not its Python files, which some tokenizers would run.
 _DESCRIPTIONS = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".md")
 _TEMPLATES = "additional_chat_templates"
-_HUB_FILE = re.compile(r"(hf:/+[^/@]+/[^/@]+(?:@(?:refs/pr/\d+|[^/]+))?)/([^@]+)(@.+)?", re.I)
 
 
 @dataclass(frozen=True)
@@ -111,22 +112,22 @@ class Source:
     def bytes_to_download(self) -> int:
         return sum(map(self.place.size, self._not_downloaded()))
 
-    def is_at_hand(self, folder: Path) -> bool:
+    def is_at_hand(self, work: WorkDir) -> bool:
         """Whether `obtain` has nothing to convert, and nothing large to download."""
-        if self.converter and not self._kept(folder):
+        if self.converter and not self._kept(work):
             return False
         return not set(self._not_downloaded()) - set(self.weights if self.converter else ())
 
     def _not_downloaded(self) -> list[str]:
         return _not_downloaded(self.place, [*self.weights, *self.projectors])
 
-    def obtain(self, folder: FilePath, progress: bool = False) -> Obtained:
-        """Downloads and converts what is missing. Only a conversion writes to `folder`.
+    def obtain(self, work: WorkDir, progress: bool = False) -> Obtained:
+        """Downloads and converts what is missing. Only a conversion writes to `work`.
 
         A converted model, such as Model-BF16.gguf, is kept there for as long as its source stays.
         """
         if self.converter:
-            model, *made = self._kept(Path(folder)) or self._converted(Path(folder), progress)
+            model, *made = self._kept(work) or self._converted(work, progress)
         else:
             model, made = self.place.fetch(self.weights[:1], progress) / self.weights[0], []
         if self.projectors:
@@ -160,36 +161,28 @@ class Source:
         self.converter.convert(source, folder / "vocabulary.gguf", self.name, "--vocab-only")
         return None
 
-    def _record_in(self, folder: Path) -> Path:
-        return folder / f".{self.name}.converted.json"
-
-    def _kept(self, folder: Path) -> list[Path]:
+    def _kept(self, work: WorkDir) -> list[Path]:
         """The files of an earlier conversion, if neither they nor their source have changed."""
-        with suppress(OSError, ValueError, LookupError, TypeError):  # Then it is made again.
-            saved = json.loads(self._record_in(folder).read_bytes())
-            paths = [folder / Path(name).name for name in saved["files"]]
-            if saved == _record(self._digest(), paths):
+        record = work.records.get(f"{self.name} conversion")
+        if not record or record.key != self._key():
+            return []
+        paths = [work.folder / name for name in record.files]
+        with suppress(ModelError):
+            if _fingerprints(paths) == record.facts.get("fingerprints"):
                 return paths
         return []
 
-    def _converted(self, folder: Path, progress: bool) -> list[Path]:
-        record, digest = self._record_in(folder), self._digest()
-        with locking(record, folder):
-            if (free := shutil.disk_usage(folder).free) < self.nbytes:
-                raise OutputError(
-                    f"{self.name} needs {self.nbytes / 1e6:,.0f} MB as a GGUF file, and {folder} "
-                    f"has {free / 1e6:,.0f} MB free; make room or choose another output."
-                )
-            paths = self._convert(folder, progress)
-            with replacing(record) as file:
-                file.write_text(json.dumps(_record(digest, paths)), "utf-8")
-        return paths
-
-    def _convert(self, folder: Path, progress: bool) -> list[Path]:
+    def _converted(self, work: WorkDir, progress: bool) -> list[Path]:
         assert self.converter
+        key = self._key()
+        require_room(work.folder, self.nbytes, f"{self.name} as a GGUF file")
         source = self.place.fetch(self._inputs(), progress)
         log.info("Converting %s with %s.", self.name, self.converter.script)
-        return self._convert_from(source, folder)
+        paths = self._convert_from(source, work.folder)
+        files = {path.name: Checksums(path.stat().st_size, []) for path in paths}
+        facts = {"fingerprints": _fingerprints(paths)}
+        work.commit(f"{self.name} conversion", Record(key, facts, files))
+        return paths
 
     def _convert_from(self, source: Path, folder: Path) -> list[Path]:
         """The model, and its projector if it needs one."""
@@ -244,16 +237,14 @@ class Source:
     def _inputs(self) -> list[str]:
         return [*self._descriptions(), *self.weights]
 
-    def _digest(self) -> str:
+    def _key(self) -> Key:
         assert self.converter
         if isinstance(self.place, Repository):
-            facts: object = self.place.commit
+            source: object = self.place.commit
         else:
-            # The record itself may lie there.
-            files = [file for file in self._inputs() if not file.startswith(".")]
-            facts = [(file, _mark(self.place.path / file)) for file in files]
-        everything = facts, self.projectors, self.converter.digest()
-        return hashlib.sha256(ascii(everything).encode()).hexdigest()[:32]
+            source = [(file, Stamp.of(self.place.path / file)) for file in self._inputs()]
+        facts = {"projectors": self.projectors, "converter": self.converter.digest()}
+        return Key("convert 1", digests.of_value(source), facts)
 
 
 def find_source(model: FilePath, launch: Launch) -> Source:
@@ -280,11 +271,9 @@ def find_source(model: FilePath, launch: Launch) -> Source:
 
 def _located(model: str) -> tuple[Folder | Repository, str | None]:
     """The place, and the GGUF file in it if MODEL names one."""
-    if address := Address.of(model):
-        return Repository.at(address), None
-    found = _HUB_FILE.fullmatch(model.replace("\\", "/"))
-    if found and (address := Address.of(found[1] + (found[3] or ""))):
-        return Repository.at(address), splits.all_parts(found[2])[0]
+    if address := Address.parse(model):
+        file = address.file and splits.all_parts(address.file)[0]
+        return Repository.at(address._replace(file=None)), file
     path = Path(model)
     if os.path.isdir(path):  # noqa: PTH112, since Path's raises on a name that is too long.
         return Folder.at(path), None
@@ -394,10 +383,5 @@ def _with_headers(place: Folder | Repository, files: Sequence[str], folder: Path
     return place.fetch(files)
 
 
-def _mark(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
-
-
-def _record(digest: str, paths: Sequence[Path]) -> dict[str, object]:
-    return {"source": digest, "files": {path.name: _mark(path) for path in paths}}
+def _fingerprints(paths: Sequence[Path]) -> list[str]:
+    return [read_model(path).fingerprint for path in paths]

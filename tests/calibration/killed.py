@@ -57,7 +57,9 @@ def _die_at_a_checkpoint(kind, folder):
     def replacing(self, target):
         replace(self, target)
         # The first window of a streamed run holds only the embeddings, and has no sums.
-        if target.name in ("state.json", "state.npz", "refining.json") and next(saves) >= (kind == "streaming"):
+        if target.name in ("state.json", "state.npz", "refining.json") and next(saves) >= (
+            kind == "streaming"
+        ):
             os._exit(0)
 
     if kind != "refining":

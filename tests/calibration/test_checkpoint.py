@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 import imatrix
-from imatrix.store import workdir
-from imatrix.store.keys import Key
-from tests.runs import checkpoint_in, flip_a_bit
 from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.calibration.state import Pass, RunState
 from imatrix.calibration.stats import ChunkStats
 from imatrix.matrix import Entry, Imatrix
+from imatrix.store import workdir
+from imatrix.store.keys import Key
+from tests.runs import checkpoint_in, flip_a_bit
 
 VERSION_1 = Path(__file__).with_name("checkpoint-1")
 REFINING_1 = Path(__file__).with_name("refining-1")

@@ -1,6 +1,3 @@
-from imatrix.formats.model import read_model
-from imatrix.store.keys import Key
-from imatrix.store.workdir import WorkDir
 import contextlib
 import logging
 import re
@@ -15,9 +12,11 @@ from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.runner import ModelRunner
 from imatrix.calibration.selection import select
-from imatrix.calibration.state import RunState
 from imatrix.corpus.chunks import Corpus
+from imatrix.formats.model import read_model
 from imatrix.options.run import RunOptions
+from imatrix.store.keys import Key
+from imatrix.store.workdir import WorkDir
 from imatrix.units import parse_size
 from imatrix.workers.machine import Machine
 from scripts import random_models as models
@@ -115,7 +114,9 @@ def test_a_consumer_gets_each_weights_sums_in_one_window(
     options, taken = RunOptions.of(OPTIONS | {"max_memory": budget}), []
     checkpoint = Checkpoint(WorkDir(tmp_path), Key(""))
     state = checkpoint.state
-    with contextlib.closing(ModelRunner(ModelSpec(read_model(mla_model), options), options)) as runner:
+    with contextlib.closing(
+        ModelRunner(ModelSpec(read_model(mla_model), options), options)
+    ) as runner:
         chunks = select(Corpus([text_file], None, options.text), runner)
         runner.load()
         loop.Loop(runner, checkpoint, Keeping()).run(chunks)

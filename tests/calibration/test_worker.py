@@ -1,6 +1,5 @@
 """The callback and its plan, with the engine in this process so that they can be watched."""
 
-from imatrix.formats.model import read_model
 import dataclasses
 import gc
 import threading
@@ -17,6 +16,7 @@ from imatrix.calibration.worker import Worker
 from imatrix.engine.abi import tensor
 from imatrix.engine.graph import hook
 from imatrix.errors import EngineError
+from imatrix.formats.model import read_model
 from imatrix.options.run import RunOptions
 
 

@@ -28,9 +28,9 @@ from tests.runs import (
     QUICK_FLAGS,
     assert_same,
     chunked_text,
+    flip_a_bit,
     poison,
     saved_state,
-    flip_a_bit,
     smallest_budget,
 )
 from tests.workers.test_process import still_running
@@ -94,9 +94,7 @@ def test_a_signal_saves_the_finished_chunks(number, status, moe_model, text, unb
     assert "the same command goes on" in stderr
     summary = json.loads(stdout)
     assert (summary["stopped"], summary["chunks"]) == ("signal", assert_whole_chunks(output))
-    assert_same(
-        imatrix.collect(moe_model, text, output=output, **QUICK), unbroken, 1e-12
-    )
+    assert_same(imatrix.collect(moe_model, text, output=output, **QUICK), unbroken, 1e-12)
     assert [path.name for path in tmp_path.iterdir()] == ["out.gguf"]
 
 

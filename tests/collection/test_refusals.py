@@ -1,14 +1,13 @@
 """What cannot work gets one clear message, and nothing is written."""
 
-from imatrix.store.keys import Key
-from imatrix.store.workdir import WorkDir
 import pytest
 
 import imatrix
 from imatrix.calibration.checkpoint import Checkpoint
-from imatrix.calibration.state import RunState
 from imatrix.collection.saving import Saver
 from imatrix.options.run import RunOptions
+from imatrix.store.keys import Key
+from imatrix.store.workdir import WorkDir
 from imatrix.units import parse_size
 from scripts import random_models as models
 from tests.runs import QUICK

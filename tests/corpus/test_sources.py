@@ -16,8 +16,8 @@ import imatrix
 from imatrix.corpus.chunks import Corpus
 from imatrix.errors import TextError
 from imatrix.evaluation.records import MAGIC
-from imatrix.formats.writing import replacing
 from imatrix.planning.sensitivities import FORMAT
+from imatrix.store.outputs import replacing
 from tests.corpus.test_files import PNG, POINTER, table
 from tests.corpus.vocabularies import flat, reference
 

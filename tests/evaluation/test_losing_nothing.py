@@ -1,4 +1,3 @@
-from imatrix.store.keys import Key
 import json
 import os
 from dataclasses import replace
@@ -8,6 +7,7 @@ import pytest
 from imatrix.errors import ModelError
 from imatrix.evaluation.run import evaluate
 from imatrix.evaluation.workspace import workspace
+from imatrix.store.keys import Key
 from scripts import random_models as models
 from tests.evaluation.results import SMALL
 

@@ -109,7 +109,7 @@ def test_a_broken_model_has_no_figures_and_spoils_no_others(
     first, second = json.loads(done.stdout)["models"]
     assert first["kld"] is first["perplexity"] is None
     assert second["kld"] == result.models[0].kld
-    assert "nan.gguf predicts NaN" in done.stderr
+    assert done.returncode == 1 and "nan.gguf predicts NaN" in done.stderr
     assert re.search(r"nan\.gguf +\S+ MB( +-){4}", done.stderr)
     with pytest.raises(ModelError, match="cannot be the base"):
         evaluate(broken, dense_model, files=text_file, **SMALL)
@@ -214,3 +214,10 @@ def test_our_kernels_give_the_base_the_engines_predictions(text_file, tmp_path):
     by_the_engine, as_the_base = found.models
     assert as_the_base.perplexity == found.base.perplexity != by_the_engine.perplexity
     assert as_the_base.kld < 1e-6 and by_the_engine.kld < 1e-4
+
+
+def test_a_model_that_reads_text_otherwise_than_its_base_is_refused(dense_model, tmp_path):
+    other = tmp_path / "other.gguf"
+    quantize(dense_model, other, "COPY", override_kv={"tokenizer.ggml.add_bos_token": False})
+    with pytest.raises(MismatchError, match=r"other\.gguf reads text with no BOS"):
+        evaluate(dense_model, other, **SMALL)

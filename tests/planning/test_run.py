@@ -192,3 +192,21 @@ def test_the_commands(cli, measured, matrix, show, tmp_path):
     planned = types(tmp_path / "out")
     assert cells == [[planned[f"blk.{n}.{kind}.weight"] for n in range(3)] for kind in kinds]
     assert {"THIS PLAN", "Q4_K_M", "6bpw"} <= set(shown.locator(".label").all_text_contents())
+
+
+def test_a_generator_gives_the_same_model_as_a_list(thin_model, text_file, tmp_path):
+    texts = text_file.read_text("utf-8")[:2000].split(". ")
+    options = {"size": "5bpw", "only_types": "legacy", "ctx_size": 64, "chunks": 3, "check": False}
+    imatrix.quantize(thin_model, tmp_path / "list.gguf", texts=texts, **options)
+    imatrix.quantize(thin_model, tmp_path / "generator.gguf", texts=iter(texts), **options)
+    assert (tmp_path / "list.gguf").read_bytes() == (tmp_path / "generator.gguf").read_bytes()
+
+
+def test_a_plan_for_refining_is_checked_like_with_like(measured, matrix, quick, tmp_path):
+    """Refining only the planned model would give it a third less divergence than it has."""
+    (model, file), output = measured, tmp_path / "plain.gguf"
+    wish = {"size": "Q4_0", "sensitivities": file, "only_types": "Q4_0", **quick}
+    refined = imatrix.quantize(model, tmp_path / "refined.gguf", refine=True, **wish).plan.check
+    plain = imatrix.quantize(model, output, **wish).plan.check
+    assert refined.kld == pytest.approx(plain.kld, rel=0.05)
+    assert refined.stock_kld == pytest.approx(plain.stock_kld, rel=0.05)

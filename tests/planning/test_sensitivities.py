@@ -1,12 +1,12 @@
-import re
-from scripts import random_models as models
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 import imatrix
 from imatrix.errors import FormatError, MismatchError
+from scripts import random_models as models
 from tests.calibration import killed
 
 VERSION_1 = Path(__file__).with_name("sensitivities-1.json")
@@ -58,7 +58,7 @@ def test_a_changed_digit_is_noticed(measured, tmp_path):
     content = json.loads(measured[1].read_text())
     content["standard"]["output.weight"]["Q4_K"] *= 2
     (tmp_path / "s").write_text(json.dumps(content))
-    with pytest.raises(FormatError, match="checksum.*delete it"):
+    with pytest.raises(FormatError, match=r"checksum.*delete it"):
         imatrix.plan(measured[0], None, "4bpw", sensitivities=tmp_path / "s")
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import imatrix
-from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.calibration.loop import Loop
 from imatrix.calibration.runner import ModelRunner
 from imatrix.errors import ModelError, OptionError, OutputError
@@ -357,7 +356,7 @@ def test_workers_are_let_go_if_what_the_chunks_carry_would_not_fit(
         return through(self, *arguments)
 
     monkeypatch.setattr(ModelRunner, "windows", heavy)
-    monkeypatch.setattr(Checkpoint, "free_bytes", lambda self: 1 << 40)
+    monkeypatch.setattr("imatrix.quantizing.refine.free_bytes", lambda path: 1 << 40)
     monkeypatch.setattr(Loop, "_through", counting)
     options = QUICK | {"chunks": 9, "ctx_size": 16, "threads": 2, "max_memory": "2G"}
     quantize(moe_model, tmp_path / "out", "Q8_0", files=text_file, **options)

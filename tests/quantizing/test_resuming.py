@@ -1,5 +1,3 @@
-from imatrix.formats.model import read_model
-from tests.runs import flip_a_bit, saved_state
 import shutil
 import subprocess
 import sys
@@ -11,9 +9,11 @@ import pytest
 import imatrix
 from imatrix.calibration.checkpoint import Checkpoint
 from imatrix.errors import MismatchError, OutputError
+from imatrix.formats.model import read_model
 from imatrix.quantizing.run import quantize
 from scripts import random_models as models
 from tests.quantizing.test_refine import QUICK, watch_inputs, watch_jobs
+from tests.runs import flip_a_bit, saved_state
 
 
 def interrupt(model, output, after, **options):

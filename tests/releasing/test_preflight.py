@@ -12,6 +12,7 @@ from imatrix.errors import ImatrixError, ModelError
 from imatrix.formats.model import read_model
 from imatrix.options.run import Launch
 from imatrix.releasing.sources import find_source
+from imatrix.store.workdir import WorkDir
 from scripts import random_models as models
 from tests.evaluation.test_embeddings import bert, pooled
 from tests.releasing.test_sources import SCRIPT
@@ -153,7 +154,7 @@ def test_a_trial_of_the_converter_gives_the_header_and_reads_no_weight(folder, c
         ("b.weight", 4 << 24),
     ]
     with pytest.raises(ModelError, match="A weight was read"):
-        source.obtain(tmp_path)
+        source.obtain(WorkDir(tmp_path))
 
 
 @pytest.mark.parametrize("file", ["Model-F16.gguf", "model.safetensors"])
@@ -194,7 +195,7 @@ def embedder(folder):
 
 def test_every_module_is_carried_and_counts_as_the_source(embedder, checkout, tmp_path):
     def obtain():
-        return find_source(embedder, Launch(llama_cpp=checkout)).obtain(tmp_path).model
+        return find_source(embedder, Launch(llama_cpp=checkout)).obtain(WorkDir(tmp_path)).model
 
     assert {"dense_2.weight", "dense_3.weight"} <= read_model(obtain()).tensors.keys()
     obtain()

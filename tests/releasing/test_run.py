@@ -1,6 +1,5 @@
 """Whole releases of tiny models, judged by llama.cpp's own tools."""
 
-from urllib.parse import unquote
 import hashlib
 import json
 import os
@@ -11,6 +10,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import unquote
 
 import gguf
 import numpy as np
@@ -22,13 +22,13 @@ import imatrix
 from imatrix.errors import FormatError, ImatrixError, ModelError, OutputError
 from imatrix.releasing import making
 from imatrix.store.workdir import WorkDir
-from tests.runs import flip_a_bit
 from scripts import random_models as models
 from scripts.compare_quantizing import perplexity_log
 from scripts.text import write_text
 from tests.evaluation.test_embeddings import bert
 from tests.releasing.test_sources import SCRIPT
 from tests.repositories import serving
+from tests.runs import flip_a_bit
 
 SMALL = {"ctx_size": 64, "chunks": 4, "test_chunks": 4, "threads": 1}
 SMALL_FLAGS = ("-c", 64, "--chunks", 4, "--test-chunks", 4, "-t", 1)
@@ -370,7 +370,9 @@ def test_only_its_own_files_are_uploaded_and_none_names_a_folder(model, peer, tm
     assert b"secrets" in given.read_bytes()
     result = imatrix.release(source, folder, "Q4_0", imatrix=given, test_files=text, **SMALL)
     names = uploaded(result.upload, folder)
-    assert names == [source.stem + end for end in ("-Q4_0.gguf", "-divergence.svg", "-imatrix.gguf")]
+    assert names == [
+        source.stem + end for end in ("-Q4_0.gguf", "-divergence.svg", "-imatrix.gguf")
+    ]
     card = result.card.read_text("utf-8")
     assert sorted({unquote(link) for link in re.findall(r"\]\((.+?)\)", card)}) == names
     assert "The calibration text included cal.txt" in card
@@ -382,9 +384,9 @@ def test_only_its_own_files_are_uploaded_and_none_names_a_folder(model, peer, tm
 
 def test_no_kind_of_model_replaces_another_and_unfinished_work_stays(model, folder):
     def interrupt(report):
-        if report.description.startswith("Refining") and any(folder.rglob("part-*")):
-            if any(folder.rglob("*.checkpoint/state.json")):
-                raise KeyboardInterrupt
+        begun = report.description.startswith("Refining") and any(folder.rglob("part-*"))
+        if begun and any(folder.rglob("*.checkpoint/state.json")):
+            raise KeyboardInterrupt
 
     standard = contents(folder)[Q4_0]
     with pytest.raises(KeyboardInterrupt):

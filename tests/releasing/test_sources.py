@@ -21,6 +21,7 @@ from imatrix.options.run import Launch
 from imatrix.releasing import credits
 from imatrix.releasing.credits import Credits
 from imatrix.releasing.sources import find_source
+from imatrix.store.workdir import WorkDir
 from scripts import convert
 from scripts import random_models as models
 from tests.repositories import serving
@@ -91,7 +92,7 @@ def test_a_gguf_stays_as_it_is_with_its_own_projectors(gguf_model, tmp_path):
         projector(tmp_path / name)
     for given in (model, tmp_path):
         source = find_source(given, Launch())
-        obtained = source.obtain(tmp_path / "unused")
+        obtained = source.obtain(WorkDir(tmp_path / "unused"))
         assert (source.name, source.nbytes) == ("Seer-2B", model.stat().st_size)
         assert (obtained.model, obtained.projectors) == (model, [tmp_path / name for name in own])
         assert source.credits == obtained.credits == Credits("o/m", "mit")
@@ -150,7 +151,7 @@ def test_a_model_that_takes_images_or_sound_gets_its_projector(
     (checkout / "conversion/__init__.py").write_text(registry)
     (weights / "config.json").write_text(json.dumps(config | {"hidden_size": models.WIDTH}))
     projector(weights / "mmproj-F16.gguf", "Other")
-    obtained = find_source(weights, Launch(llama_cpp=checkout)).obtain(tmp_path)
+    obtained = find_source(weights, Launch(llama_cpp=checkout)).obtain(WorkDir(tmp_path))
     assert obtained.projectors == ([tmp_path / "mmproj-My Model's-BF16.gguf"] if made else [])
 
 
@@ -159,7 +160,7 @@ def test_a_change_to_the_converters_packages_converts_again(weights, checkout, t
     (checkout / file).parent.mkdir(parents=True)
     for text in ("old = 1", "old = 1", "new = 1"):
         (checkout / file).write_text(text)
-        find_source(weights, Launch(llama_cpp=checkout)).obtain(tmp_path)
+        find_source(weights, Launch(llama_cpp=checkout)).obtain(WorkDir(tmp_path))
     assert (checkout / "runs").read_text() == "mm"
 
 
@@ -180,7 +181,7 @@ def test_the_converter_ends_with_a_release_that_is_killed(weights, checkout, tmp
 
 def test_a_folder_is_converted_again_only_when_something_has_changed(weights, checkout, tmp_path):
     def obtain():
-        return find_source(weights, Launch(llama_cpp=checkout)).obtain(tmp_path)
+        return find_source(weights, Launch(llama_cpp=checkout)).obtain(WorkDir(tmp_path))
 
     first = obtain()
     assert first == obtain() and first.model == tmp_path / "My Model's-BF16.gguf"
@@ -199,10 +200,10 @@ def test_a_failed_conversion_gives_the_scripts_reason_and_leaves_nothing(
     (output := tmp_path / "out").mkdir()
     source = find_source(weights / "model.safetensors", Launch(llama_cpp=checkout))
     with pytest.raises(ModelError, match="Model's: Model Unknown is not supported;"):
-        source.obtain(output)
+        source.obtain(WorkDir(output))
     (checkout / "convert_hf_to_gguf.py").write_text("import no_torch")
     with pytest.raises(EngineError, match=r"No module named 'no_torch'.*pip install -r"):
-        source.obtain(output)
+        source.obtain(WorkDir(output))
     assert not list(output.iterdir())
 
 
@@ -219,7 +220,7 @@ import json, sys
 from imatrix.options.run import Launch
 from imatrix.releasing.sources import find_source
 for model in sys.argv[1:]:
-    got = find_source(model, Launch(llama_cpp="llama.cpp")).obtain(".")
+    got = find_source(model, Launch(llama_cpp="llama.cpp")).obtain(WorkDir(Path(".")))
     print(json.dumps([got.model.name, [path.name for path in got.projectors], got.credits]))
 """
 

@@ -1,6 +1,3 @@
-import psutil
-from imatrix.store.outputs import replacing_together
-from imatrix.formats.file_kinds import TEXT
 import os
 import subprocess
 import sys
@@ -8,11 +5,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from imatrix.errors import OutputError
+from imatrix.formats.file_kinds import TEXT
 from imatrix.matrix import Imatrix
-from imatrix.store.outputs import beside, claiming, replacing, scratch_folder
+from imatrix.store.outputs import beside, claiming, replacing, replacing_together, scratch_folder
 from tests.imatrices import Q, entry, written
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links, modes or size limits")
@@ -102,7 +101,11 @@ def test_an_output_has_one_owner_under_any_name_until_that_ends_however(tmp_path
         with pytest.raises(OutputError, match="another run"), claiming(tmp_path / "link", TEXT):
             pass
         owner.kill()
-    with claiming(tmp_path / "out", TEXT), pytest.raises(OutputError), claiming(tmp_path / "out", TEXT):
+    with (
+        claiming(tmp_path / "out", TEXT),
+        pytest.raises(OutputError),
+        claiming(tmp_path / "out", TEXT),
+    ):
         pass
     assert [file.name for file in tmp_path.iterdir()] == ["link"]
 

@@ -1,6 +1,5 @@
 """On real Ray clusters, which listen on loopback alone."""
 
-from imatrix.formats.model import read_model
 import contextlib
 import json
 import os
@@ -22,6 +21,7 @@ import imatrix
 from imatrix.calibration.model import ModelSpec
 from imatrix.calibration.runner import ModelRunner
 from imatrix.errors import EngineError, MismatchError, ModelError, OptionError
+from imatrix.formats.model import read_model
 from imatrix.options.run import RunOptions
 from imatrix.workers import cluster
 from imatrix.workers.machine import Machine
@@ -164,7 +164,9 @@ def test_all_nodes_stream_if_one_must_and_a_node_may_die_midway(
             yield result
 
     options = RunOptions(**SMALL, workers=1)
-    with contextlib.closing(ModelRunner(ModelSpec(read_model(moe_model), options), options)) as runner:
+    with contextlib.closing(
+        ModelRunner(ModelSpec(read_model(moe_model), options), options)
+    ) as runner:
         needs = runner.needs()
     monkeypatch.setattr(cluster.Cluster, "_inspect", with_one_small_node)
     monkeypatch.setattr(ModelRunner, "run", killing_in_the_second_window)
