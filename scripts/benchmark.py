@@ -15,15 +15,15 @@ from typing import Any
 
 import psutil
 
-from imatrix.analysis.comparison import compare
 from imatrix.formats.imatrices import load
 from imatrix.formats.model import read_model
-from scripts import peer
-from scripts.cache import cached, folder
+from imatrix.tools.compare import compare
 from scripts.floor import flops_per_token, peak_flops
 from scripts.measure import measure
-from scripts.models import prepare
-from scripts.text import DATA, write_text
+from tests.support import llama_tools
+from tests.support.cache import cached, folder
+from tests.support.real_models import prepare
+from tests.support.text import DATA, write_text
 
 CASES = {
     "smollm2-bf16": 32,
@@ -66,7 +66,7 @@ def job(model: Path, text: Path, output: Path, chunks: int, size: int = CHUNK_SI
 
 
 def peer_command() -> list[object]:
-    return [peer.tool("llama-imatrix"), "--no-ppl"]
+    return [llama_tools.tool("llama-imatrix"), "--no-ppl"]
 
 
 def best_peer_settings(model: Path, text: Path, scratch: Path) -> list[str]:
@@ -88,7 +88,7 @@ def best_peer_settings(model: Path, text: Path, scratch: Path) -> list[str]:
             best = min(best, trial(best[2] | change))
         path.write_text(json.dumps(best[1]))
 
-    setting = f"{processor()} {cores()} {peer.tools().name} {changes}"
+    setting = f"{processor()} {cores()} {llama_tools.tools().name} {changes}"
     name = f"trials/{model.stem}-{hashlib.sha256(setting.encode()).hexdigest()[:12]}.json"
     if busy() and not (folder() / name).exists():
         # A choice that other work has skewed must not handicap the peer in later runs.
@@ -227,7 +227,7 @@ def main() -> None:
     results = {
         "processor": processor(),
         "cores": cores(),
-        "engine": peer.RELEASE,
+        "engine": llama_tools.RELEASE,
         "rounds": options.rounds,
         "text": options.text.name if options.text else "the built-in corpus",
         "options": options.ours,

@@ -16,11 +16,11 @@ import tempfile
 from pathlib import Path
 
 from scripts.benchmark import busy, cores, processor, say
-from scripts.cache import cached
 from scripts.compare_quantizing import LAST, ours, perplexity_log, theirs, timed
-from scripts.models import prepare
-from scripts.peer import tools
-from scripts.text import DATA
+from tests.support.cache import cached
+from tests.support.llama_tools import tools
+from tests.support.real_models import prepare
+from tests.support.text import DATA
 
 TYPES = ("q2_k", "q3_k_m", "q4_0", "q4_k_m", "q5_0", "q5_k_m", "q6_k", "q8_0")
 SPEED_UP, SIZE, TOLERANCE = 1.5, 0.1, 0.02

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from imatrix.analysis.comparison import compare
 from imatrix.matrix import Entry, Imatrix
-from scripts import peer
+from imatrix.tools.compare import compare
 from scripts.measure import measure
+from tests.support import llama_tools
 
 LAYERS = 20
 SHAPES = {
@@ -60,7 +60,14 @@ def main() -> int:
         inputs = [word for path in paths for word in ("--in-file", path)]
         commands = {
             "imatrix": [sys.executable, "-m", "imatrix", "merge", *paths, "-o", ours],
-            "llama-imatrix": [peer.tool("llama-imatrix"), "-m", "none", *inputs, "-o", theirs],
+            "llama-imatrix": [
+                llama_tools.tool("llama-imatrix"),
+                "-m",
+                "none",
+                *inputs,
+                "-o",
+                theirs,
+            ],
         }
         rounds = [[measure(c) for c in commands.values()] for _ in range(options.repeats)]
         print(f"{len(paths)} files of {paths[0].stat().st_size / 1e6:.0f} MB")

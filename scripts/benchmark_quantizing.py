@@ -2,7 +2,8 @@
 
     python -m scripts.benchmark_quantizing [MODEL] [--imatrix FILE] [--threads N]
 
-MODEL is a GGUF file, or a name of scripts.models. Without --imatrix, one is collected first. Prints
+MODEL is a GGUF file, or a name of tests.support.real_models.
+Without --imatrix, one is collected first. Prints
 a table, and ends with status 1 if a tensor differs or the target is missed.
 """
 
@@ -14,7 +15,7 @@ from pathlib import Path
 from imatrix.store.outputs import scratch_folder
 from imatrix.workers.machine import Machine
 from scripts.compare_quantizing import equal_tensors, ours, theirs, timed
-from scripts.models import NAMES, prepare
+from tests.support.real_models import NAMES, prepare
 
 LADDER = (
     "Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "Q4_0",

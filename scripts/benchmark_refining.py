@@ -19,8 +19,7 @@ import numpy as np
 import psutil
 
 from imatrix.store.outputs import scratch_folder
-from scripts import convert
-from scripts import random_models as models
+from tests.support import convert, random_models as models
 
 WIDTH, INNER, HEADS, USED = 7168, 2048, 128, 8
 LIMIT = 6e9

@@ -16,10 +16,10 @@ from pathlib import Path
 import psutil
 
 import imatrix
-from imatrix.analysis.comparison import compare
+from imatrix.tools.compare import compare
 from scripts.measure import measure
-from scripts.models import prepare
-from scripts.text import write_text
+from tests.support.real_models import prepare
+from tests.support.text import write_text
 
 
 def evict(path: Path) -> None:

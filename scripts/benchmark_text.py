@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 
 from scripts.benchmark import cores, processor
 from scripts.measure import measure
-from scripts.models import prepare
-from scripts.text import write_text
+from tests.support.real_models import prepare
+from tests.support.text import write_text
 
 SMALL = 50_000
 MEGABYTE = 1_000_000

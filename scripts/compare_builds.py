@@ -17,11 +17,11 @@ from pathlib import Path
 
 import imatrix
 from imatrix import builds as engines
-from scripts import builds, peer
 from scripts.gpu_check import tool
-from scripts.models import NAMES, prepare
-from scripts.text import write_text
 from scripts.zoo import largest_distance
+from tests.support import builds, llama_tools
+from tests.support.real_models import NAMES, prepare
+from tests.support.text import write_text
 
 SIZE, CHUNKS = 128, 2
 
@@ -33,8 +33,8 @@ class Engine:
 
     @classmethod
     def named(cls, name: str) -> "Engine":
-        if name == peer.ENGINE.version:
-            return cls({engines.VARIABLE: ""}, peer.tool("llama-imatrix"))
+        if name == llama_tools.ENGINE.version:
+            return cls({engines.VARIABLE: ""}, llama_tools.tool("llama-imatrix"))
         if re.fullmatch(r"\d+\.\d+\.\d+", name):
             site = builds.packaged(name)
             path = os.pathsep.join([str(site), *sys.path])
@@ -56,7 +56,7 @@ class Engine:
         shared = "-m", model, "-f", text, "-c", SIZE, "--chunks", CHUNKS, "-t", 1
         ours, theirs = folder / "ours.gguf", folder / "theirs.gguf"
         self.command("collect", *shared, "--matmul", "ggml", "-o", ours)
-        peer.run(self.tool, *shared, "-b", SIZE, "--no-ppl", "-o", theirs)
+        llama_tools.run(self.tool, *shared, "-b", SIZE, "--no-ppl", "-o", theirs)
         return largest_distance(imatrix.load(ours), imatrix.load(theirs))
 
     def divergences(self, model: Path, text: Path, folder: Path) -> list[float]:

@@ -15,7 +15,7 @@ import gguf
 import imatrix
 from scripts import judging
 from scripts.judging import Bench, percent, seconds, step
-from scripts.models import prepare
+from tests.support.real_models import prepare
 
 MODELS = "granite4-bf16", "granite-bf16"
 SIZES = "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M"

@@ -20,8 +20,8 @@ from pathlib import Path
 import numpy as np
 
 from imatrix.formats.model import read_model
-from scripts import peer
-from scripts.models import prepare
+from tests.support import llama_tools
+from tests.support.real_models import prepare
 
 QUANTIZED = (("smollm2-bf16", "IQ4_NL"), ("granite-bf16", "Q4_K_M"))
 EVALUATED = ("Q4_0", "Q8_0")
@@ -42,7 +42,7 @@ def ours(*arguments):
 
 
 def theirs(tool, *arguments):
-    return peer.run(peer.tool(tool), *arguments)
+    return llama_tools.run(llama_tools.tool(tool), *arguments)
 
 
 def perplexity_log(ending, *arguments):

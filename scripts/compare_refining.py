@@ -18,7 +18,7 @@ from llama_cpp import Llama
 
 from scripts import judging
 from scripts.judging import Bench, percent, seconds, step
-from scripts.models import prepare
+from tests.support.real_models import prepare
 
 MODELS = "granite4-bf16", "smollm2-bf16", "granite-bf16"
 TYPES = "IQ2_M", "Q2_K", "IQ3_M", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K"

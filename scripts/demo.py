@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from scripts.models import prepare
+from tests.support.real_models import prepare
 
 # SmolLM2's rows do not divide into the blocks of 256 that K-quants need.
 TYPE = "IQ4_NL"

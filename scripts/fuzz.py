@@ -25,14 +25,14 @@ from typing import Any
 import gguf
 import numpy as np
 
-from imatrix.analysis import charts
-from imatrix.analysis.comparison import compare
-from imatrix.analysis.inspection import inspect, origin
 from imatrix.errors import ImatrixError
 from imatrix.formats.imatrices import load
-from imatrix.formats.merging import merge
+from imatrix.formats.merge import merge
 from imatrix.formats.model import read_model
 from imatrix.matrix import Entry, Imatrix
+from imatrix.report import charts
+from imatrix.tools.compare import compare
+from imatrix.tools.inspect import inspect, origin
 
 SLOW_SECONDS = 1.0
 EDGES = [0, 1, 2, 3, 4, 8, 9, 31, 63, 64, 255, 0x7F800000, 0x7FA00000, 0x7F7FFFFF, 0xBF800000]

@@ -17,8 +17,8 @@ from pathlib import Path
 import imatrix
 from imatrix import builds
 from imatrix.units import parse_size
-from scripts import random_models
-from scripts.text import write_text
+from tests.support import random_models
+from tests.support.text import write_text
 
 KINDS = "dense", "moe", "mla"
 FROM_HOST, FROM_CPU = 1e-4, 3e-2

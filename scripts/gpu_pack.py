@@ -13,8 +13,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from scripts import builds, peer
 from scripts.platforms import ROOT, packages
+from tests.support import builds, llama_tools
 
 TOOLS = "llama-imatrix", "llama-perplexity"
 UNUSED = {"__pycache__", "plotly", "_plotly_utils", "hf_xet", "tests"}
@@ -28,7 +28,7 @@ def copy_engine(prefix: Path, target: Path) -> None:
     for header in (*prefix.glob("include/gg*.h"), *prefix.glob("include/llama*.h")):
         shutil.copy(header, target / "include")
     programs = [shutil.copy(prefix / "bin" / name, target / "bin") for name in TOOLS]
-    listing = peer.run("ldd", *(prefix / "bin" / Path(each).name for each in programs))
+    listing = llama_tools.run("ldd", *(prefix / "bin" / Path(each).name for each in programs))
     for library in set(map(Path, re.findall(rf"=> ({re.escape(str(prefix))}\S+)", listing))):
         copy = target / "lib" / library.name
         if "blas" in library.name:

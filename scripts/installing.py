@@ -16,8 +16,8 @@ import tomllib
 import venv
 from pathlib import Path
 
-from scripts import builds, peer
-from scripts.models import REPOSITORIES, prepare
+from tests.support import builds, llama_tools
+from tests.support.real_models import REPOSITORIES, prepare
 
 ROOT = Path(__file__).resolve().parent.parent
 CONVERTER_NEEDS = ("torch==2.13.0", "transformers", "sentencepiece")
@@ -38,7 +38,7 @@ def lower_bounds() -> list[str]:
 
 def try_releasing(command: Path, folder: Path) -> dict[str, bool]:
     repository, types = REPOSITORIES["smollm2"], ["--type", "Q4_0", "--type", "Q8_0"]
-    arguments = repository, "-o", "release", "--llama-cpp", peer.source(), *types, "--json"
+    arguments = repository, "-o", "release", "--llama-cpp", llama_tools.source(), *types, "--json"
     small = "--chunks", 2, "--test-chunks", 2
     result = json.loads(run(command, "release", *arguments, *small, cwd=folder))
     coarse, fine = result["models"]
@@ -55,7 +55,7 @@ def try_releasing(command: Path, folder: Path) -> dict[str, bool]:
 def try_out(way: str, built: Path, folder: Path) -> None:
     wheel = next(built.glob("*.whl"))
     # The tests' own release of the engine, which pip has compiled already.
-    engine, variables = f"llama-cpp-python=={peer.ENGINE.version}", {}
+    engine, variables = f"llama-cpp-python=={llama_tools.ENGINE.version}", {}
     if way == "uncompiled":
         build = builds.conda_llama_cpp(builds.CONDA_NEWEST)
         variables = {"SKBUILD_WHEEL_CMAKE": "false", "IMATRIX_LLAMA_CPP": str(build)}

@@ -17,9 +17,9 @@ import gguf
 
 import imatrix
 from imatrix.workers.machine import Machine
-from scripts import peer
-from scripts.cache import cached
-from scripts.text import write_text
+from tests.support import llama_tools
+from tests.support.cache import cached
+from tests.support.text import write_text
 
 CALIBRATION_SIZE = 512
 JUDGED_SIZE = 256  # For the same time, short chunks give the standard error more to go by.
@@ -62,7 +62,7 @@ def step(name, make, *facts):
     A path counts by its content.
     """
     known = [digest(fact) if isinstance(fact, Path) else fact for fact in facts]
-    key = hashlib.sha256(repr([*known, peer.tools().name]).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr([*known, llama_tools.tools().name]).encode()).hexdigest()[:16]
 
     def timed(path):
         started = time.monotonic()
@@ -110,15 +110,19 @@ class Bench:
         # With an entry for the output head, tied or not, which llama-imatrix makes only if asked.
         options = ["-m", model, "-f", text, "-c", CALIBRATION_SIZE, "--chunks", chunks]
         options += ["--process-output", "--no-ppl"]
-        command = peer.tool("llama-imatrix"), *options, "-t", self.threads
-        self.matrix = step("imatrix.gguf", lambda path: peer.run(*command, "-o", path), *options)
+        command = llama_tools.tool("llama-imatrix"), *options, "-t", self.threads
+        self.matrix = step(
+            "imatrix.gguf", lambda path: llama_tools.run(*command, "-o", path), *options
+        )
         if not imatrix.load(self.matrix).keys() & set(ENDS):
             sys.exit(f"llama-imatrix made no entry for the head of {model}.")
 
     def standard(self, kind, *options):
         def quantize(path):
             files = "--imatrix", self.matrix, self.model, path
-            peer.run(peer.tool("llama-quantize"), *options, *files, kind, self.threads)
+            llama_tools.run(
+                llama_tools.tool("llama-quantize"), *options, *files, kind, self.threads
+            )
 
         return step("standard.gguf", quantize, self.model, kind, self.matrix, *options)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import imatrix
 from imatrix.analysis.coverage import coverage
-from scripts.models import prepare
+from tests.support.real_models import prepare
 
 
 def main(calibration: Path, test: Path, folder: Path) -> None:

@@ -13,12 +13,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from imatrix.checking.mending import guess_from
 from imatrix.engine.abi.library import llama
 from imatrix.formats.imatrices import load
 from imatrix.formats.model import read_model
 from imatrix.matrix import Place
-from scripts.models import prepare
+from imatrix.tools.fix import guess_from
+from tests.support.real_models import prepare
 
 TYPES = ("IQ2_XS", "Q2_K", "Q3_K", "Q4_K")
 WELL_SEEN = 400  # Rows of activations, so that the truth is known to about a tenth.

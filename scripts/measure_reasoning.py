@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 
 import imatrix
-from imatrix.corpus.jinja import Program
 from imatrix.engine.abi.library import llama, start
 from imatrix.engine.model.loading import Model
 from imatrix.engine.model.vocabulary import Vocabulary
 from imatrix.options.engine import EngineOptions
-from scripts.models import prepare
-from scripts.text import DATA
+from imatrix.text.jinja import Program
+from tests.support.real_models import prepare
+from tests.support.text import DATA
 
 SIZE, CHUNKS, OWN_TRACES = 256, 3, 4
 TEMPERATURE = 0.6

@@ -20,11 +20,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import imatrix
-from scripts import builds, peer
-from scripts import random_models as models
-from scripts.cache import cached, folder
-from scripts.text import write_text
 from scripts.zoo import largest_distance, smallest_budget
+from tests.support import builds, llama_tools, random_models as models
+from tests.support.cache import cached, folder
+from tests.support.text import write_text
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON = "3.11"  # Later ones ask Windows about itself in a way that Wine 8 lacks.
@@ -72,7 +71,7 @@ def packages(tag: str, *more: str, python: str = PYTHON) -> Path:
     target = "--python-version", python, *(f"--platform={each}" for each in tag.split(","))
     return cached(
         f"packages/{python}-{tag}",
-        lambda path: peer.run(*pip, *target, "--target", path, *needs, *more),
+        lambda path: llama_tools.run(*pip, *target, "--target", path, *needs, *more),
     )
 
 
@@ -94,7 +93,7 @@ def windows() -> Platform:
         *(f"-DGGML_{name}=OFF" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2")),
     )
     for runtime in ("libstdc++-6.dll", "libgcc_s_seh-1.dll", "libwinpthread-1.dll"):
-        found = peer.run(tools.format("g++"), f"-print-file-name={runtime}").strip()
+        found = llama_tools.run(tools.format("g++"), f"-print-file-name={runtime}").strip()
         shutil.copy(found, build / "bin")
     prefix = builds.conda(f"python-{PYTHON}-win-64", f"python={PYTHON}", "--platform", "win-64")
     compiling = tools.format("gcc"), "-shared", "-xc", "-", "-o", prefix / "bcryptprimitives.dll"
@@ -192,7 +191,9 @@ def try_out(platform: Platform, work: Path) -> None:
     platform.run("quantize", model, *quantize, "--imatrix", output, "-o", plain, "-t", 1)
     platform.run("quantize", model, *quantize, "--refine", *source, "--chunks", 8, "-o", refined)
     found = platform.run("evaluate", model, plain, refined, *source, "--chunks", 2)["models"]
-    peer.run(peer.tool("llama-quantize"), "--imatrix", output, model, work / "peer.gguf", "Q4_K_M")
+    llama_tools.run(
+        llama_tools.tool("llama-quantize"), "--imatrix", output, model, work / "peer.gguf", "Q4_K_M"
+    )
     options = {"ctx_size": 64, "chunks": 2, "threads": 1}
     (expected,) = imatrix.evaluate(model, work / "peer.gguf", files=text, **options).models
     assert abs(found[0]["kld"] / expected.kld - 1) < 0.2, (found, expected)

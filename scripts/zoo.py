@@ -17,13 +17,13 @@ from pathlib import Path
 import numpy as np
 
 import imatrix
-from imatrix.analysis.comparison import distance
-from imatrix.checking.verdict import check
+from imatrix.encode.verdict import check
 from imatrix.formats.model import read_model
-from scripts import builds, peer
+from imatrix.tools.compare import distance
 from scripts.gpu_check import FROM_CPU, FROM_HOST, pooled_distance
-from scripts.models import prepare
-from scripts.text import write_text
+from tests.support import builds, llama_tools
+from tests.support.real_models import prepare
+from tests.support.text import write_text
 
 SIZE, CHUNKS = 64, 2
 STEPS = ("peer", "reference", "matmul", "streaming", "quantize")
@@ -36,7 +36,7 @@ _PEER_ABORTS = dict.fromkeys(["bert", "t5"], "GGML_ASSERT(!llama_vocab_get_add_e
 
 
 def models() -> dict[str, Path]:
-    return peer.zoo() | {"minilm": prepare("minilm-f16"), "t5": prepare("t5-f16")}
+    return llama_tools.zoo() | {"minilm": prepare("minilm-f16"), "t5": prepare("t5-f16")}
 
 
 def smallest_budget(model: Path, text: Path, **options) -> str:
@@ -66,7 +66,7 @@ class Trial:
             *("-c", SIZE, "-b", SIZE, "--chunks", CHUNKS, "-t", 1),
         )
 
-    def peer(self) -> str:
+    def llama_tools(self) -> str:
         if not self._peer_ran():
             return "peer aborts"
         theirs, distances, notes = imatrix.load(self._peer_file), [], set()
@@ -104,7 +104,7 @@ class Trial:
             ours = collector.result()
         np.save(self.folder / "tokens.npy", tokens)
         files = self.model, self.folder / "tokens.npy", self.folder / "reference.npz"
-        command = [sys.executable, "-m", "scripts.reference", *files]
+        command = [sys.executable, "-m", "tests.support.reference", *files]
         subprocess.run(command, check=True, capture_output=True, cwd=ROOT)
         with np.load(files[2]) as found:
             names = set(found) - {"output.weight", "token_embd.weight"}
@@ -160,7 +160,7 @@ class Trial:
         return imatrix.collect(self.model, self.text, **self.options, **options)
 
     def _tool(self, name: str, *arguments: object) -> subprocess.CompletedProcess:
-        command = [peer.tool(name), *map(str, arguments)]
+        command = [llama_tools.tool(name), *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True, errors="replace")
 
 

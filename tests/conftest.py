@@ -6,11 +6,11 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-import scripts.peer
-from scripts import random_models as models
-from scripts.models import prepare
-from scripts.text import write_text
-from tests.peer import Peer
+import tests.support.llama_tools
+from tests.support import random_models as models
+from tests.support.peer import Peer
+from tests.support.real_models import prepare
+from tests.support.text import write_text
 
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -92,7 +92,7 @@ def peer():
 
 @pytest.fixture(scope="session")
 def zoo():
-    return scripts.peer.zoo()
+    return tests.support.llama_tools.zoo()
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import pytest
 
 import imatrix
 from imatrix import builds
-from tests.engine import altered
+from tests.support import altered
 
 
 def test_a_sound_engine_is_described(cli):

@@ -15,8 +15,7 @@ import pytest
 
 import imatrix
 from scripts import commands
-from scripts import random_models as models
-from tests.engine import altered
+from tests.support import altered, random_models as models
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

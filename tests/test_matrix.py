@@ -2,12 +2,11 @@ import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from imatrix.errors import MismatchError
 from imatrix.matrix import Entry, Imatrix, Place, in_model_order
-from tests.imatrices import EXPERTS, HEADS, K, Q, entry, full, plain
+from tests.support.imatrices import EXPERTS, HEADS, K, Q, entry, full, plain
 
 
 def test_importance_is_the_mean_or_else_the_guess_or_one():

@@ -9,15 +9,13 @@ import numpy as np
 import pytest
 
 import imatrix
-from imatrix.calibration.runner import ModelRunner
 from imatrix.formats import header
 from imatrix.formats.model import read_model
-from scripts import builds
-from scripts import random_models as models
+from imatrix.pipeline.session import ModelRunner
 from scripts.compare_builds import Engine
-from scripts.peer import run
 from scripts.zoo import largest_distance, smallest_budget
-from tests.engine import altered
+from tests.support import altered, builds, random_models as models
+from tests.support.llama_tools import run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The builds are for Linux.")
 

@@ -1,1 +1,1 @@
-"""What an importance matrix says: statistics, coverage and comparison."""
+"""What an importance matrix says: statistics, coverage and suspect data."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import imatrix as library
 from imatrix.cli.common import ImatrixFile, Json, OutputFormatOption, counted, print_json, say
 from imatrix.cli.flags import with_options
 
@@ -38,8 +39,7 @@ def check(
     """Tell whether an imatrix will quantize a model, and whether it will do well."""
     from dataclasses import asdict
 
-    from imatrix.checking import choosing, mending
-    from imatrix.checking import verdict as checking
+    from imatrix.encode import tensor_types, verdict as checking
     from imatrix.options.recipe import Recipe
     from imatrix.options.run import RunOptions
 
@@ -48,8 +48,8 @@ def check(
     changes = []
     if output is not None:
         recipe = Recipe.take({**options}, type=type or "Q8_0")
-        choosing.require_types(recipe, RunOptions.of(options).launch)
-        changes = mending.fix(
+        tensor_types.require_types(recipe, RunOptions.of(options).launch)
+        changes = library.fix(
             file, model, output, output_format=output_format, progress=True
         ).changes
     judged = output or file

@@ -10,7 +10,7 @@ from imatrix.cli.common import Json, print_json, say
 from imatrix.cli.flags import Files, ListDevices, with_options
 
 if TYPE_CHECKING:
-    from imatrix.collection.run import Collecting
+    from imatrix.stages.collect.run import Collecting
 
 
 @with_options("collect")
@@ -32,8 +32,8 @@ def collect(
 ) -> None:
     """Run a model over text, and save its importance matrix."""
     started = time.monotonic()
-    from imatrix.collection.run import Collecting
     from imatrix.options.run import RunOptions
+    from imatrix.stages.collect.run import Collecting
 
     output = options.setdefault("output", "imatrix.gguf")
     run = Collecting(RunOptions.of({**options, "progress": True}))

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import imatrix
 from imatrix.cli.common import Json, counted, figure, print_json, print_table, say
 
 _NAMED = 5
@@ -24,9 +25,8 @@ def compare(
 
     An entry's distance is the L1 distance of the importances over the L1 norm of the reference's.
     """
-    from imatrix.analysis import comparison
 
-    result = comparison.compare(first, second)
+    result = imatrix.compare(first, second)
     if as_json:
         print_json(asdict(result))
         return

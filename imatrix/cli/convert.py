@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+import imatrix
 from imatrix.cli.common import DatChunkSize, ImatrixFile, Json, OutputFormatOption, report_saved
 
 
@@ -25,12 +26,12 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Convert an imatrix between GGUF and the legacy .dat format."""
-    from imatrix.formats import converting
+    from imatrix.formats.convert import dat_losses
     from imatrix.formats.imatrices import format_of
 
     written_as = format_of(output, output_format)
-    matrix = converting.convert(
+    matrix = imatrix.convert(
         file, output, model=model, output_format=written_as, chunk_size=chunk_size, progress=True
     )
-    lost = converting.dat_losses(matrix) if written_as == "dat" else []
+    lost = dat_losses(matrix) if written_as == "dat" else []
     report_saved(matrix, output, written_as, as_json, lost=lost)

@@ -26,7 +26,7 @@ def corpus(
     options: dict[str, Any],
 ) -> None:
     """Write the calibration text exactly as a model gets it."""
-    from imatrix.collection.export import write_corpus
+    from imatrix.tools.corpus import write_corpus
 
     result = write_corpus(model, output, files=files or (), progress=True, **options)
     if json:

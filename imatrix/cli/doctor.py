@@ -3,21 +3,21 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import imatrix
 from imatrix.cli.common import Json, print_json, say
 from imatrix.cli.flags import with_options
 from imatrix.errors import EngineError
 from imatrix.units import byte_size
 
 if TYPE_CHECKING:
-    from imatrix.diagnosis import Diagnosis
+    from imatrix.tools.doctor import Diagnosis
 
 
 @with_options("doctor")
 def doctor(options: dict[str, Any], as_json: Json = False) -> None:
     """Show which llama.cpp is used, and test that imatrix can run on it."""
-    from imatrix import diagnosis
 
-    found = diagnosis.doctor(**options)
+    found = imatrix.doctor(**options)
     if as_json:
         print_json({"ok": found.ok, **vars(found)})
     else:

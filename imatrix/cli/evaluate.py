@@ -12,8 +12,8 @@ from imatrix.cli.flags import ListDevices, with_options
 from imatrix.errors import ImatrixError, OutputError
 
 if TYPE_CHECKING:
-    from imatrix.evaluation.columns import Column
-    from imatrix.evaluation.scores import Evaluation, Score
+    from imatrix.stages.evaluate.columns import Column
+    from imatrix.stages.evaluate.scores import Evaluation, Score
 
 _MATMUL = (
     "Who multiplies the base's weights on the CPU: ggml, as in llama-perplexity, or our own blas, "
@@ -81,7 +81,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure how far quantized models' predictions are from their base's."""
-    from imatrix.evaluation import run
+    from imatrix.stages.evaluate import run
 
     outputs = {"save_base": save_base, "html": html, "svg": svg, "markdown": markdown, "csv": csv}
     names = [base, *(models or ())]
@@ -109,7 +109,7 @@ class _Table:
         self._width = 0
 
     def add(self, score: "Score") -> None:
-        from imatrix.evaluation.columns import MISSING, parts
+        from imatrix.stages.evaluate.columns import MISSING, parts
 
         if is_base := not self._columns:
             self._begin(score)
@@ -121,7 +121,7 @@ class _Table:
     def _begin(self, base: "Score") -> None:
         from rich.cells import cell_len
 
-        from imatrix.evaluation.columns import columns, parts
+        from imatrix.stages.evaluate.columns import columns, parts
 
         names = ["Model", *self._names, *(f"  {part.source}" for part in parts(base))]
         self._width = max(cell_len(printable(name)) for name in names)
@@ -159,7 +159,7 @@ def _finish(result: "Evaluation", outputs: dict[str, Path | None], as_json: bool
 
 def _print_differences(result: "Evaluation") -> None:
     """Of each model and the next best, which says all that the other pairs would."""
-    from imatrix.evaluation.columns import plain, with_error
+    from imatrix.stages.evaluate.columns import plain, with_error
 
     pairs = {frozenset((each.first, each.second)): each for each in result.differences}
     measured = (score for score in result.models if score.kld_max is not None)

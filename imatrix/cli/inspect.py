@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+import imatrix
 from imatrix.cli.common import ImatrixFile, Json, counted, print_json, print_table, say
 
 Row = dict[str, Any]
@@ -61,17 +62,17 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show an imatrix's origin, statistics and anything suspect."""
-    from imatrix.analysis import inspection
     from imatrix.formats.imatrices import load
     from imatrix.store.outputs import claiming, replacing
+    from imatrix.tools.inspect import origin
 
     if sort not in _SORTS:
         raise typer.BadParameter(f"choose from {', '.join(_SORTS)}", param_hint="--sort")
     matrix = load(file)
-    report = inspection.inspect(matrix)
+    report = imatrix.inspect(matrix)
     if html:
-        from imatrix.analysis.page import imatrix_page
         from imatrix.formats.file_kinds import PAGE
+        from imatrix.report.page import imatrix_page
 
         with claiming(html, PAGE, [file]), replacing(html) as temporary:
             temporary.write_text(imatrix_page(matrix, file.name, report), encoding="utf-8")
@@ -85,7 +86,7 @@ def inspect(
         print_json(report | {"html": html})
         return
     described = f"{file} ({matrix.format}, {counted(len(matrix), 'entry', 'entries')})"
-    for label, text in ({"File": described} | inspection.origin(report)).items():
+    for label, text in ({"File": described} | origin(report)).items():
         say(f"{label + ':':<10}{text}", indent=10)
     if not html:
         _print_tensors(report["entries"], sort)

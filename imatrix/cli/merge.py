@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+import imatrix
 from imatrix.cli.common import DatChunkSize, Json, OutputFormatOption, report_saved
 
 
@@ -46,15 +47,15 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Add imatrix files into one."""
-    from imatrix.formats import file_kinds, merging
-    from imatrix.formats.converting import note_dat_losses
+    from imatrix.formats import file_kinds
+    from imatrix.formats.convert import note_dat_losses
     from imatrix.formats.imatrices import format_of
     from imatrix.formats.shards import missing_shards
     from imatrix.store.outputs import claiming
 
     weights, written_as = _weights(weight), format_of(output, output_format)
     with claiming(output, file_kinds.IMATRIX):
-        total = merging.merge(
+        total = imatrix.merge(
             files, weights=weights, union=union, chunk_size=chunk_size, progress=True
         )
         total.save(output, written_as)

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import imatrix as library
 from imatrix.cli.common import Json, figure, print_json, print_table, say
 from imatrix.cli.flags import Files, with_options
 from imatrix.units import byte_size
 
 if TYPE_CHECKING:
-    from imatrix.planning.plans import Plan
+    from imatrix.stages.allocate.plans import Plan
 
 SIZE_HELP = "The most that the model may take: bytes (22G), bits (4.5bpw) or a mixture's (Q4_K_M)."
 Sensitivities = Annotated[
@@ -71,11 +72,10 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Choose a type for each tensor by measurement, for the best model of a size."""
-    from imatrix.planning import run
 
     options |= {"sensitivities": sensitivities, "only_types": only_types, "refine": refine}
     options |= {"check": check, "imatrix": imatrix, "html": html, "files": files}
-    result = run.plan(model, output, size, progress=True, **options)
+    result = library.plan(model, output, size, progress=True, **options)
     if as_json:
         tensors = [
             {"name": name, "type": kind, "bytes": result.tensor_bytes[name]}

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import imatrix as library
 from imatrix.cli import plan
 from imatrix.cli.common import Json, counted, print_json, print_table, say
 from imatrix.cli.flags import Files, with_options
@@ -11,8 +12,8 @@ from imatrix.cli.positional import Positional
 from imatrix.units import byte_size
 
 if TYPE_CHECKING:
-    from imatrix.quantizing.refine import Refinement
-    from imatrix.quantizing.run import Quantized
+    from imatrix.stages.refine.run import Refinement
+    from imatrix.workflows.quantize import Quantized
 
 
 @with_options("quantize", "refine", threads={"min": 1})
@@ -68,7 +69,6 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a model as llama-quantize does, after checking the imatrix, or refine it."""
-    from imatrix.quantizing import run
 
     if words:
         given = Positional.of(words)
@@ -83,10 +83,10 @@ def quantize(
     options |= {"imatrix": imatrix, "refine": refine, "files": files, "dry_run": dry_run}
     options |= {"sensitivities": sensitivities, "only_types": only_types, "check": check}
     if types and types[1:]:
-        _print_several(run.quantize(model, output, types, progress=True, **options), as_json)
+        _print_several(library.quantize(model, output, types, progress=True, **options), as_json)
         return
     kind = types[0] if types else None
-    result = run.quantize(model, output, kind, size=size, progress=True, **options)
+    result = library.quantize(model, output, kind, size=size, progress=True, **options)
     if as_json:
         print_json(_described(result))
     else:

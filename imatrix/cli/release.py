@@ -12,7 +12,7 @@ from imatrix.cli.llama_flags import reads_repositories
 from imatrix.units import byte_size
 
 if TYPE_CHECKING:
-    from imatrix.releasing.results import Release, Schedule, ScheduledFile
+    from imatrix.workflows.release.results import Release, Schedule, ScheduledFile
 
 _SPLIT = "Write a larger model in parts with at most SIZE of tensors each. Default: 48G."
 _MATMUL = (
@@ -96,7 +96,7 @@ def release(
     as_json: Json = False,
 ) -> None:
     """Make a folder of quantized models, measured, with a model card for the Hub."""
-    from imatrix.releasing import run
+    from imatrix.workflows.release import run
 
     def show(schedule: "Schedule") -> None:
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
@@ -131,7 +131,7 @@ def _print_schedule(schedule: "Schedule") -> None:
 
 
 def _print_summary(result: "Release") -> None:
-    from imatrix.releasing.card import figures
+    from imatrix.workflows.release.card import figures
 
     size, *rest = figures(result.models[0].cosine is not None)
     rows = [

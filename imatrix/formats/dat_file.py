@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from imatrix.formats.binary import Malformed, Source, damaged
 from imatrix.formats.gguf_file import MAX_ENTRIES, to_float32
-from imatrix.formats.reading import Malformed, Source, damaged
 from imatrix.matrix import Entry, Imatrix
 
 CHUNK_SIZE = 512  # What llama.cpp assumes, since the file does not say.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from imatrix.errors import FormatError
 from imatrix.formats import header
-from imatrix.formats.reading import opened
+from imatrix.formats.binary import opened
 from imatrix.store.outputs import Kind
 
 _OPENING_BYTES = 4096

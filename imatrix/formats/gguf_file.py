@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from imatrix.formats import header, notes
+from imatrix.formats.binary import Malformed, Source, damaged
 from imatrix.formats.header import Keys, TensorInfo
 from imatrix.formats.notes import Notes
-from imatrix.formats.reading import Malformed, Source, damaged
 from imatrix.ggml_types import F32
 from imatrix.matrix import Entry, Floats, Imatrix, holds_experts
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from imatrix.formats.reading import Malformed, Source, cut_off, damaged
+from imatrix.formats.binary import Malformed, Source, cut_off, damaged
 from imatrix.ggml_types import BLOCKS
 
 MAGIC = b"GGUF"

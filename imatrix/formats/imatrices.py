@@ -6,8 +6,8 @@ from pathlib import Path, PureWindowsPath
 
 from imatrix.errors import FormatError, OptionError, OutputError
 from imatrix.formats import dat_file, file_kinds, gguf_file, hub
+from imatrix.formats.binary import Malformed, Room, cut_off, opened
 from imatrix.formats.header import MAGIC
-from imatrix.formats.reading import Malformed, Room, cut_off, opened
 from imatrix.formats.shards import unfinished
 from imatrix.matrix import Imatrix
 from imatrix.store import migrations

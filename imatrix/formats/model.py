@@ -12,8 +12,8 @@ from typing import Any
 
 from imatrix.errors import ModelError
 from imatrix.formats import hub, splits
+from imatrix.formats.binary import Malformed, opened
 from imatrix.formats.header import MAGIC, Keys, TensorInfo, read_keys, read_tensors
-from imatrix.formats.reading import Malformed, opened
 from imatrix.ggml_types import F32
 from imatrix.progress import Reporting
 from imatrix.store import digests

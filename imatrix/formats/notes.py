@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from imatrix.formats.reading import Malformed, damaged
+from imatrix.formats.binary import Malformed, damaged
 from imatrix.matrix import Imatrix
 
 VERSION = 1

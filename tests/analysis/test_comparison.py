@@ -2,9 +2,9 @@ import math
 
 import numpy as np
 
-from imatrix.analysis.comparison import compare, distance
 from imatrix.matrix import Imatrix
-from tests.imatrices import EXPERTS, HEADS, K, Q, entry
+from imatrix.tools.compare import compare, distance
+from tests.support.imatrices import EXPERTS, HEADS, K, Q, entry
 
 
 def test_distance_is_relative_to_the_second_and_blind_to_counts():

@@ -1,6 +1,6 @@
 from imatrix.analysis.coverage import RARE_ROWS, coverage
 from imatrix.matrix import Imatrix
-from tests.imatrices import EXPERTS, HEADS, Q, entry
+from tests.support.imatrices import EXPERTS, HEADS, Q, entry
 
 
 def experts(*counts):

@@ -1,8 +1,7 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
-from imatrix.analysis.labels import file_names, labels
+from imatrix.report.labels import file_names, labels
 
 CACHE = "/home/me/hub/models--{}--M-GGUF/snapshots/{}/M-Q4_0.gguf"
 

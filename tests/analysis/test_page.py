@@ -8,12 +8,12 @@ import pytest
 from playwright.sync_api import sync_playwright
 from plotly.offline import get_plotlyjs
 
-from imatrix.analysis import charts, scatter
-from imatrix.analysis.page import imatrix_page, plan_page
-from imatrix.evaluation import report
 from imatrix.matrix import Imatrix
-from tests.evaluation.results import evaluation, ladder
-from tests.imatrices import EXPERTS, Q, entry, full
+from imatrix.report import charts, scatter
+from imatrix.report.page import imatrix_page, plan_page
+from imatrix.stages.evaluate import report
+from tests.evaluate.results import evaluation, ladder
+from tests.support.imatrices import EXPERTS, Q, entry, full
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome", "msedge")
 MARKUP = '</script><b>x</b><a href="#y">&lt;%{z}'

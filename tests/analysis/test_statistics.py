@@ -8,7 +8,7 @@ import pytest
 from imatrix.analysis.statistics import statistics
 from imatrix.formats.imatrices import load
 from imatrix.matrix import Imatrix
-from tests.imatrices import Q, entry
+from tests.support.imatrices import Q, entry
 
 # llama-imatrix's names, in the files that it writes, for our figures.
 STORED = {

@@ -3,7 +3,7 @@ import pytest
 
 from imatrix.analysis.suspects import find
 from imatrix.matrix import Imatrix
-from tests.imatrices import Q, entry, plain
+from tests.support.imatrices import Q, entry, plain
 
 TWO = [[1, 2], [3, 4]]
 

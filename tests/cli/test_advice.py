@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 import imatrix
 from imatrix.cli import app
-from scripts import random_models as models
-from tests.collection.test_architectures import add_nextn
+from tests.collect.test_architectures import add_nextn
+from tests.support import random_models as models
 
 COLLECT = "collect -m m -o out -t 1 --matmul ggml --chunks 1"
 EVALUATE = "evaluate m m -f text -t 1 --chunks 1"

@@ -6,16 +6,15 @@ import shutil
 import numpy as np
 import pytest
 import typer
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-import scripts.peer
+import tests.support.llama_tools
 from imatrix.cli import app
 from imatrix.cli.dropin import translate
 from imatrix.cli.dropin_flags import BY_SPELLING, FLAGS, Fate
 from imatrix.errors import OptionError
 from imatrix.formats.imatrices import load
-from scripts import random_models as models
+from tests.support import random_models as models
 
 RUN = ["collect", "--model=m", "--file=t"]
 
@@ -216,7 +215,9 @@ def test_one_line_gives_both_programs_the_same_sums(
 
 
 def readme_examples():
-    readme = (scripts.peer.source() / "tools/imatrix/README.md").read_text(encoding="utf-8")
+    readme = (tests.support.llama_tools.source() / "tools/imatrix/README.md").read_text(
+        encoding="utf-8"
+    )
     lines = re.findall(r"^\./llama-imatrix (-.*)", readme, re.M)
     assert len(lines) >= 9
     return [shlex.split(line) for line in lines]

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from imatrix.cli import app
 from imatrix.formats.imatrices import load
 from imatrix.matrix import Imatrix
-from tests.imatrices import EXPERTS, K, Q, entry, full, plain
+from tests.support.imatrices import EXPERTS, K, Q, entry, full, plain
 
 
 @pytest.fixture(autouse=True)

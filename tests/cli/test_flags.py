@@ -1,11 +1,11 @@
 import typer
 from typer.testing import CliRunner
 
-import tests.rpc
+import tests.support.rpc
 from imatrix.cli.flags import with_options
 from imatrix.options.engine import EngineOptions
 
-rpc_server = tests.rpc.rpc_server
+rpc_server = tests.support.rpc.rpc_server
 
 
 def received(*arguments):

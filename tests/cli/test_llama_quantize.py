@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 from imatrix.cli import app
 from imatrix.cli.dropin import translate
 from imatrix.errors import MismatchError, OptionError
-from imatrix.quantizing.run import quantize
-from scripts import random_models as models
+from imatrix.workflows.quantize import quantize
+from tests.support import random_models as models
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.imatrices import Q, plain, written
+from tests.support.imatrices import Q, plain, written
 
 
 def test_a_refusal_is_one_line_of_text_and_status_1(cli, tmp_path):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from imatrix.errors import MismatchError, OutputError
-from imatrix.formats.converting import convert
+from imatrix.formats.convert import convert
 from imatrix.formats.imatrices import load
-from tests.imatrices import EXPERTS, dat_bytes, full, plain, written
+from tests.support.imatrices import EXPERTS, dat_bytes, full, plain, written
 
 
 @pytest.fixture(scope="module")

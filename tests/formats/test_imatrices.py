@@ -5,14 +5,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra.numpy import arrays
 
 from imatrix.errors import OptionError, OutputError
 from imatrix.formats.imatrices import load
 from imatrix.matrix import Entry, Imatrix
-from tests.imatrices import (
+from tests.support.imatrices import (
     EXPERTS,
     HEADS,
     Q,

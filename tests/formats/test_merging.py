@@ -3,16 +3,15 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import imatrix
-from imatrix.analysis.comparison import compare
 from imatrix.errors import FormatError, MismatchError, OptionError
 from imatrix.formats.imatrices import load
-from imatrix.formats.merging import merge
+from imatrix.formats.merge import merge
 from imatrix.matrix import Imatrix
-from tests.imatrices import EXPERTS, K, Q, dat_bytes, entry, full, plain, written
+from imatrix.tools.compare import compare
+from tests.support.imatrices import EXPERTS, K, Q, dat_bytes, entry, full, plain, written
 
 MODEL = {"name": "A", "architecture": "llama", "fingerprint": "bf16", "lineage": "a"}
 both_orders = pytest.mark.parametrize("order", [1, -1])

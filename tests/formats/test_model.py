@@ -7,8 +7,8 @@ import pytest
 from imatrix.errors import ModelError
 from imatrix.formats.model import read_model
 from imatrix.ggml_types import BLOCKS
-from scripts import random_models as models
-from tests.imatrices import dat_bytes, gguf_bytes, written
+from tests.support import random_models as models
+from tests.support.imatrices import dat_bytes, gguf_bytes, written
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 from imatrix.errors import ModelError
 from imatrix.formats import names
 from imatrix.formats.hub import Address, Repository
-from tests.repositories import serving
+from tests.support.repositories import serving
 
 FILES = [
     "BF16/M-BF16-00002-of-00002.gguf",

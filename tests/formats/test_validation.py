@@ -12,7 +12,16 @@ import pytest
 from imatrix.errors import FormatError
 from imatrix.formats.imatrices import load
 from scripts import fuzz
-from tests.imatrices import TENSORS, Q, dat_bytes, gguf_bytes, string, text_value, uint32, written
+from tests.support.imatrices import (
+    TENSORS,
+    Q,
+    dat_bytes,
+    gguf_bytes,
+    string,
+    text_value,
+    uint32,
+    written,
+)
 
 GOOD, GOOD_DAT = gguf_bytes(), dat_bytes()
 HUGE = 1 << 60

@@ -3,8 +3,7 @@ import pickle
 from dataclasses import fields
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from imatrix.errors import OptionError
 from imatrix.options.engine import EngineOptions

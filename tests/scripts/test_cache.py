@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from scripts.cache import cached
+from tests.support.cache import cached
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from scripts.models import prepare
+from tests.support.real_models import prepare
 
 # Too predictable for a working language model to be surprised, and a broken one scores thousands.
 WEEK = (

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from imatrix.store import digests
-from tests.runs import flip_a_bit
+from tests.support.runs import flip_a_bit
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from imatrix.errors import OutputError
 from imatrix.formats import file_kinds
 from imatrix.formats.model import read_model
 from imatrix.store.outputs import Kind
-from scripts import random_models as models
+from tests.support import random_models as models
 
 SMALL = {"ctx_size": 32, "chunks": 1, "threads": 1}
 KINDS = {name: kind for name, kind in vars(file_kinds).items() if isinstance(kind, Kind)}

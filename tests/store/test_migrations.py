@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from imatrix.formats.model import read_model
-from tests.calibration import killed
-from tests.quantizing.test_refine import weights
-from tests.runs import assert_same, checkpoint_in
+from tests.pipeline import killed
+from tests.quantize.test_refine import weights
+from tests.support.runs import assert_same, checkpoint_in
 
 pytestmark = pytest.mark.parametrize("version", [1, 2, 3])
 

@@ -12,7 +12,7 @@ from imatrix.errors import OutputError
 from imatrix.formats.file_kinds import TEXT
 from imatrix.matrix import Imatrix
 from imatrix.store.outputs import beside, claiming, replacing, replacing_together, scratch_folder
-from tests.imatrices import Q, entry, written
+from tests.support.imatrices import Q, entry, written
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links, modes or size limits")
 

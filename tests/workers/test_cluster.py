@@ -18,15 +18,15 @@ import psutil
 import pytest
 
 import imatrix
-from imatrix.calibration.model import ModelSpec
-from imatrix.calibration.runner import ModelRunner
 from imatrix.errors import EngineError, MismatchError, ModelError, OptionError
 from imatrix.formats.model import read_model
 from imatrix.options.run import RunOptions
+from imatrix.pipeline.model import ModelSpec
+from imatrix.pipeline.session import ModelRunner
 from imatrix.workers import cluster
 from imatrix.workers.machine import Machine
 from imatrix.workers.messages import Call
-from tests.nodes import Node
+from tests.support.nodes import Node
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray's clusters need Linux")
 

@@ -4,8 +4,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from imatrix.errors import EngineError, TextError
 from imatrix.workers.group import WorkerGroup, WorkerLost

@@ -80,7 +80,7 @@ class Vocabulary:
         return spelled.startswith(b" ") and not wordpiece  # There, it is all that parts words.
 
     def facts(self) -> dict[str, Any]:
-        """Plain values: the keywords of `imatrix.corpus.tokenizer.Tokenizer`."""
+        """Plain values: the keywords of `imatrix.text.tokenizer.Tokenizer`."""
         size = llama.llama_vocab_n_tokens(self._pointer)
         named = {
             f"{name}_token": getattr(llama, f"llama_vocab_{name}")(self._pointer)

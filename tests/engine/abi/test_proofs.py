@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from scripts import builds
-from tests.engine.altered import prefix
+from tests.support import builds
+from tests.support.altered import prefix
 
 PROGRAM = """
 from imatrix.errors import EngineError

@@ -7,7 +7,7 @@ from imatrix.engine.abi import tensor
 from imatrix.engine.abi.library import llama
 from imatrix.errors import EngineError
 from imatrix.ggml_types import F32
-from tests.engine.tensors import Workshop
+from tests.support.tensors import Workshop
 
 Q8_0 = 8
 

@@ -3,8 +3,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from imatrix.engine.abi import tensor
 from imatrix.engine.abi.bench import call
@@ -12,7 +11,7 @@ from imatrix.engine.abi.tensor import INPUT
 from imatrix.engine.compute import attention, kernel
 from imatrix.engine.compute.matmul import Multiplier
 from imatrix.ggml_types import F16, F32
-from tests.engine.tensors import Workshop
+from tests.support.tensors import Workshop
 
 
 def build(made, q, k, v, mask, settings=(0.3, 0.0, 0.0), is_input=True):

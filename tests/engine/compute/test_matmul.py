@@ -10,15 +10,14 @@ from unittest import mock
 import gguf
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from imatrix.engine.abi import tensor
 from imatrix.engine.compute import kernel, matmul
 from imatrix.engine.graph import routing
 from imatrix.errors import EngineError
 from imatrix.ggml_types import BF16, F32, I32
-from tests.engine.tensors import Workshop
+from tests.support.tensors import Workshop
 
 TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ4_NL", "MXFP4"]
 BACKENDS = ["blas", "kernel", "bf16", "int16", "int8"]

@@ -4,19 +4,18 @@ import functools
 
 import numpy as np
 import pytest
-from gguf import GGMLQuantizationType as Type
-from gguf import GGUFReader, dequantize, quantize
+from gguf import GGMLQuantizationType as Type, GGUFReader, dequantize, quantize
 
 from imatrix.engine.abi import library
 from imatrix.engine.abi.kernel import Product
 from imatrix.engine.compute import kernel, mirror
 from imatrix.engine.model.loading import Model
 from imatrix.engine.model.scoring import Predictor
-from imatrix.evaluation.run import evaluate
 from imatrix.ggml_types import TENSOR_TYPES
 from imatrix.options.engine import EngineOptions
-from scripts import random_models as models
-from tests.evaluation.results import SMALL
+from imatrix.stages.evaluate.run import evaluate
+from tests.evaluate.results import SMALL
+from tests.support import random_models as models
 
 TYPES = "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q4_0", "Q5_0", "Q8_0", "IQ4_NL"
 TOKENS = np.random.default_rng(0).integers(0, 256, 64, np.int32)

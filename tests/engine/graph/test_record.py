@@ -5,7 +5,7 @@ from imatrix.engine.abi.tensor import COMPUTE
 from imatrix.engine.graph.plan import Planner
 from imatrix.engine.graph.record import Recorder
 from imatrix.ggml_types import F32
-from tests.engine.tensors import Workshop
+from tests.support.tensors import Workshop
 
 
 @pytest.mark.parametrize("order", ["made view product", "made product view"])

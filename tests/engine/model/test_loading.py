@@ -3,8 +3,8 @@ import re
 import pytest
 
 from imatrix.errors import EngineError, ModelError
-from scripts import random_models as models
-from tests.rpc import inspector, mebibytes
+from tests.support import random_models as models
+from tests.support.rpc import inspector, mebibytes
 
 # Lines of llama.cpp's log that show how a model and its context are set up.
 SETUP = (

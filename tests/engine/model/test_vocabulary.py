@@ -6,14 +6,13 @@ import pytest
 import imatrix
 from imatrix.errors import TextError
 from imatrix.workers.process import Remote
-from scripts import peer
-from scripts import random_models as models
-from tests.corpus.vocabularies import Reference, reference
+from tests.support import llama_tools, random_models as models
+from tests.text.vocabularies import Reference, reference
 
 
 @pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "bert-bge"])
 def test_tokens_are_those_of_the_models_original_tokenizer(name):
-    folder = peer.source() / "models"
+    folder = llama_tools.source() / "models"
     cases = (folder / f"ggml-vocab-{name}.gguf.inp").read_bytes().decode()
     answers = (folder / f"ggml-vocab-{name}.gguf.out").read_text().splitlines()
     texts = cases.split("\n__ggml_vocab_test__\n")[:-1]

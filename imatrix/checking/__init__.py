@@ -1,1 +1,0 @@
-"""Whether an imatrix will quantize a model well, and mending one that will not."""

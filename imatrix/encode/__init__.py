@@ -1,0 +1,1 @@
+"""Tensor types, the files that they go into, and the roundings that fill them."""

@@ -1,0 +1,163 @@
+"""In a worker: encodes tensors from a model's file into their places in others."""
+
+import collections
+import functools
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from imatrix.encode import jobs
+from imatrix.encode.jobs import Conversion, Encode, Job, Outcomes, Rounding, Tools
+from imatrix.engine.abi import blocks, container, library
+from imatrix.engine.abi.blocks import Blocks
+from imatrix.engine.compute.gram import Gram
+from imatrix.engine.compute.k_quants import codec
+from imatrix.errors import ModelError, OutputError, WeightError
+from imatrix.formats.binary import opened
+from imatrix.workers.serving import report
+
+Ways = Sequence[tuple[Conversion, Encode | None]]  # Of one tensor. Without `Encode`, a copy.
+
+
+class Encoder:
+    def __init__(self) -> None:
+        library.start()
+        self._grams: dict[tuple[str, str | None], Gram] = {}
+
+    def headers(
+        self,
+        model: Path,
+        file_type: int | str,
+        parts: Sequence[container.Listing],
+    ) -> list[bytes]:
+        number = blocks.file_type_number(file_type) if isinstance(file_type, str) else file_type
+        return container.headers(model, number, parts)
+
+    def encode(self, given: Sequence[Job], threads: int) -> Outcomes:
+        """Reports the bytes of the source as it gets through them."""
+        work = [(job, m) for job in given for m in range(job.conversions[0].source.matrices)]
+        outcomes: Outcomes = {}
+        fitted = (job.conversions[0].source for job in given if job.rounding)
+        at_once = min((jobs.fitted_at_once(tensor, threads) for tensor in fitted), default=threads)
+        # Two pools, since a matrix waits for its slabs.
+        with ThreadPoolExecutor(threads) as self._slabs, ThreadPoolExecutor(at_once) as matrices:
+            for reasons in matrices.map(lambda item: self._matrix(*item), work):
+                for name, reason in reasons.items():
+                    counts = outcomes.setdefault(name, {})
+                    if reason:
+                        counts[reason] = counts.get(reason, 0) + 1
+        return outcomes
+
+    def device_failure(self) -> str | None:
+        """Why products that were meant for a device are summed on the host, if they are."""
+        return next((gram.failure for gram in self._grams.values() if gram.failure), None)
+
+    def _tools(self, rounding: Rounding) -> Tools:
+        def spread(*arguments: Any) -> Iterable[None]:
+            return self._slabs.map(*arguments)
+
+        key = rounding.matmul, rounding.device
+        return Tools(
+            spread, self._grams.get(key) or self._grams.setdefault(key, Gram(spread, *key))
+        )
+
+    def _matrix(self, job: Job, matrix: int) -> dict[str, str | None]:
+        """Does one matrix of each tensor. For those converted: why by the standard way, if so."""
+        reasons: dict[str, str | None] = {}
+        by_size, standard = collections.defaultdict(list), collections.defaultdict(list)
+        for conversion in job.conversions:
+            if conversion.source.type == conversion.type:
+                standard[conversion.source].append(conversion)
+            else:
+                by_size[Blocks(conversion.type).size].append(conversion)
+        for size, conversions in by_size.items():
+            found = self._rounded(job, matrix, size, conversions)
+            for conversion, reason in zip(conversions, found, strict=True):
+                reasons[conversion.source.name] = reason
+                if reason:
+                    standard[conversion.source].append(conversion)
+        for conversions in standard.values():
+            self._standard(conversions, matrix)
+        return reasons
+
+    def _rounded(
+        self, job: Job, matrix: int, size: int, conversions: Sequence[Conversion]
+    ) -> list[str | None]:
+        """Encodes them by the job's rounding. Gives the reason for each that it could not."""
+        if size == 1 or not job.rounding:
+            return [jobs.NO_BLOCKS if size == 1 else jobs.NO_INPUT] * len(conversions)
+        try:
+            encode = job.rounding.prepare(matrix, size, self._tools(job.rounding))
+        except (FloatingPointError, np.linalg.LinAlgError):
+            encode = jobs.FAILED
+        if isinstance(encode, str):
+            return [encode] * len(conversions)
+        reasons: list[str | None] = []
+        for slabs in [self._start([(each, encode)], matrix) for each in conversions]:
+            try:
+                _finish(slabs)
+                reasons.append(None)
+            except FloatingPointError:
+                reasons.append(jobs.FAILED)
+        return reasons
+
+    def _standard(self, conversions: Sequence[Conversion], matrix: int) -> None:
+        """One tensor in any number of types, as llama-quantize does it."""
+        source, given = conversions[0].source, conversions[0].importances
+        importance = None if given is None else given[matrix]
+        encode: Encode = lambda values, to, _: to.encode(values, importance)  # noqa: E731
+        ways = [(each, None if each.type == source.type else encode) for each in conversions]
+        try:
+            _finish(self._start(ways, matrix))
+        except FloatingPointError as error:
+            raise WeightError(
+                f"{source.path} cannot be quantized: in {source.name}, {error}; "
+                "keep it in BF16, with --tensor-type under a quantized --type, or with --type BF16."
+            ) from None
+
+    def _start(self, ways: Ways, matrix: int) -> list[Future[None]]:
+        columns, rows = ways[0][0].source.shape[:2]
+        everything, step = range(matrix * rows, (matrix + 1) * rows), jobs.slab_rows(columns)
+        slabs = (everything[first : first + step] for first in range(0, rows, step))
+        return [self._slabs.submit(_convert, ways, slab) for slab in slabs]
+
+
+def _finish(slabs: Sequence[Future[None]]) -> None:
+    wait(slabs)  # For all, so that none writes after its matrix has been begun again.
+    for slab in slabs:
+        slab.result()
+
+
+def _convert(ways: Ways, rows: range) -> None:
+    """Reads and decodes the rows once for all of their types."""
+    source = ways[0][0].source
+    row_bytes = blocks.row_bytes(source.type, source.shape[0])
+    with opened(source.path, ModelError) as file:
+        file.position = source.offset + rows.start * row_bytes
+        raw = file.take(len(rows) * row_bytes, f"the tensor {source.name!r}")
+    data = np.frombuffer(raw, np.uint8).reshape(len(rows), -1)
+    if not blocks.is_finite(source.type, data):
+        raise WeightError(
+            f"{source.path} has NaN or infinity in {source.name}; fetch or convert it again."
+        )
+    values = functools.cache(lambda: Blocks(source.type).decode(data))
+    first = rows.start % source.shape[1]
+    within = slice(first, first + len(rows))
+    for conversion, encode in ways:
+        encoded = encode(values(), codec(conversion.type), within) if encode else data
+        _store(conversion, encoded, rows)
+        report(len(raw))
+
+
+def _store(conversion: Conversion, data: jobs.Bytes, rows: range) -> None:
+    for path, offset in conversion.places:
+        try:
+            with path.open("r+b") as output:
+                output.seek(offset + rows.start * data.shape[1])
+                output.write(data.data)
+        except OSError as error:
+            message = f"{path.parent} cannot be written to: {error.strerror}; make room there."
+            raise OutputError(message) from None

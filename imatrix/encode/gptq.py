@@ -1,0 +1,166 @@
+"""Error feedback: the columns still to be encoded make up for the error of those that are.
+
+This is GPTQ (Frantar, Ashkboos, Hoefler and Alistarh 2022, arXiv:2210.17323, Algorithm 1), taking
+one of ggml's blocks at a time where the paper takes one column. It lowers the error of a layer's
+output, tr((W − Q) H (W − Q)ᵀ), where H sums x xᵀ over the layer's inputs.
+
+The paper takes the upper Cholesky factor U of H⁻¹, and after block b subtracts
+(w − q) U_bb⁻¹ U_b,later from the later columns. Here nothing large is inverted. With
+
+    H = (I + F) S (I + F)ᵀ,    F strictly upper and S diagonal, both by blocks,
+
+S_b is U_bb⁻¹ U_bb⁻ᵀ, and all that the paper has subtracted from block b by its turn leaves
+
+    w_b = W_b + (W − Q)_earlier F_earlier,b.
+
+The output's error is then the sum of (w_b − q_b) S_b (w_b − q_b)ᵀ, so the diagonal of S_b says
+how much each column of the block matters. within.py then lowers that error further.
+
+With R for the rounding errors w − q, it follows that W − Q = R (I + F)⁻¹. So on any input x, seen
+or not, the weight errs as plain rounding would on (I + F)⁻¹ x. That is shorter than x for inputs
+like those in H, and the damping is raised until it is at most STRETCH times as long for any x.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from imatrix.encode.grid import GRIDS
+from imatrix.encode.grid_feedback import Block
+from imatrix.encode.jobs import Bytes, Codec, Floats, Spread
+from imatrix.engine.compute import kernel
+
+# The paper's 0.01 fits the calibration text's domain at the expense of all others.
+DAMPING = 0.15
+STRETCH = 4  # Trained models reach 2 to 10 without it, and quiet inputs thousands.
+_ITERATIONS = 8
+_STRIP = 1024  # Rows of a job. It does not depend on the threads, so neither do the results.
+_SOLVED = 256
+
+
+class Feedback(NamedTuple):
+    order: NDArray[np.intp]  # The blocks, heaviest first. The rest is in this order.
+    gains: Floats  # F, above the diagonal blocks.
+    importance: Floats  # The diagonal of S, shaped (blocks, block size).
+    scale: np.float32  # The unit of H in all this.
+
+
+def damping(diagonal: Floats, rows: int) -> Floats:
+    """What H's diagonal gains. The fewer rows were seen, the less their correlations count."""
+    typical = np.median(diagonal[diagonal > 0])
+    return np.asarray(diagonal * (DAMPING + len(diagonal) / rows) + DAMPING * typical, "f4")
+
+
+def prepare(products: Floats, rows: int, size: int, spread: Spread = map) -> Feedback:
+    """From the sum of x xᵀ over `rows` inputs, for blocks of `size` columns."""
+    diagonal = products.diagonal()
+    if not (np.isfinite(products).all() and diagonal.max() > 0):
+        raise FloatingPointError("the inputs are all zero, or not finite")
+    order = np.argsort(-diagonal.reshape(-1, size).sum(axis=1, dtype=float), kind="stable")
+    columns = (order[:, None] * size + np.arange(size)).ravel()
+    # Only ratios count, and ggml's encoders take very small importances for none.
+    scale = np.float32(diagonal.mean(dtype=float))
+    usual, extra = damping(diagonal[columns] / scale, rows), 0
+    while True:
+        h = products[np.ix_(columns, columns)]
+        h /= scale
+        np.fill_diagonal(h, h.diagonal() + usual + extra)
+        _factor(h, size, spread)
+        if _is_bounded(h, size):
+            # The extra is to tame F alone, and must not level the importances.
+            importance = np.maximum(h.diagonal() - extra, usual)
+            return Feedback(order, h, importance.reshape(-1, size), scale)
+        extra = max(1, 4 * extra)
+        del h  # Before the next is made.
+
+
+def _factor(h: Floats, size: int, spread: Spread) -> None:
+    """In place, from the last block back: F goes above the diagonal, S on it, and S Fᵀ below."""
+
+    def eliminate(block: slice, first: int) -> None:
+        strip, later = slice(first, min(first + _STRIP, block.stop)), slice(block.stop, None)
+        h[strip, block] -= h[strip, later] @ h[later, block]
+
+    for start in reversed(range(0, len(h), size)):
+        block = slice(start, start + size)
+        list(spread(partial(eliminate, block), range(0, block.stop, _STRIP)))
+        if start:
+            h[block, :start] = h[:start, block].T
+            h[:start, block] = h[:start, block] @ np.linalg.inv(h[block, block])
+    if not (h.diagonal() > 0).all():
+        raise FloatingPointError("the correlations are not positive definite")
+
+
+@np.errstate(all="ignore")  # What overflows is NaN, and so beyond any bound.
+def _is_bounded(gains: Floats, size: int) -> bool:
+    """Whether power iteration finds no input that (I + F)⁻¹ makes over STRETCH times as long."""
+    x = np.random.default_rng(0).standard_normal((len(gains), 4), np.float32)
+    starts = range(0, len(gains), size)
+    for _ in range(_ITERATIONS):
+        x /= np.linalg.norm(x, axis=0)
+        for start in reversed(starts):  # Solves by I + F, and then by its transpose.
+            block, later = slice(start, start + size), slice(start + size, None)
+            x[block] -= gains[block, later] @ x[later]
+        for start in starts:
+            block, later = slice(start, start + size), slice(start + size, None)
+            x[later] -= gains[block, later].T @ x[block]
+        if not np.linalg.norm(x, axis=0).max() <= STRETCH**2:
+            return False
+    return True
+
+
+def shift(feedback: Feedback, sums: Floats, spread: Spread = map) -> Floats:
+    """Turns the sum of e xᵀ, in place, into the matrix that best gives e from x: the sum times H⁻¹.
+
+    A column that is quiet on the calibration text could get any values, and so none gets over
+    STRETCH times those of the columns that count.
+    """
+    gains, size = feedback.gains, feedback.importance.shape[1]
+    columns = (feedback.order[:, None] * size + np.arange(size)).ravel()
+    blocks = [slice(start, start + size) for start in range(0, len(gains), size)]
+    inverses, back = [np.linalg.inv(gains[block, block]) for block in blocks], np.argsort(columns)
+
+    def solve(first: int) -> None:
+        z = sums[first : first + _SOLVED].take(columns, axis=1) / feedback.scale
+        for block in reversed(blocks):
+            z[:, block] -= z[:, block.stop :] @ gains[block, block.stop :].T
+        for block, inverse in zip(blocks, inverses, strict=True):
+            earlier = slice(block.start)
+            z[:, block] = z[:, block] @ inverse - z[:, earlier] @ gains[earlier, block]
+        sums[first : first + _SOLVED] = z.take(back, axis=1)
+
+    list(spread(solve, range(0, len(sums), _SOLVED)))
+    squares = np.einsum("ij,ij->j", sums, sums)
+    if limit := STRETCH**2 * np.average(squares[columns], weights=feedback.importance.ravel()):
+        sums *= np.sqrt(limit / np.maximum(squares, limit))
+    return sums
+
+
+def diagonal_blocks(feedback: Feedback, kind: int) -> list[Block]:
+    """For feedback within them, which takes a type with a grid, and the kernel."""
+    if kind not in GRIDS or not kernel.load():
+        return []
+    size = feedback.importance.shape[1]
+    parts = (slice(start, start + size) for start in range(0, len(feedback.gains), size))
+    return [Block.of(feedback.gains[part, part], GRIDS[kind].group) for part in parts]
+
+
+def quantize(
+    weights: Floats, feedback: Feedback, codec: Codec, blocks: Sequence[Block] = ()
+) -> Bytes:
+    """Some rows of a weight, encoded. Each row is a problem of its own."""
+    rows, size = len(weights), feedback.importance.shape[1]
+    errors = np.empty_like(weights)  # W − Q, in the order of encoding.
+    encoded = {}
+    for turn, number in enumerate(feedback.order.tolist()):
+        earlier, block = slice(turn * size), slice(turn * size, (turn + 1) * size)
+        original = weights[:, number * size : (number + 1) * size]
+        target = original + errors[:, earlier] @ feedback.gains[earlier, block]
+        encoded[number] = codec.encode(target, feedback.importance[turn])
+        if blocks:
+            blocks[turn].improve(target, encoded[number], codec, GRIDS[codec.kind])
+        errors[:, block] = original - codec.decode(encoded[number])
+    return np.stack([encoded[number] for number in sorted(encoded)], axis=1).reshape(rows, -1)

@@ -1,0 +1,284 @@
+"""From a model's sensitivities to a type for each tensor, at any size. Nothing here runs it."""
+
+import bisect
+import collections
+import contextlib
+import dataclasses
+import math
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from imatrix.encode import families
+from imatrix.encode.targets import padded_size
+from imatrix.encode.tensor_types import at_the_ends, choose_types
+from imatrix.engine.choice import Choice
+from imatrix.errors import OptionError
+from imatrix.formats.header import padded
+from imatrix.formats.model import ModelHeader
+from imatrix.formats.sensitivities import Costs, Sensitivities
+from imatrix.options.recipe import Recipe
+from imatrix.options.run import Launch
+from imatrix.stages.allocate import allocation, sizes
+from imatrix.stages.allocate.allocation import Option
+from imatrix.stages.allocate.plans import Estimate, Plan
+from imatrix.stages.allocate.sizes import Size
+from imatrix.units import format_size
+
+_FLOATS = ("F32", "F16", "BF16")
+
+
+class Mixture(NamedTuple):
+    """One of llama.cpp's own."""
+
+    name: str
+    tensors: Sequence[Choice]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(padded_size, self.tensors))
+
+    @property
+    def types(self) -> dict[str, str]:
+        return {choice.name: choice.type for choice in self.tensors}
+
+
+class Planner:
+    def __init__(
+        self,
+        model: ModelHeader,
+        pins: Recipe,
+        types: Sequence[str],
+        asked: Sequence[Size],
+        launch: Launch,
+        sources: int = 1,
+    ) -> None:
+        """`pins` holds the user's options for the quantizer, and its type does not count.
+
+        `sources` is the most texts that the file's header may name.
+        """
+        self._model, self._pins, self._types = model, pins, types
+        self._sources = sources
+        self._header_bytes = sizes.header_bytes(model)
+        self._weights = {name: math.prod(tensor.shape) for name, tensor in model.tensors.items()}
+        names = list(dict.fromkeys([*families.MIXTURES, *(s.mixture for s in asked if s.mixture)]))
+        recipes = [
+            Recipe(families.PROBE, pure=True, allow_requantize=True),
+            *(dataclasses.replace(pins, type=kind, pure=True) for kind in ("Q4_0", "Q8_0")),
+            *(Recipe(name, allow_requantize=True) for name in names),
+        ]
+        plain, low, high, *stock = choose_types(model, recipes, with_imatrix=True, launch=launch)
+        #: The tensors that llama.cpp quantizes, in the order of writing.
+        self.measurable = [choice.name for choice in plain if choice.type == families.PROBE]
+        self._fixed = {a.name: a for a, b in zip(low, high, strict=True) if a.type == b.type}
+        self._source = {choice.name: choice.source for choice in plain}
+        self.mixtures = {n: Mixture(n, tensors) for n, tensors in zip(names, stock, strict=True)}
+        again = next(
+            (choice for choice in plain if choice.block_size > 1 and _has_blocks(choice)), None
+        )
+        if again and not pins.allow_requantize:
+            raise OptionError(
+                f"{model.paths[0]} cannot be quantized: {again.name} is {again.source} already; "
+                "use a BF16 or F16 model, or --allow-requantize."
+            )
+        if not self.measurable:
+            raise OptionError(f"llama.cpp quantizes no tensor of {model.paths[0]}.")
+
+    def budget(self, size: Size) -> int:
+        """The most bytes of tensors that keep the files within the size."""
+        if size.bits is not None:
+            return int(size.bits * sizes.weights(self._model) / 8)
+        limit = self._limit(size)
+        return bisect.bisect(range(min(limit, 1 << 60)), limit, key=self.file_bytes) - 1
+
+    def file_bytes(self, tensor_bytes: int) -> int:
+        """At most, for all parts together."""
+        added = sizes.added_bytes(self._model, self._pins, self._sources, tensor_bytes)
+        return self._header_bytes + added + tensor_bytes
+
+    def _limit(self, size: Size) -> int:
+        """The bytes of the files, or for a size in bits those of the tensors."""
+        if size.mixture:
+            return self._header_bytes + self.mixtures[size.mixture].nbytes
+        return self.budget(size) if size.file_bytes is None else size.file_bytes
+
+    def require_reachable(self, size: Size, costs: Costs | None = None) -> None:
+        """Without `costs`, as if every tensor had been measured in every type."""
+        costs = costs or dict.fromkeys(self.measurable, dict.fromkeys(families.ALL, 0.0))
+        least = allocation.least_bytes(list(self._items(costs).values()))
+        if least > self.budget(size):
+            whole = self.file_bytes(least)
+            spelled = format_size(whole) if whole > 20 << 20 else f"{-(-whole // 1024)}K"
+            bits = math.ceil(800 * least / sizes.weights(self._model)) / 100
+            limited = self._types != families.ALL or self._fixed.keys() & self.measurable
+            how = " with these types" if limited else ""
+            raise OptionError(
+                f"{self._model.paths[0]} cannot be made as small as {size.label}{how}; the least "
+                f"is {spelled}, or {bits}bpw."
+            )
+
+    def plan(self, size: Size, measured: Sensitivities, refined: bool) -> Plan:
+        costs = measured.refined if refined else measured.standard
+        types = self._choose(size, costs)
+        nbytes = {
+            name: self._fixed[name].nbytes
+            if name in self._fixed
+            else families.nbytes(kind, self._weights[name])
+            for name, kind in types.items()
+        }
+        total = sum(map(padded, nbytes.values()))
+        file_type = self._file_type(types, sum(nbytes.values()))
+        return Plan(
+            size=size.label,
+            types=types,
+            tensor_bytes=nbytes,
+            weights=sizes.weights(self._model),
+            filled=1 - (self.budget(size) - total) / self._limit(size),
+            predicted_kld=self._predicted(types, costs),
+            file_bytes=self.file_bytes(total),
+            stock=self._stock(size, measured),
+            file_type=file_type,
+            refined=refined,
+            recipe=self._recipe(file_type, types),
+        )
+
+    def ladder(self, measured: Sensitivities) -> list[Estimate]:
+        """Of the stock mixtures, but for those in which most weights fall back to another type."""
+        mixtures = [self.mixtures[name] for name in families.MIXTURES]
+        true_to_name = [mixture for mixture in mixtures if not self._mostly_falls_back(mixture)]
+        return [self._estimate(mixture, measured) for mixture in true_to_name]
+
+    def curve(self, measured: Sensitivities, refined: bool) -> list[Estimate]:
+        """Of plans from the smallest sizes to that of Q8_0."""
+        found = []
+        for bits in (2, 2.5, 3, 3.5, 4, 4.5, 5, 6, 7, 8):
+            with contextlib.suppress(OptionError):  # It cannot be made so small.
+                plan = self.plan(Size.of(f"{bits}bpw"), measured, refined)
+                found.append(Estimate(plan.size, plan.file_bytes, plan.predicted_kld))
+        return found
+
+    def _estimate(self, mixture: Mixture, measured: Sensitivities) -> Estimate:
+        kld = self._predicted(mixture.types, measured.standard)
+        return Estimate(mixture.name, self.file_bytes(mixture.nbytes), kld)
+
+    def _mostly_falls_back(self, mixture: Mixture) -> bool:
+        """The embeddings and the head do not count, since mixtures give them types of their own."""
+        inner = {name for name in self.measurable if not at_the_ends(name)}
+        fallen = {choice.name for choice in mixture.tensors if choice.fallback_from} & inner
+        return 2 * sum(self._weights[n] for n in fallen) > sum(self._weights[n] for n in inner)
+
+    def _stock(self, size: Size, measured: Sensitivities) -> Estimate:
+        """The mixture to beat: the one that was named, the best that fits, or the smallest."""
+        if size.mixture:
+            return self._estimate(self.mixtures[size.mixture], measured)
+        ladder = self.ladder(measured)
+        room = self.file_bytes(self.budget(size))
+        room = max(room, min(each.file_bytes for each in ladder))
+        return min(
+            (each for each in ladder if each.file_bytes <= room),
+            key=lambda each: (math.inf if each.kld is None else each.kld, -each.file_bytes),
+        )
+
+    def _choose(self, size: Size, costs: Costs) -> dict[str, str]:
+        self.require_reachable(size, costs)
+        items, budget = self._items(costs), self.budget(size)
+        wanted = budget - int((1 - allocation.FILL) * self._limit(size))
+        if size.bits is None:  # The header may take far less than is set aside for it.
+            wanted += sizes.added_bytes(self._model, self._pins, self._sources, budget)
+        chosen = allocation.allocate(list(items.values()), budget, wanted)
+        types = {name: o.type for names, o in zip(items, chosen, strict=True) for name in names}
+        return {name: types[name] for name in self._source}
+
+    def _file_type(self, types: Mapping[str, str], nbytes: int) -> str:
+        weights = collections.Counter[str]()
+        for name, kind in types.items():
+            weights[kind] += self._weights[name]
+        return Recipe(families.nearest_file_type(weights, 8 * nbytes / weights.total())).type
+
+    def _recipe(self, file_type: str, types: Mapping[str, str]) -> Recipe:
+        """Its rules name every tensor that llama.cpp would quantize."""
+        # Rules count only under a quantized type.
+        kind = "Q8_0" if file_type in _FLOATS else file_type
+        touched = {c.name for c in self.mixtures["Q8_0"].tensors if c.converted}
+        rules = [(_pattern(n), t) for n, t in types.items() if n in touched or n in self.measurable]
+        return dataclasses.replace(self._pins, type=kind, tensor_type=rules)
+
+    def _predicted(self, types: Mapping[str, str], costs: Costs) -> float | None:
+        """None if a type was not measured, or no tensor was."""
+        known = [name for name in costs if costs[name]]
+        total = sum(self._cost(name, types[name], costs, math.nan) for name in known)
+        return total if known and not math.isnan(total) else None
+
+    def _cost(self, name: str, kind: str, costs: Costs, otherwise: float) -> float:
+        exact = kind in (self._source[name], *_FLOATS)
+        return 0.0 if exact else costs[name].get(kind, otherwise)
+
+    def _with_guesses(self, costs: Costs) -> Costs:
+        """A tensor that was not measured counts as a typical one, weight for weight."""
+        probed = [
+            row[families.PROBE] / self._weights[name]
+            for name, row in costs.items()
+            if row.get(families.PROBE)
+        ]
+        typical = statistics.median(probed) if probed else 1.0
+        # Each bit halves the error. An imatrix knows nothing of a tensor that no text reaches.
+        guesses = {
+            kind: typical * 4 ** (families.bits(families.PROBE) - families.bits(kind))
+            for kind in families.ALL
+            if kind not in families.NEEDING_ENTRIES
+        }
+        for kind in ("Q4_K", "Q5_K"):  # They err less than the older types of the same bits.
+            guesses[kind] *= 0.8
+        return {
+            name: costs.get(name) or {kind: cost * count for kind, cost in guesses.items()}
+            for name, count in self._weights.items()
+        }
+
+    def _items(self, costs: Costs) -> dict[tuple[str, ...], list[Option]]:
+        """The options of each tensor, or of each pair that a backend fuses."""
+        costs = self._with_guesses(costs)
+        items: dict[tuple[str, ...], list[Option]] = {}
+        fused: dict[str, list[str]] = {}
+        for name in self._source:
+            if fixed := self._fixed.get(name):
+                items[name,] = [Option(padded_size(fixed), 0, fixed.type)]
+            else:
+                fused.setdefault(_partner(name), []).append(name)
+        pinned = {_partner(name): choice.type for name, choice in self._fixed.items()}
+        for key, names in fused.items():
+            options = [self._option(names, kind, costs) for kind in self._offered(names, costs)]
+            items[tuple(names)] = [o for o in options if o.type == pinned.get(key)] or options
+        return items
+
+    def _offered(self, names: Sequence[str], costs: Costs) -> list[str]:
+        columns = self._model.tensors[names[0]].shape[0]
+        known = [
+            kind
+            for kind in costs[names[0]]
+            if families.fits(kind, columns)
+            and all(kind in costs[name] for name in names)
+            and not (kind in families.NEEDING_ENTRIES and at_the_ends(names[0]))
+        ]
+        # Rows that no allowed type fits get the best of those that do.
+        offered = [kind for kind in known if kind in self._types] or known
+        return [*offered, self._source[names[0]]]
+
+    def _option(self, names: Sequence[str], kind: str, costs: Costs) -> Option:
+        each = (families.nbytes(kind, self._weights[name]) for name in names)
+        cost = sum(self._cost(name, kind, costs, math.inf) for name in names)
+        return Option(sum(map(padded, each)), cost, kind)
+
+
+def _has_blocks(choice: Choice) -> bool:
+    return choice.requantized or choice.source == families.PROBE
+
+
+def _partner(name: str) -> str:
+    """CUDA multiplies by gate and up in one step, but only if they have one type."""
+    return re.sub(r"\.ffn_gate(?=(_exps|_shexp)?\.weight)", ".ffn_up", name)
+
+
+def _pattern(name: str) -> str:
+    """llama-quantize lowers a pattern, and cuts its file at white space and at the first =."""
+    return "^" + re.sub(r"[^a-z0-9_]", lambda m: r"\." if m[0] == "." else ".", name) + "$"

@@ -1,0 +1,140 @@
+"""A model that stays loaded while a program feeds it text."""
+
+import dataclasses
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, Unpack
+
+from imatrix.errors import OptionError, TextError, doing
+from imatrix.formats.model import read_model
+from imatrix.matrix import Imatrix
+from imatrix.options.catalog import accepted, documented
+from imatrix.options.keywords import CollectorKeywords
+from imatrix.options.run import RunOptions
+from imatrix.options.values import FilePath
+from imatrix.pipeline import identity
+from imatrix.pipeline.checkpoint import Checkpoint
+from imatrix.pipeline.drivers import Consumer, Loop, non_finite
+from imatrix.pipeline.model import ModelSpec
+from imatrix.pipeline.session import ModelRunner
+from imatrix.pipeline.state import RunState
+from imatrix.pipeline.stats import numbered
+from imatrix.progress import Progress
+from imatrix.stages.collect.result import assemble, detached
+from imatrix.store.keys import Key
+from imatrix.text.cutter import Feed
+from imatrix.text.rendering import read_template
+from imatrix.text.windows import Tokens
+
+
+class Collector:
+    """Loads a model once, and collects from text as it comes.
+
+    If a call is interrupted or fails, the chunks that it finished stay, and the rest of its text
+    is dropped.
+    """
+
+    @documented("Collector")
+    def __init__(self, model: FilePath, **options: Unpack[CollectorKeywords]) -> None:
+        """Takes the options of `collect` that concern the model and the machine."""
+        self._options = RunOptions.of(accepted(options, "Collector"))
+        if template := self._options.text.chat_template_file:
+            read_template(template)  # A bad one is refused before the model loads.
+        self._model = ModelSpec(read_model(model, self._options.progress), self._options)
+        self._model.header.identity()  # Now, since the file may change once it is loaded.
+        self._state = RunState()
+        self._adding, self._changing = threading.Lock(), threading.Lock()
+        self._runner: ModelRunner | None = None
+        self._closed = False
+        runner = self._loaded()
+        self._owners = runner.graph.owners
+        tokenizer = dataclasses.replace(runner.tokenizer, tokenize=self._tokenize)
+        self._cutter = Feed(tokenizer, self._model.size, runner.survey.encoder, self._options.text)
+
+    def add_text(self, text: Any) -> None:
+        """Adds a document, or a conversation. What does not fill a chunk waits for more."""
+        with self._adding:
+            self._add(self._cutter.add_text(text))
+
+    def add_tokens(self, ids: Iterable[int]) -> None:
+        """Adds token ids as they are. What does not fill a chunk waits for more."""
+        with self._adding:
+            self._add(self._cutter.add_tokens(ids))
+
+    def result(self) -> Imatrix:
+        """A copy of the sums of the whole chunks so far."""
+        model, total = self._model, self._state.total
+        settings = {**identity.choices(model, self._options), "chosen": self._state.settings}
+        with self._changing:
+            result = detached(
+                assemble(model, total, self._owners, ["texts"], {"settings": settings})
+            )
+        if not result.chunk_count and total.left_out:
+            raise non_finite(model, total.left_out)
+        if not result.chunk_count:
+            raise TextError(
+                f"No chunk is finished: {len(self._cutter.waiting)} of its {model.size} "
+                "tokens are there; add more text."
+            )
+        return result
+
+    def close(self) -> None:
+        """Unloads the model. The result stays."""
+        self._closed = True
+        self._unload()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _loaded(self) -> ModelRunner:
+        if self._closed:
+            raise OptionError("This Collector is closed; make a new one.")
+        if not self._runner:
+            self._runner = ModelRunner(self._model, self._options, self._state.settings)
+            try:
+                self._runner.load()
+            except BaseException:
+                self._unload()
+                raise
+            self._state.settings = self._runner.settings
+        return self._runner
+
+    def _tokenize(self, text: str, parse_special: bool) -> Tokens:
+        with doing("tokenizing the added text"):
+            return self._loaded().tokenizer.tokenize(text, parse_special)
+
+    def _add(self, tokens: Iterator[Tokens]) -> None:
+        state, runner = self._state, self._loaded()
+        chunks = numbered(enumerate(tokens, state.total.taken), state.total.taken)
+        state.pending = None
+        try:
+            with (
+                Progress(self._options.progress, "Collecting") as bar,
+                Checkpoint.of(None, Key("collect 1"), ()) as checkpoint,
+            ):
+                consumer = _Watching(bar, self._model.size)
+                checkpoint.state = state
+                Loop(runner, checkpoint, consumer, self._changing).run(chunks)
+        except TextError:
+            raise
+        except BaseException:
+            self._unload()  # Stops the workers at once. The next call starts new ones.
+            self._cutter.waiting = self._cutter.waiting[:0]
+            raise
+
+    def _unload(self) -> None:
+        runner, self._runner = self._runner, None
+        if runner:
+            runner.close()
+
+
+@dataclasses.dataclass
+class _Watching(Consumer):
+    bar: Progress
+    size: int
+
+    def advance(self, chunks: float) -> None:
+        self.bar.advance(round(chunks * self.size))

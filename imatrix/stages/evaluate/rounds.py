@@ -1,0 +1,213 @@
+"""Takes the chunks through the base and then through each model, keeping each as it is done.
+
+The base's outputs wait in a file. Where there is no room for all of them, the text goes in rounds.
+"""
+
+import contextlib
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from imatrix.errors import FormatError, ModelError
+from imatrix.formats.model import ModelHeader
+from imatrix.options.run import RunOptions
+from imatrix.pipeline.model import ModelSpec
+from imatrix.progress import Progress
+from imatrix.stages.evaluate import bases, figures, subjects
+from imatrix.stages.evaluate.bases import Base, SavedBase
+from imatrix.stages.evaluate.figures import Values
+from imatrix.stages.evaluate.passages import Passages
+from imatrix.stages.evaluate.records import Records
+from imatrix.stages.evaluate.scorer import Scorer
+from imatrix.stages.evaluate.scores import Score
+from imatrix.stages.evaluate.subjects import Candidate, Reference
+from imatrix.stages.evaluate.workspace import Workspace
+from imatrix.store import migrations
+from imatrix.store.keys import Key
+from imatrix.store.outputs import beside, free_bytes, on_disk, require_room
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Rounds:
+    reference: Reference
+    scorer: Scorer
+    space: Workspace
+    asked: RunOptions
+    bar: Progress
+    on_score: Callable[[Score], object]
+    save_base: Path | None
+    scratch_bytes: int | None
+    resume: bool
+    scores: list[Score] = field(default_factory=list)
+    """The base's, and then each model's."""
+    chunk_divergences: list[tuple[str, Values]] = field(default_factory=list)
+
+    def run(self, candidates: Sequence[Candidate]) -> None:
+        facts, passages = self.reference.facts, self.reference.passages
+        columns = facts.width if facts.embeds else bases.scored(passages.size)
+        self._shape = 1 if facts.embeds else len(figures.ROWS), columns
+        self._own = self.space.journal(Key("own figures"), 4 * columns)
+        for error in filter(None, (candidate.error for candidate in candidates)):
+            log.warning("%s", error)
+        journals = [self._journal(candidate) for candidate in candidates]
+        distinct = {journal.path: journal for journal in journals if journal}.values()
+        self._expect(sum(len(passages) - journal.count for journal in distinct))
+        if self.reference.model:
+            self._expect(len(passages) - self._own.count)
+        if done := sum(journal.count for journal in distinct):
+            log.info("Going on from an earlier run, which left %d scored chunks.", done)
+
+        stop = 0
+        while stop < len(passages):
+            live = [j for c, j in zip(candidates, journals, strict=True) if j and not c.error]
+            base = self._base(min(len(passages) - 1, *(j.count for j in (self._own, *live))))
+            offset = base.passages.first - passages.first
+            stop = min(offset + len(base.passages), len(passages))
+            for index in range(self._own.count, stop):
+                self._own.append(base.own(index - offset).astype("<f4").tobytes())
+            if last := stop == len(passages):
+                self._finish_base()
+            for number, (candidate, journal) in enumerate(zip(candidates, journals, strict=True)):
+                self.bar.show(f"model {number + 1} of {len(candidates)}")
+                if journal and not candidate.error and journal.count < stop:
+                    with candidate.failing_alone():
+                        self._compare(candidate, journal, base, offset, stop)
+                    if candidate.error:
+                        log.warning("%s", candidate.error)
+                        self._expect(journal.count - len(passages))
+                if last:
+                    self._finish(candidate, journal)
+
+    def _journal(self, candidate: Candidate) -> Records | None:
+        if candidate.error or not candidate.header:
+            return None
+        key = subjects.scoring_key(candidate.header, self.asked.engine, self.scorer.build())
+        return self.space.journal(key, 4 * math.prod(self._shape))
+
+    def _base(self, start: int) -> Base:
+        """One that has the chunk at `start`, and as many after it as it can."""
+        reference = self.reference
+        if reference.file:
+            return reference.file
+        if self.save_base:
+            return self._saved(Path(os.path.realpath(self.save_base)))
+        path = self.space.file(Key("predictions"))
+        with contextlib.suppress(FormatError):
+            left = SavedBase.open(path).passages
+            offset = left.first - reference.passages.first
+            if 0 <= offset <= start < offset + len(left):
+                return self._filled(path, reference.passages.part(offset, offset + len(left)))
+        with on_disk(path.parent):
+            path.write_bytes(b"")
+        free = free_bytes(path)
+        room = free // 2 if self.scratch_bytes is None else min(free // 2, self.scratch_bytes)
+        stop = start + max(1, room // self._chunk_bytes)
+        return self._filled(path, reference.passages.part(start, stop))
+
+    def _saved(self, target: Path) -> Base:
+        facts, passages = self.reference.facts, self.reference.passages
+        if self.resume and bases.is_sound(target):  # An interrupted run may have got so far.
+            base = SavedBase.open(target)
+            if base.facts == facts and base.passages.digest() == passages.digest():
+                self._expect(self._own.count - len(passages))
+                return base
+        partial = beside(target, ".partial")
+        if not self.resume:
+            with on_disk(target.parent):
+                partial.unlink(missing_ok=True)
+        base = self._filled(partial, passages)
+        base.file.move(target)
+        return SavedBase.open(target)
+
+    def _filled(self, path: Path, passages: Passages) -> SavedBase:
+        """Runs the base model on those of the passages that the file still lacks."""
+        reference = self.reference
+        base = SavedBase.resume(path, reference.facts, passages)
+        expected = passages.first - reference.passages.first + len(passages) - self._own.count
+        left = len(passages) - base.file.count
+        self._expect(left - max(expected, 0))
+        if left:
+            assert reference.model
+            remedy = f"choose another {'--save-base' if self.save_base else '--scratch-dir'}"
+            require_room(path.parent, left * self._chunk_bytes, "Keeping the predictions", remedy)
+            self.bar.show("base")
+            shape = passages.size, reference.facts.embeds, left
+            self.scorer.load(reference.model, reference.options, reference.backends, *shape)
+            self._append(base.file, self.scorer.record(base), reference.model)
+        return base
+
+    def _compare(
+        self, candidate: Candidate, journal: Records, base: Base, offset: int, stop: int
+    ) -> None:
+        assert candidate.header
+        indices, facts = range(journal.count - offset, stop - offset), self.reference.facts
+        shape = base.passages.size, facts.embeds, len(indices)
+        backends = self._backends(candidate)
+        kind = self.scorer.load(candidate.header, self.asked.engine, backends, *shape)
+        candidate.require(facts, self.reference.name, kind)
+        self._append(journal, self.scorer.compare(base, indices), candidate.header)
+
+    def _backends(self, candidate: Candidate) -> Mapping[str, str]:
+        """The base itself runs as it did, so that only the options under test set the two apart."""
+        reference, header = self.reference, candidate.header
+        if not header or candidate.bytes != reference.facts.bytes:
+            return {}
+        if not migrations.is_model(reference.facts.fingerprint, header):
+            return {}
+        if reference.model:
+            return reference.backends
+        spec = ModelSpec(header, replace(self.asked, ctx_size=reference.passages.size))
+        return self.scorer.backends(spec, reference.facts.matmul)
+
+    def _append(self, file: Records, records: Iterator[bytes], model: ModelHeader) -> None:
+        for record in records:
+            model.require_unchanged()
+            file.append(record)
+            self.bar.advance(self.reference.passages.size)
+
+    def _finish_base(self) -> None:
+        reference = self.reference
+        self._own_values = _values(self._own)
+        values = figures.of_base(self._own_values, reference.facts.embeds)
+        self._report(Score(reference.name, reference.facts.bytes), values)
+
+    def _finish(self, candidate: Candidate, journal: Records | None) -> None:
+        if candidate.error or not journal:
+            self._report(Score(candidate.name, candidate.bytes, error=str(candidate.error)), None)
+            return
+        values = _values(journal).reshape(-1, *self._shape)
+        blank = Score(candidate.name, candidate.bytes, calibrated_on=candidate.calibrated_on)
+        score = self._report(blank, values)
+        if score.error:
+            candidate.error = ModelError(score.error)
+        elif not math.isnan(score.kld):
+            means = values[:, figures.KLD].mean(axis=1, dtype=float)
+            self.chunk_divergences.append((candidate.name, means))
+
+    def _report(self, score: Score, values: Values | None) -> Score:
+        if values is not None:
+            passages, embeds = self.reference.passages, self.reference.facts.embeds
+            score = figures.score(score, values, self._own_values, passages, embeds)
+        self.scores.append(score)
+        self.on_score(score)
+        if score.error and values is not None:
+            log.warning("%s", score.error)
+        return score
+
+    @property
+    def _chunk_bytes(self) -> int:
+        return bases.record_bytes(self.reference.facts, self.reference.passages.size)
+
+    def _expect(self, chunks: int) -> None:
+        self.bar.total = (self.bar.total or 0) + chunks * self.reference.passages.size
+
+
+def _values(journal: Records) -> Values:
+    return np.stack([np.frombuffer(journal.read(index), "<f4") for index in range(journal.count)])

@@ -1,0 +1,165 @@
+"""How much quantized models differ from their base, on a text."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NoReturn, Unpack
+
+from imatrix.errors import ImatrixError, OptionError, OutputError
+from imatrix.formats import file_kinds, hub
+from imatrix.formats.model import read_model
+from imatrix.options.catalog import accepted, documented
+from imatrix.options.keywords import EvaluateKeywords
+from imatrix.options.run import RunOptions
+from imatrix.options.values import FilePath, as_paths
+from imatrix.progress import Progress
+from imatrix.stages.evaluate import bases, figures, report
+from imatrix.stages.evaluate.passages import Text
+from imatrix.stages.evaluate.rounds import Rounds
+from imatrix.stages.evaluate.scorer import Scorer
+from imatrix.stages.evaluate.scores import Evaluation, Score
+from imatrix.stages.evaluate.subjects import METHOD, Candidate, Reference
+from imatrix.stages.evaluate.workspace import scratch_root, workspace
+from imatrix.store.keys import Key
+from imatrix.store.outputs import beside, claiming_all, replacing
+
+log = logging.getLogger(__name__)
+
+Renderer = Callable[[Evaluation], str]
+
+
+@documented("evaluate")
+def evaluate(
+    base: FilePath,
+    *models: FilePath,
+    files: FilePath | Sequence[FilePath] = (),
+    texts: Iterable[Any] | None = None,
+    save_base: FilePath | None = None,
+    html: FilePath | None = None,
+    svg: FilePath | None = None,
+    markdown: FilePath | None = None,
+    csv: FilePath | None = None,
+    on_score: Callable[[Score], object] | None = None,
+    scratch_dir: FilePath | None = None,
+    scratch_bytes: int | None = None,
+    **options: Unpack[EvaluateKeywords],
+) -> Evaluation:
+    """Compares each of `models` with `base`, over the second half of each chunk of the text.
+
+    `base` is a model, a file from `save_base`, or llama-perplexity's --kl-divergence-base file.
+    `on_score` is called with the base's Score and then with each model's, as soon as it is done.
+    An interrupted run goes on where it stopped, unless `resume` is False.
+
+    If a model or an output fails, the rest are still done. The first error is then raised, and has
+    the result as its `evaluation`.
+    """
+    started = time.monotonic()
+    asked = RunOptions.of(accepted(options, "evaluate"))
+    name, *others = (os.fspath(each) for each in as_paths(base, *models))
+    root, path = scratch_root(scratch_dir), hub.resolve(name, asked.progress is True)
+    file = bases.open_base(path)
+    if file and save_base is not None:
+        raise OptionError(f"{name} is a saved base already; leave out --save-base.")
+    text = Text(as_paths(files), texts, asked.text)
+    renderers = report.page, report.chart_svg, report.markdown_table, report.csv_table
+    wanted = zip(renderers, (html, svg, markdown, csv), strict=True)
+    outputs: dict[Renderer, FilePath] = {
+        render: output for render, output in wanted if output is not None
+    }
+
+    with ExitStack() as stack:
+        scorer = stack.enter_context(Scorer(asked))
+        header = None if file else read_model(path)
+        candidates = [Candidate.named(other, asked.progress) for other in others]
+        headers = filter(None, (header, *(candidate.header for candidate in candidates)))
+        inputs: list[FilePath] = [
+            path,
+            *others,
+            *text.corpus.paths,
+            *(p for each in headers for p in each.paths),
+        ]
+        claims = [
+            (html, file_kinds.PAGE),
+            (svg, file_kinds.CHART),
+            (markdown, file_kinds.MARKDOWN),
+            (csv, file_kinds.CSV),
+            (save_base, file_kinds.SAVED_BASE),
+            (save_base and beside(save_base, ".partial"), file_kinds.SAVED_BASE),
+        ]
+        stack.enter_context(claiming_all(claims, inputs))
+        _require_one(candidates)
+        build = scorer.build()
+        if file:
+            reference = Reference.of_file(name, file, asked)
+        else:
+            assert header
+            alone = not candidates and save_base is None
+            reference = Reference.of_model(name, header, text, asked, scorer, alone)
+        reference.vet(candidates, scorer)
+        _require_one(candidates)
+        if file and text.given and candidates:
+            reference.require_text(text, scorer)
+        facts, passages = reference.facts, reference.passages
+        if asked.chunks and len(passages) < asked.chunks:
+            log.info(
+                "The text holds only %d of the %d chunks asked for.", len(passages), asked.chunks
+            )
+
+        key = Key(METHOD, facts.identity, text={"tokens": passages.digest()})
+        resume = asked.resume is not False
+        space = stack.enter_context(workspace(root, key, resume))
+        with Progress(asked.progress, "Evaluating") as bar:
+            target = None if save_base is None else Path(save_base)
+            tell = on_score or (lambda score: None)
+            rounds = Rounds(
+                reference, scorer, space, asked, bar, tell, target, scratch_bytes, resume
+            )
+            rounds.run(candidates)
+        result = Evaluation(
+            base=rounds.scores[0],
+            models=rounds.scores[1:],
+            differences=figures.differences(rounds.chunk_divergences),
+            chunks=len(passages),
+            chunk_size=passages.size,
+            tokens=len(passages) * (passages.size if facts.embeds else bases.scored(passages.size)),
+            seconds=time.monotonic() - started,
+            base_name=facts.name,
+            texts=list(passages.by_source()),
+            embeddings=facts.embeds,
+            cache_type_k=asked.engine.cache_type_k,
+            cache_type_v=asked.engine.cache_type_v,
+            build=build,
+        )
+        errors = [*_write(result, outputs), *(each.error for each in candidates if each.error)]
+        if errors:
+            _raise_with(errors[0], result)
+    return result
+
+
+def _require_one(candidates: Sequence[Candidate]) -> None:
+    """With no model left to go on with, the first one's error is the run's."""
+    errors = [candidate.error for candidate in candidates if candidate.error]
+    if errors and len(errors) == len(candidates):
+        for error in errors[1:]:
+            log.warning("%s", error)
+        raise errors[0]
+
+
+def _write(result: Evaluation, outputs: Mapping[Renderer, FilePath]) -> list[ImatrixError]:
+    """Gives the errors of those that could not be written."""
+    errors: list[ImatrixError] = []
+    for render, output in outputs.items():
+        try:
+            with replacing(output) as temporary:
+                temporary.write_text(render(result), encoding="utf-8", newline="")
+        except OutputError as error:
+            errors.append(error)
+    return errors
+
+
+def _raise_with(error: ImatrixError, result: Evaluation) -> NoReturn:
+    error.evaluation = result  # type: ignore[attr-defined]
+    raise error

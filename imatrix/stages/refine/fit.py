@@ -1,0 +1,68 @@
+"""Fits a weight to the inputs that it gets in the model as quantized so far.
+
+Those inputs x̃ are not the original's x, so before it is rounded the weight W is shifted by the
+matrix that best gives, from x̃, what its result would otherwise lack. For a weight that writes to
+the residual stream this is the stream's whole drift, and for any other W (x − x̃). The idea is that
+of Qronos (arXiv:2505.11695) and QEP (arXiv:2504.09629).
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from imatrix.analysis.coverage import RARE_ROWS
+from imatrix.encode import gptq
+from imatrix.encode.jobs import FEW_ROWS, Bytes, Codec, Encode, Floats, Tools
+from imatrix.engine.abi.blocks import row_bytes
+from imatrix.pipeline.observations import Observations
+
+Pairs = Iterator[tuple[Floats, Floats]]
+
+
+def shifted(weights: Floats, shift: Floats, bits: float) -> Floats:
+    """No row moves much further than rounding to so many `bits` would move it.
+
+    A weight that does little on the calibration text would otherwise grow without limit to make up
+    for the others, and ruin a text on which it does much. The further a shift is beyond the
+    limit, the less of it is taken. Trained models seldom reach the limit.
+    """
+    share = min(max(gptq.STRETCH * 1.6 * 2**-bits, 1 / 8), 1 / 2)
+    most, lengths = share * np.linalg.norm(weights, axis=1), np.linalg.norm(shift, axis=1)
+    factors = np.divide(most, lengths, out=np.ones_like(most), where=lengths > most)
+    return np.asarray(weights + shift * factors[:, None] ** 3, np.float32)
+
+
+class Fit(NamedTuple):
+    """A `Rounding` for weights with these inputs. Each expert or head is fitted by itself."""
+
+    inputs: Observations
+    matmul: str = "narrow"
+    device: str | None = None
+
+    def prepare(self, matrix: int, size: int, tools: Tools) -> Encode | str:
+        inputs = self.inputs
+        if (count := inputs.count(matrix)) < RARE_ROWS:
+            return FEW_ROWS
+
+        def pairs(gaps: bool) -> Pairs:
+            for x, gap in inputs.batches(matrix, gaps):
+                yield x if gap is None else gap, x
+
+        products = tools.products(lambda: pairs(False))
+        feedback = gptq.prepare(products, count, size, tools.spread)
+        del products
+        drifts, shift = inputs.has_drift(), None
+        if drifts or inputs.has_original():
+            shift = gptq.shift(feedback, tools.products(lambda: pairs(True)), tools.spread)
+            shift *= count / (count + shift.shape[1])  # With few rows, much of it is chance.
+        blocks = functools.cache(functools.partial(gptq.diagonal_blocks, feedback))
+
+        def encode(weights: Floats, codec: Codec, rows: slice) -> Bytes:
+            if shift is not None:
+                bits = 8 * row_bytes(codec.kind, codec.size) / codec.size
+                weights = shifted(weights, shift[rows] if drifts else weights @ shift, bits)
+            return gptq.quantize(weights, feedback, codec, blocks(codec.kind))
+
+        return encode

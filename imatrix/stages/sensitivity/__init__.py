@@ -1,0 +1,1 @@
+"""Measures how much each tensor's error moves a model's output."""

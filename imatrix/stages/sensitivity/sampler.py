@@ -1,0 +1,149 @@
+"""In a worker: how much a tensor errs in each type, from a sample of its rows and its inputs."""
+
+import collections
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from imatrix.analysis.coverage import RARE_ROWS
+from imatrix.encode import families, gptq
+from imatrix.encode.jobs import Floats
+from imatrix.engine.abi import library
+from imatrix.engine.abi.blocks import Blocks
+from imatrix.engine.compute.gram import Gram
+from imatrix.engine.compute.k_quants import codec
+from imatrix.errors import ModelError
+from imatrix.formats.header import TensorInfo
+from imatrix.ggml_types import TENSOR_TYPES
+from imatrix.pipeline.observations import Observations
+from imatrix.stages.sensitivity.errors import Errors, Subject
+
+_WEIGHTS, _LEAST_ROWS = 1 << 15, 16
+_CODEBOOK_SHARE = 4  # Those types are slow to encode, and get a part of the rows.
+_MATRICES = 2  # The busiest experts or heads stand for all.
+_JUDGED = 256  # Inputs. The others give the correlations.
+_MOST_INPUTS = 8192
+
+
+class _Inputs(NamedTuple):
+    judged: Floats | None  # None for a table, whose rows count as they are.
+    rounded: dict[int, Floats]  # As the engine rounds them, by the type's block size.
+    feedback: dict[int, gptq.Feedback]
+
+
+class Sampler:
+    def __init__(self) -> None:
+        library.start()
+
+    def errors(
+        self, subjects: Sequence[Subject], types: Sequence[str], on_gpu: bool, threads: int
+    ) -> list[Errors]:
+        """For tensors that share an input."""
+        first, gram = subjects[0], Gram(map, "narrow")
+        types = [kind for kind in types if families.fits(kind, first.tensor.shape[0])]
+        sizes = {Blocks(TENSOR_TYPES[kind]).size for kind in types}
+        counts = [
+            first.inputs.count(m) if first.inputs else 1 for m in range(first.tensor.matrices)
+        ]
+        matrices = [
+            int(m) for m in np.argsort(counts, kind="stable")[::-1][:_MATRICES] if counts[m]
+        ]
+        totals = [collections.defaultdict[str, Floats](lambda: np.zeros(3, "f4")) for _ in subjects]
+        with ThreadPoolExecutor(threads) as pool:
+            for matrix in matrices:
+                inputs = _inputs(first.inputs, matrix, sizes, on_gpu, gram, pool)
+                squares = functools.partial(_squares, matrix, len(matrices), inputs)
+                found = pool.map(
+                    squares, [s for s in subjects for _ in types], types * len(subjects)
+                )
+                for total in totals:
+                    for kind in types:
+                        total[kind] += next(found)
+        for subject, each in zip(subjects, totals, strict=True):
+            if not np.isfinite(
+                each[families.PROBE]
+            ).all():  # Without errors it would pass for idle.
+                raise ModelError(
+                    f"{subject.tensor.path} has values in or before {subject.tensor.name} that are "
+                    "too large to measure; quantize it with --type, and evaluate the result."
+                )
+        return [
+            {kind: (total[:2] / total[2]).tolist() for kind, total in each.items() if _sound(total)}
+            for each in totals
+        ]
+
+
+def _sound(total: Floats) -> bool:
+    """A plan gives no tensor a type that is left out, unless the tensor has no error at all."""
+    return bool(np.isfinite(total).all() and total[2] > 0)
+
+
+def _inputs(
+    seen: Observations | None,
+    matrix: int,
+    sizes: set[int],
+    on_gpu: bool,
+    gram: Gram,
+    pool: ThreadPoolExecutor,
+) -> _Inputs:
+    if seen is None:
+        return _Inputs(None, {}, {})
+    parts = []
+    for batch in seen.batches(matrix):
+        parts.append(batch.x)
+        if sum(map(len, parts)) >= _MOST_INPUTS:
+            break
+    x = np.concatenate(parts)
+    apart = np.zeros(len(x), bool)
+    apart[:: max(2, len(x) // _JUDGED)] = True
+    judged, rest = x[apart], x[~apart]
+    feedback = {}
+    if len(rest) >= RARE_ROWS and rest.any():
+        products = gram(lambda: [(rest, rest)])
+        feedback = {size: gptq.prepare(products, len(rest), size, pool.map) for size in sizes}
+    return _Inputs(judged, {s: _in_bytes(judged, 32 if on_gpu else s) for s in sizes}, feedback)
+
+
+def _in_bytes(x: Floats, size: int) -> Floats:
+    """llama.cpp rounds inputs to 8 bits, on the CPU with one scale for each block of the weight."""
+    blocks = x.reshape(-1, size)
+    step = np.maximum(np.abs(blocks).max(axis=1, keepdims=True) / 127, np.float32(1e-30))
+    return np.asarray(np.rint(blocks / step) * step).reshape(x.shape)
+
+
+def _rows(tensor: TensorInfo, matrix: int, count: int) -> Floats:
+    height, shape = tensor.shape[1], (tensor.matrices, tensor.shape[1], -1)
+    data = np.memmap(tensor.path, np.uint8, "r", tensor.offset, tensor.nbytes).reshape(shape)
+    chosen = np.random.default_rng(0).permutation(height)[:count]
+    return Blocks(tensor.type).decode(data[matrix, chosen])
+
+
+def _squares(matrix: int, among: int, inputs: _Inputs, subject: Subject, kind: str) -> Floats:
+    """The output's squared error: encoded the standard way, refined, and as the probe was."""
+    count = max(_LEAST_ROWS, _WEIGHTS // subject.tensor.shape[0]) // among
+    count //= _CODEBOOK_SHARE if kind in families.CODEBOOKS else 1
+    weights, to = _rows(subject.tensor, matrix, count), codec(TENSOR_TYPES[kind])
+    probe = Blocks(TENSOR_TYPES[families.PROBE])
+    importance = None if subject.importances is None else subject.importances[matrix]
+    if importance is None and kind in families.NEEDING_ENTRIES:
+        return np.full(3, np.nan, np.float32)
+
+    def error(values: Floats, x: Floats | None) -> float:
+        if inputs.judged is None or x is None:
+            return float(np.square(values - weights).sum())
+        return float(np.square(x @ values.T - inputs.judged @ weights.T).sum())
+
+    try:
+        standard = refined = error(
+            to.decode(to.encode(weights, importance)), inputs.rounded.get(to.size)
+        )
+        if feedback := inputs.feedback.get(to.size):
+            data = gptq.quantize(weights, feedback, to, gptq.diagonal_blocks(feedback, to.kind))
+            refined = error(to.decode(data), inputs.rounded[to.size])
+        probed = error(probe.decode(probe.encode(weights, None)), inputs.judged)
+    except FloatingPointError:  # The type cannot hold these values.
+        return np.full(3, np.nan, np.float32)
+    return np.array([standard, refined, probed], np.float32)

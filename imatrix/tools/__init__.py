@@ -1,0 +1,1 @@
+"""The commands that make no model: they inspect, compare, mend and diagnose."""

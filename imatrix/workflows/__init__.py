@@ -1,0 +1,1 @@
+"""Each workflow joins stages into a command."""

@@ -1,0 +1,194 @@
+"""A release whose state has version 1, in today's terms. It keeps all that is finished."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from imatrix.errors import ImatrixError
+from imatrix.formats import provenance
+from imatrix.formats.model import read_model
+from imatrix.ggml_types import FILE_TYPES
+from imatrix.options.recipe import Recipe
+from imatrix.stages.allocate.plans import PLANNED
+from imatrix.stages.evaluate.scores import Evaluation, Score
+from imatrix.store import documents, migrations
+from imatrix.store.documents import Damaged
+from imatrix.store.keys import Key
+from imatrix.store.outputs import on_disk
+from imatrix.store.workdir import MANIFEST, Record
+from imatrix.text.chunks import Corpus
+from imatrix.workflows.release.inventory import Inventory, Step
+from imatrix.workflows.release.order import Order, tagged
+from imatrix.workflows.release.steps import ModelSteps, Steps
+
+_METHOD = "release state 1"
+
+
+def records(private: Path) -> dict[str, Record] | None:
+    """Until `adopt` gives them today's keys, they only tell which files are ours."""
+    if not (private / MANIFEST).is_file():
+        return None
+    state = documents.parse(private / MANIFEST)
+    if (state.get("format"), state.get("version")) != ("imatrix release", 1):
+        return None
+    found = {}
+    for name, step in state["steps"].items():
+        outputs = dict(step["files"].items())
+        record = Record(Key(_METHOD, str(step["inputs"])), dict(step["facts"]), outputs=outputs)
+        if " model " in name:
+            name = _renamed(name, private.parent / next(iter(outputs)))
+        if _is_sound(name, record.facts):
+            found[name] = record
+    return found
+
+
+def adopt(order: Order, steps: Steps, inventory: Inventory, dry_run: bool) -> None:
+    """Gives today's keys to the records and the unfinished work that this order would have kept."""
+    work = inventory.work
+    old = {r.key.model: name for name, r in work.records.items() if r.key.method == _METHOD}
+    if not old and not any(work.folder.glob("work-*")):
+        return
+    for step, inputs in _OldInputs(order, steps, inventory).each():
+        if inputs in old:
+            record = work.records.pop(old[inputs])
+            work.records[step.name] = dataclasses.replace(record, key=step.key)
+        if not dry_run:
+            with on_disk(work.folder):
+                _move_unfinished(work.folder / f"work-{inputs}", step, steps, inventory)
+    for model in steps.models:
+        if model.planning and not inventory.is_done(model.making):
+            _reopen_plan(model, steps, inventory)
+    if not dry_run and work.records:
+        work.commit(*next(iter(work.records.items())))
+
+
+def _renamed(name: str, model: Path) -> str:
+    """Its files keep their names, which did not say how they were made."""
+    prefix, _, label = name.rpartition(" ")
+    with contextlib.suppress(ImatrixError):
+        keys = read_model(model).metadata
+        label = label.removesuffix("_planned")
+        planned = PLANNED in keys and label in FILE_TYPES
+        return f"{prefix} {tagged(label, planned, provenance.REFINED in keys)}"
+    return name
+
+
+def _is_sound(name: str, facts: dict[str, Any]) -> bool:
+    """That state had no checksum. Figures that make no sense are measured again."""
+    try:
+        with documents.trusting():
+            if name.endswith(" base"):
+                facts = dataclasses.asdict(Evaluation.from_json(facts).base)
+            elif " score " not in name:
+                return True
+            for figure, value in vars(Score.from_json(facts)).items():
+                if figure not in ("path", "source", "sources") and value is not None:
+                    value + 0.0
+    except Damaged:
+        return False
+    return True
+
+
+def _move_unfinished(old: Path, step: Step, steps: Steps, inventory: Inventory) -> None:
+    work = inventory.work
+    if step is steps.base and (old / "predictions").is_file() and step.name in work.records:
+        path = (old / "predictions").replace(work.new_file("predictions"))
+        files = {path.name: migrations.unchecked(path)}
+        work.records[step.name] = dataclasses.replace(work.records[step.name], files=files)
+    for checkpoint in list(old.rglob("*.checkpoint")):
+        owner = steps.sensitivities if checkpoint.name == "measuring.checkpoint" else step
+        target = inventory.workspace(owner) / f"{owner.files[0]}.checkpoint"
+        if not target.exists():
+            checkpoint.replace(target)
+
+
+def _reopen_plan(model: ModelSteps, steps: Steps, inventory: Inventory) -> None:
+    """A plan stays only if refining has begun on it. Else it is made again, as is what it needs."""
+    assert model.planning
+    work = inventory.work
+    record = work.records.get(model.planning.name)
+    if record and "type" not in record.facts:
+        begun = inventory.workspace_of(model.making.key) / f"{model.making.files[0]}.checkpoint"
+        with contextlib.suppress(Damaged), documents.trusting():
+            [run] = (migrations.checkpoint(begun, Key(""), []) or {}).values()
+            record.facts["type"] = run.key.options["--type"]
+        if "type" not in record.facts:
+            work.records[model.planning.name] = dataclasses.replace(record, key=Key(_METHOD))
+    record = work.records.get(steps.imatrix.name)
+    if record and "head" not in record.facts and steps.imatrix not in steps.copies:
+        work.records[steps.imatrix.name] = dataclasses.replace(record, key=Key(_METHOD))
+
+
+class _OldInputs:
+    """The digests that version 1 kept of what each step depended on."""
+
+    def __init__(self, order: Order, steps: Steps, inventory: Inventory) -> None:
+        self._order = order
+        self._steps = steps
+        self._inventory = inventory
+        run = order.run
+        weights = list(map(inventory.digest, steps.header.paths))
+        self._origin = [weights, steps.build.partition(", library")[0]]
+        texts = order.texts if isinstance(order.texts, str | list | tuple | None) else None
+        text = self._text(order.corpus), texts, order.corpus.content_digest()
+        options = run.chunks, run.ctx_size, run.from_chunk, run.nextn, run.matmul
+        self._calibration = [self._origin, text, options, run.engine.affecting_results()]
+
+    def each(self) -> Iterator[tuple[Step, str]]:
+        order, steps = self._order, self._steps
+        options = order.test_chunks, order.run.ctx_size, order.run.engine.affecting_results()
+        testing = [self._origin, steps.header.paths[0].name, self._text(order.test_corpus), options]
+        base = _digest(steps.base.name, testing)
+        yield steps.base, base
+        imatrix = _digest(steps.imatrix.name, self._calibration)
+        for step, source in steps.copies.items():
+            inputs = _digest(step.name, [step.files[0], self._inventory.digest(source)])
+            if step is steps.imatrix:
+                imatrix = inputs  # It is copied again, since it may have named private folders.
+            else:
+                yield step, inputs
+        if steps.imatrix not in steps.copies:
+            yield steps.imatrix, imatrix
+        measured = _digest(steps.sensitivities.name, [self._calibration, imatrix])
+        if any(model.planning for model in steps.models):
+            yield steps.sensitivities, measured
+        for model in steps.models:
+            yield from self._of_model(model, imatrix, measured, base)
+
+    def _of_model(
+        self, model: ModelSteps, imatrix: str, measured: str, base: str
+    ) -> Iterator[tuple[Step, str]]:
+        name, wanted, plan = self._steps.name, model.wanted, None
+        if model.planning:
+            pins = _recorded(dataclasses.replace(wanted.recipe, split_max_size=None))
+            plan = _digest(
+                f"{name} recipe {wanted.label}", [measured, wanted.size, self._order.refine, pins]
+            )
+            yield model.planning, plan
+        guide: object = self._origin
+        if model.quantizes:
+            guide = self._calibration if wanted.refined else [guide, imatrix]
+        files = [f"-{wanted.label}".join(f.rsplit(f"-{wanted.tag}", 1)) for f in model.making.files]
+        facts = [files, guide, wanted.refined, _recorded(model.recipe), plan]
+        yield model.making, _digest(f"{name} model {wanted.label}", facts)
+        record = self._inventory.work.records.get(model.making.name)
+        if record and record.key == model.making.key:
+            scored = [base, list(record.outputs.values())]
+            yield model.scoring, _digest(f"{name} score {wanted.label}", scored)
+
+    def _text(self, corpus: Corpus) -> object:
+        files = list(map(self._inventory.digest, corpus.paths))
+        return [2, corpus.names, files, corpus.particulars(), corpus.options.given()]
+
+
+def _recorded(recipe: Recipe) -> dict[str, Any]:
+    return migrations.UNSET_IN_RECIPES | recipe.affecting_results()
+
+
+def _digest(name: str, facts: object) -> str:
+    text = json.dumps([name, facts], sort_keys=True, default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

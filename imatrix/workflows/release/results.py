@@ -1,0 +1,64 @@
+"""What a release is going to make, and what it has made."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from imatrix.stages.evaluate.scores import Score
+
+
+@dataclass(frozen=True)
+class ScheduledFile:
+    name: str
+    """Of a split model, its first part."""
+    kind: str
+    """imatrix, sensitivities, recipe, model or projector."""
+    bytes: int
+    done: bool = False
+    """Whether an earlier run made it from the same inputs, so that it is kept."""
+    parts: int = 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What is known before any model runs."""
+
+    folder: Path
+    files: list[ScheduledFile]
+    disk_bytes: int
+    """What this run adds to the folder's disk, working files included."""
+    free_bytes: int
+    download_bytes: int = 0
+    rough: bool = False
+    """Whether the sizes are guesses, since the model is still to be downloaded or converted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReleasedModel(Score):
+    """A model with its figures. After a dry run it has none, and `bytes` is an estimate."""
+
+    label: str
+    """The type or the size in its name."""
+    parts: list[str] = field(default_factory=list)
+    """All of its files. `path` is the first."""
+    bits_per_weight: float | None = None
+    refined: bool = False
+    planned: bool = False
+    """Whether each tensor's type was chosen for a size."""
+
+
+@dataclass(frozen=True)
+class Release:
+    """What `release` made, or would make."""
+
+    name: str
+    """What its files begin with."""
+    schedule: Schedule
+    models: list[ReleasedModel]
+    """From the smallest up."""
+    seconds: float
+    base: Score | None = None
+    """The figures of the model before quantizing. This and the rest are None after a dry run."""
+    imatrix: Path | None = None
+    card: Path | None = None
+    upload: str | None = None
+    """The command that would upload the folder to the Hub, quoted for this system's shell."""

@@ -1,0 +1,283 @@
+"""The real converter needs torch, so a script with its arguments stands in for it."""
+
+import contextlib
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+
+import gguf
+import numpy as np
+import psutil
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from imatrix.cli.llama_flags import LlamaCommand, reads_repositories
+from imatrix.errors import EngineError, ModelError
+from imatrix.options.run import Launch
+from imatrix.store.workdir import WorkDir
+from imatrix.workflows.release import credits
+from imatrix.workflows.release.credits import Credits
+from imatrix.workflows.release.sources import find_source
+from tests.support import convert, random_models as models
+from tests.support.repositories import serving
+
+CARD = (
+    "---\nlicense: other\nlicense_name: ours\nlicense_link: LICENSE\nbase_model:\n- a/parent\n---\n"
+)
+SCRIPT = """
+import argparse, pathlib, shutil, sys
+parser = argparse.ArgumentParser()
+parser.add_argument("model", type=pathlib.Path)
+for flag in ("--mmproj", "--vocab-only", "--sentence-transformers-dense-modules"):
+    parser.add_argument(flag, action="store_true")
+for flag in ("--outfile", "--outtype", "--model-name"):
+    parser.add_argument(flag)
+given = parser.parse_args()
+if "gguf" not in sys.modules:  # Which only a trial without weights has imported by now.
+    with pathlib.Path(__file__).with_name("runs").open("a") as runs:
+        runs.write("p" if given.mmproj else "m")
+source = "model.safetensors"
+if given.sentence_transformers_dense_modules:
+    source = "2_Dense/model.safetensors"  # Tests keep the model with all its modules there.
+shutil.copyfile(given.model / source, given.outfile)
+config = (given.model / "config.json").read_text()
+if "Unknown" in config or (given.mmproj and "Blind" in config):
+    sys.exit("ERROR:hf-to-gguf:Model Unknown is not supported")
+"""
+
+
+def projector(path, name="tiny llama", width=models.WIDTH, kind="mmproj", more=()):
+    """With the keys of llama.cpp's MmprojModel, or without a `kind` those of LLaVA's script."""
+    writer = gguf.GGUFWriter(path, "clip")
+    settings = {"type": kind, "name": name, "vision_projection_dim": width if kind else 768}
+    convert.add_settings(writer, {key: value for key, value in settings.items() if value})
+    tensors = dict.fromkeys(["mm.2.weight", *more], np.ones((width, 32), np.float32))
+    convert.write(writer, tensors.items(), "F16")
+    return path
+
+
+@pytest.fixture(scope="module")
+def gguf_model(tmp_path_factory):
+    settings = {"file_type": 32, "license": "mit", "source_repo_url": "https://huggingface.co/o/m"}
+    path = tmp_path_factory.mktemp("model") / "model.gguf"
+    return models.dense(path, layers=1, weight_type="BF16", settings=settings)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    (folder := tmp_path / "llama.cpp").mkdir()
+    (folder / "convert_hf_to_gguf.py").write_text(SCRIPT)
+    return folder
+
+
+@pytest.fixture
+def weights(tmp_path, gguf_model):
+    (folder := tmp_path / "My Model's").mkdir()
+    shutil.copy(gguf_model, folder / "model.safetensors")
+    (folder / "config.json").write_text("{}")
+    (folder / "README.md").write_text(CARD)
+    return folder
+
+
+def test_a_gguf_stays_as_it_is_with_its_own_projectors(gguf_model, tmp_path):
+    model = shutil.copy(gguf_model, tmp_path / "Seer-2B-BF16.gguf")
+    own = ["Seer-2B.mmproj-Q8_0.gguf", "mmproj-BF16.gguf", "mmproj-model-f16.gguf"]
+    own.append("mmproj-seer-2b-f16.gguf")
+    for name in (*own, "mmproj-Other-9B-f16.gguf"):
+        projector(tmp_path / name)
+    for given in (model, tmp_path):
+        source = find_source(given, Launch())
+        obtained = source.obtain(WorkDir(tmp_path / "unused"))
+        assert (source.name, source.nbytes) == ("Seer-2B", model.stat().st_size)
+        assert (obtained.model, obtained.projectors) == (model, [tmp_path / name for name in own])
+        assert source.credits == obtained.credits == Credits("o/m", "mit")
+    shutil.copy(model, tmp_path / "Other-9B.gguf")
+    with pytest.raises(ModelError, match="holds several models"):
+        find_source(tmp_path, Launch())
+
+
+@pytest.mark.parametrize(
+    ("file", "header", "cause"),
+    [
+        ("mmproj-F16.gguf", b"ten bytes\n", "it is a text file"),
+        ("mmproj-F16.gguf", "the model", "it is no projector"),
+        ("mmproj-Seer.gguf", {"width": 128}, "width"),
+        ("mmproj-Seer.gguf", {"width": 128, "kind": None}, "width"),
+        ("mmproj-Seer.gguf", {"more": ["v.deepstack.5.fc2.weight"]}, "width"),
+        ("mmproj-Seer.gguf", {"name": "Other"}, "it is for 'Other'"),
+        ("mmproj-F16.gguf", {"name": None}, "nothing says"),
+        ("mmproj-Seer.gguf", {"name": "openai/clip-vit-large", "kind": None}, None),
+    ],
+)
+def test_a_projector_must_fit_the_model(gguf_model, tmp_path, caplog, file, header, cause):
+    model = shutil.copy(gguf_model, tmp_path / "Seer.gguf")
+    if isinstance(header, dict):
+        projector(tmp_path / file, **header)
+    else:
+        (tmp_path / file).write_bytes(header if isinstance(header, bytes) else model.read_bytes())
+    assert find_source(model, Launch()).projectors == ([] if cause else [file])
+    assert (cause or "") in caplog.text
+
+
+def test_a_model_that_takes_images_is_refused_with_only_a_wrong_projector(tmp_path):
+    model = models.dense(tmp_path / "Seer.gguf", width=64, chat_template="{{ part.image }}")
+    projector(tmp_path / "mmproj-F16.gguf", width=128)
+    with pytest.raises(ModelError, match="takes images or sound, but mmproj-F16"):
+        find_source(model, Launch())
+    projector(tmp_path / "mmproj-Seer.gguf", width=64)
+    assert find_source(model, Launch()).projectors == ["mmproj-Seer.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("config", "made"),
+    [
+        ({"audio_config": {"d_model": 8}}, True),
+        ({"thinker_config": {"audio_config": {"d_model": 8}}}, True),
+        ({"architectures": ["Listed"]}, True),
+        ({"architectures": ["Listed", "Blind"]}, False),
+        ({"architectures": ["Plain"], "vision_config": None, "audio_token_id": 3}, False),
+    ],
+)
+def test_a_model_that_takes_images_or_sound_gets_its_projector(
+    weights, checkout, tmp_path, config, made
+):
+    (checkout / "conversion").mkdir()
+    registry = 'TEXT_MODEL_MAP = {"Plain": "a"}\nMMPROJ_MODEL_MAP: dict = {\n"Listed": "a",\n}'
+    (checkout / "conversion/__init__.py").write_text(registry)
+    (weights / "config.json").write_text(json.dumps(config | {"hidden_size": models.WIDTH}))
+    projector(weights / "mmproj-F16.gguf", "Other")
+    obtained = find_source(weights, Launch(llama_cpp=checkout)).obtain(WorkDir(tmp_path))
+    assert obtained.projectors == ([tmp_path / "mmproj-My Model's-BF16.gguf"] if made else [])
+
+
+@pytest.mark.parametrize("file", ["conversion/llama.py", "gguf-py/gguf/vocab.py"])
+def test_a_change_to_the_converters_packages_converts_again(weights, checkout, tmp_path, file):
+    (checkout / file).parent.mkdir(parents=True)
+    for text in ("old = 1", "old = 1", "new = 1"):
+        (checkout / file).write_text(text)
+        find_source(weights, Launch(llama_cpp=checkout)).obtain(WorkDir(tmp_path))
+    assert (checkout / "runs").read_text() == "mm"
+
+
+def test_the_converter_ends_with_a_release_that_is_killed(weights, checkout, tmp_path):
+    mark = "import os, time\nopen('new', 'w').write(str(os.getpid()))\nos.rename('new', 'pid')\n"
+    (checkout / "convert_hf_to_gguf.py").write_text(mark + "time.sleep(60)")
+    with subprocess.Popen([sys.executable, "-c", FROM_THE_HUB, weights], cwd=tmp_path) as release:
+        while not (tmp_path / "pid").exists() and release.poll() is None:
+            time.sleep(0.05)
+        converter = psutil.Process(int((tmp_path / "pid").read_text()))
+        release.kill()
+    deadline = time.monotonic() + 20
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while converter.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+
+def test_a_folder_is_converted_again_only_when_something_has_changed(weights, checkout, tmp_path):
+    def obtain():
+        return find_source(weights, Launch(llama_cpp=checkout)).obtain(WorkDir(tmp_path))
+
+    first = obtain()
+    assert first == obtain() and first.model == tmp_path / "My Model's-BF16.gguf"
+    assert first.credits == Credits("o/m", "other", "ours")
+    first.model.write_bytes(b"damaged")
+    assert obtain() == first and (checkout / "runs").read_text() == "mm"
+    (weights / "config.json").write_text('{"vision_config": {"depth": 1}}')
+    assert obtain().projectors == [tmp_path / "mmproj-My Model's-BF16.gguf"]
+    assert (checkout / "runs").read_text() == "mmmp"
+
+
+def test_a_failed_conversion_gives_the_scripts_reason_and_leaves_nothing(
+    weights, checkout, tmp_path
+):
+    (weights / "config.json").write_text('{"architectures": ["Unknown"]}')
+    (output := tmp_path / "out").mkdir()
+    source = find_source(weights / "model.safetensors", Launch(llama_cpp=checkout))
+    with pytest.raises(ModelError, match="Model's: Model Unknown is not supported;"):
+        source.obtain(WorkDir(output))
+    (checkout / "convert_hf_to_gguf.py").write_text("import no_torch")
+    with pytest.raises(EngineError, match=r"No module named 'no_torch'.*pip install -r"):
+        source.obtain(WorkDir(output))
+    assert not list(output.iterdir())
+
+
+def test_without_the_script_the_message_has_a_line_that_converts(weights, checkout):
+    with pytest.raises(ModelError, match="after running: git clone") as refusal:
+        find_source(weights, Launch())
+    _, *converting = shlex.split(str(refusal.value).rpartition(" && ")[2])
+    subprocess.run([sys.executable, *converting], cwd=checkout.parent, check=True)
+    assert find_source(checkout.parent / "My Model's.gguf", Launch()).name == "My Model's"
+
+
+FROM_THE_HUB = """
+import json, sys
+from imatrix.options.run import Launch
+from imatrix.workflows.release.sources import find_source
+for model in sys.argv[1:]:
+    got = find_source(model, Launch(llama_cpp="llama.cpp")).obtain(WorkDir(Path(".")))
+    print(json.dumps([got.model.name, [path.name for path in got.projectors], got.credits]))
+"""
+
+
+def test_a_repository_gives_its_best_weights_and_no_more(weights, checkout, gguf_model, tmp_path):
+    unwanted = ["consolidated.safetensors", "onnx/model.onnx", "tokenizing.py", "V-Q4_K_M.gguf"]
+    unwanted.append("mmproj-Q8_0.gguf")
+    trained = {file.name: file.read_bytes() for file in weights.iterdir()}
+    converted = {"F16/V-F16.gguf": gguf_model.read_bytes()}
+    converted["mmproj-F16.gguf"] = projector(tmp_path / "own.gguf").read_bytes()
+    converted["mmproj-Q8_0.gguf"] = projector(tmp_path / "other.gguf", "Other").read_bytes()
+    converted |= {"README.md": b"---\nlicense: apache-2.0\nbase_model: o/V\n---\n"}
+    repositories = {
+        "o/Tuned": trained | dict.fromkeys(unwanted, b"x"),
+        "o/V-GGUF": converted | {"V-Q4_K_M.gguf": b"x"},
+    }
+    given = "o/Tuned", "hf://o/V-GGUF", "hf://o/V-GGUF/F16/V-F16.gguf"
+    with serving(repositories, tmp_path / "home") as (environment, asked):
+        command = [sys.executable, "-c", FROM_THE_HUB, *given]
+        printed = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True)
+    link = "https://huggingface.co/o/Tuned/blob/main/LICENSE"
+    assert list(map(json.loads, printed.splitlines())) == [
+        ["Tuned-BF16.gguf", [], ["o/Tuned", "other", "ours", link]],
+        *[["V-F16.gguf", ["mmproj-F16.gguf"], ["o/V", "apache-2.0", None, None]]] * 2,
+    ]
+    assert not asked & set(unwanted)
+
+
+def test_a_command_that_reads_repositories_gets_hf_unresolved():
+    app = typer.Typer()
+
+    @app.command(cls=LlamaCommand)
+    @reads_repositories
+    def command(model: str = typer.Argument(metavar="MODEL")):
+        print(model)
+
+    assert CliRunner().invoke(app, ["-hf", "o/r:F16"]).output == "hf://o/r:F16\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_card_is_read_however_it_was_saved(tmp_path, encoding):
+    (card := tmp_path / "README.md").write_text(CARD.replace("\n", " \n"), encoding, newline="\r\n")
+    assert credits.of_card(card, None) == Credits("a/parent", "other", "ours")
+
+
+def test_a_card_that_cannot_be_read_costs_only_its_licence(tmp_path, caplog):
+    (card := tmp_path / "README.md").write_text("---\nlicense: [mit\n---\n")
+    assert credits.of_card(card, None) == Credits()
+    assert "README.md cannot be read for a licence" in caplog.text
+
+
+def test_a_clone_or_a_cached_folder_tells_its_repository(tmp_path):
+    assert credits.repository_of(tmp_path / "models--a-b--c-1.5/snapshots/123") == "a-b/c-1.5"
+    (tmp_path / ".git").mkdir()
+    for url, name in {
+        "https://me:secret@huggingface.co/a/b": "a/b",
+        "git@hf.co:a/b.git": "a/b",
+        "https://example.org/a/b": None,
+    }.items():
+        (tmp_path / ".git/config").write_text(f'[remote "origin"]\n\turl = {url}\n')
+        assert credits.repository_of(tmp_path) == name

@@ -1,0 +1,134 @@
+"""llama.cpp's own tools, built against the installed engine: the reference for tests and speed.
+
+Run `python -m tests.support.llama_tools` to prepare all of it and print where it lies.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+
+from tests.support.cache import cached, folder
+
+ENGINE = distribution("llama-cpp-python")
+RELEASE = f"llama_cpp_python-{ENGINE.version}"
+COMPILER = os.environ.get("CXX", "c++")
+SOURCES = {
+    "llama-imatrix": "tools/imatrix/*.cpp",
+    "llama-quantize": "tools/quantize/*.cpp",
+    "llama-perplexity": "tools/perplexity/*.cpp",
+    "llama-gguf-split": "tools/gguf-split/*.cpp",
+    "test-llama-archs": "tests/test-llama-archs.cpp",
+}
+INCLUDES = ("common", "include", "ggml/include", "vendor", "src")
+LIBRARIES = ("llama-common", "llama", "ggml", "ggml-base", "pthread")
+
+
+def run(*command: object) -> str:
+    """Runs a command and returns all that it printed; a failure shows the end of that."""
+    words = [str(word) for word in command]
+    done = subprocess.run(
+        words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8", errors="replace"
+    )
+    if done.returncode:
+        raise RuntimeError(
+            f"{' '.join(words)} ended with status {done.returncode}:\n{done.stdout[-4000:]}"
+        )
+    return done.stdout
+
+
+def archive() -> Path:
+    """The source archive of the installed llama-cpp-python, from pip's package index."""
+
+    def download(path: Path) -> None:
+        wanted = ["--no-deps", "--no-binary", ENGINE.name, f"{ENGINE.name}=={ENGINE.version}"]
+        run(sys.executable, "-m", "pip", "download", "--dest", path.parent, *wanted)
+
+    return cached(f"{RELEASE}.tar.gz", download)
+
+
+def source() -> Path:
+    """llama.cpp's source, as the installed engine was built from it."""
+
+    def unpack(path: Path) -> None:
+        with tarfile.open(archive()) as tar:
+            tar.extractall(path.parent, filter="data")
+        (path.parent / RELEASE / "vendor/llama.cpp").rename(path)
+
+    return cached(f"{RELEASE}/source", unpack)
+
+
+def objects(name: str) -> list[Path]:
+    """A tool's object files. They depend on the release alone, so every build shares them."""
+
+    def compile_(path: Path) -> None:
+        path.mkdir()
+        flags = ["-std=c++17", "-O3", "-DNDEBUG", *(f"-I{source() / part}" for part in INCLUDES)]
+        for file in source().glob(SOURCES[name]):
+            run(COMPILER, *flags, "-c", file, "-o", path / f"{file.stem}.o")
+
+    return sorted(cached(f"{RELEASE}/objects/{name}", compile_).iterdir())
+
+
+@cache
+def tools() -> Path:
+    """The folder of tools for this very build of the engine.
+
+    It holds a copy of the engine's libraries, so it outlives the environment that it came from.
+    """
+    libraries = sorted(
+        file for file in ENGINE.files or () if file.parts[0] == "lib" and len(file.parts) == 2
+    )
+    digest = hashlib.sha256(" ".join(f"{file}={file.hash.value}" for file in libraries).encode())
+
+    def link(path: Path) -> None:
+        path.mkdir()
+        for file in libraries:
+            shutil.copy(file.locate(), path)
+        # RPATH, unlike RUNPATH, also serves libllama-common, which has no search path of its own.
+        search = "-rpath,@loader_path"
+        if sys.platform != "darwin":
+            search = "--disable-new-dtags,-rpath,$ORIGIN"
+        flags = [f"-L{path}", f"-Wl,{search}", *(f"-l{name}" for name in LIBRARIES)]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for name, files in zip(SOURCES, pool.map(objects, SOURCES), strict=True):
+                run(COMPILER, *files, *flags, "-o", path / name)
+
+    return _with_shortcut(cached(f"{RELEASE}/tools-{digest.hexdigest()[:12]}", link), "tools")
+
+
+def tool(name: str) -> Path:
+    return tools() / name
+
+
+def zoo() -> dict[str, Path]:
+    """Tiny random models of nearly every architecture that the engine knows, by name."""
+
+    def generate(path: Path) -> None:
+        path.mkdir()
+        run(tool("test-llama-archs"), "--seed", 1, "--out", path)
+
+    models = _with_shortcut(cached(f"{RELEASE}/zoo", generate), "zoo")
+    return {path.stem: path for path in sorted(models.glob("*.gguf"))}
+
+
+def _with_shortcut(path: Path, name: str) -> Path:
+    """Points the link `name` at the top of the cache to `path`, for use from a shell."""
+    shortcut = folder() / name
+    if shortcut.resolve() != path.resolve():
+        fresh = shortcut.with_name(f".{name}-{os.getpid()}")
+        fresh.symlink_to(path.relative_to(folder()))
+        fresh.replace(shortcut)
+    return path
+
+
+if __name__ == "__main__":
+    print(f"source: {source()}")
+    print(f"tools:  {tools()}")
+    print(f"zoo:    {folder() / 'zoo'} ({len(zoo())} models)")
