@@ -35,8 +35,9 @@ from .tools.corpus import CorpusReport as CorpusReport, write_corpus as write_co
 from .tools.doctor import Diagnosis as Diagnosis, doctor as doctor
 from .tools.fix import Change as Change, Mended as Mended, fix as fix
 from .tools.inspect import inspect as inspect
+from .workflows.batch import Quantized as Quantized
 from .workflows.plan import plan as plan
-from .workflows.quantize import Quantized as Quantized, quantize as quantize
+from .workflows.quantize import quantize as quantize
 from .workflows.release.results import (
     Release as Release,
     ReleasedModel as ReleasedModel,

@@ -1,27 +1,16 @@
 """Writes the command reference and the keywords' types. A test fails while either is stale."""
 
 import textwrap
-from collections import defaultdict
 from pathlib import Path
 
 from typer.testing import CliRunner
 
 from imatrix.cli import COMMANDS, app
-from imatrix.options.catalog import OPTIONS
+from imatrix.options.catalog import GROUPS
+from imatrix.options.declaring import Group
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/commands.md"
 KEYWORDS = PAGE.parent.parent / "imatrix/options/keywords.py"
-FUNCTIONS = {
-    "CollectKeywords": ("collect",),
-    "CollectorKeywords": ("Collector",),
-    "CorpusKeywords": ("corpus",),
-    "QuantizeKeywords": ("quantize", "refine"),
-    "PlanKeywords": ("plan",),
-    "CheckKeywords": ("check",),
-    "EvaluateKeywords": ("evaluate",),
-    "ReleaseKeywords": ("release",),
-    "DoctorKeywords": ("doctor",),
-}
 IMPORTS = '''\
 """The public functions' keywords, for type checkers, from `python -m scripts.commands`."""
 
@@ -58,22 +47,23 @@ def page() -> str:
 
 
 def keywords() -> str:
-    """A class for each set of options that the same functions take, and one for each function."""
-    groups = defaultdict(list)
-    for name, option in OPTIONS.items():
-        takers = tuple(each for each, uses in FUNCTIONS.items() if option.serves(*uses))
-        groups[takers].append(f"    {name}: {option.value.python} | None\n")
-    shared = {takers: f"_Shared{n}" for n, takers in enumerate(t for t in groups if t[1:])}
-    classes = [
-        f"class {name}(TypedDict, total=False):\n{''.join(groups[takers])}"
-        for takers, name in shared.items()
-    ]
-    for function in FUNCTIONS:
-        bases = ", ".join(name for takers, name in shared.items() if function in takers)
-        bases = textwrap.fill(f"{bases}, total=False", 96, subsequent_indent=" " * 4)
-        own = "".join(groups[function,]) or "    pass\n"
-        classes.append(f"class {function}(\n    {bases}\n):\n{own}")
-    return "\n\n".join([IMPORTS, *classes])
+    """A class for each group of options, and one for each function that joins its groups."""
+    classes = {}
+
+    def typed(group: type[Group]) -> str:
+        name = "_" + group.__name__.removesuffix("Options")
+        parents = [parent for parent in group.__bases__ if parent is not Group]
+        bases = ", ".join(map(typed, parents)) or "TypedDict"
+        own = {n: o for n, o in group.declarations().items() if n in group.__annotations__}
+        lines = [f"    {keyword}: {each.value.python} | None\n" for keyword, each in own.items()]
+        classes[name] = f"class {name}({bases}, total=False):\n{''.join(lines)}"
+        return name
+
+    functions = []
+    for command, groups in GROUPS.items():
+        opening = f"class {command.capitalize()}Keywords({', '.join(map(typed, groups))}):"
+        functions.append(textwrap.fill(opening, 100, subsequent_indent=" " * 4) + "\n    pass\n")
+    return "\n\n".join([IMPORTS, *classes.values(), *functions])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import pytest
 import imatrix
 from imatrix.formats import header
 from imatrix.formats.model import read_model
-from imatrix.pipeline.session import ModelRunner
+from imatrix.pipeline.session import Session
 from scripts.compare_builds import Engine
 from scripts.zoo import largest_distance, smallest_budget
 from tests.support import altered, builds, random_models as models
@@ -118,14 +118,14 @@ def test_a_run_goes_on_with_another_build_and_says_so(
 
 def test_a_run_does_not_go_on_with_other_weights(dense_model, text_file, tmp_path, monkeypatch):
     interrupted(dense_model, text_file, output := tmp_path / "out.gguf")
-    load = ModelRunner.load
+    load = Session.load
 
     def load_with_one_more(runner):
         load(runner)
         owners = runner.graph.owners | {"output.weight": "output.weight"}
         runner.graph = dataclasses.replace(runner.graph, owners=owners)
 
-    monkeypatch.setattr(ModelRunner, "load", load_with_one_more)
+    monkeypatch.setattr(Session, "load", load_with_one_more)
     with pytest.raises(imatrix.MismatchError, match="multiplies by other weights"):
         imatrix.collect(dense_model, text_file, output=output, resume=True, **SMALL)
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _OF_A_KIND = 5
 
 
-@with_options("check")
+@with_options("check", keep_split={"hidden": True}, allow_requantize={"hidden": True})
 def check(
     file: ImatrixFile,
     model: Annotated[
@@ -39,21 +39,21 @@ def check(
     """Tell whether an imatrix will quantize a model, and whether it will do well."""
     from dataclasses import asdict
 
-    from imatrix.encode import tensor_types, verdict as checking
+    from imatrix.encode import tensor_types
     from imatrix.options.recipe import Recipe
-    from imatrix.options.run import RunOptions
+    from imatrix.options.run import CommonOptions
 
     if fix != (output is not None):
         raise typer.BadParameter("--fix and -o OUT go together")
     changes = []
     if output is not None:
-        recipe = Recipe.take({**options}, type=type or "Q8_0")
-        tensor_types.require_types(recipe, RunOptions.of(options).launch)
+        recipe = Recipe.of(options, type=type or "Q8_0")
+        tensor_types.require_types(recipe, CommonOptions.of(options).launch)
         changes = library.fix(
             file, model, output, output_format=output_format, progress=True
         ).changes
     judged = output or file
-    verdict = checking.check(judged, model, type, progress=True, **options)
+    verdict = library.check(judged, model, type, progress=True, **options)
 
     if as_json:
         result = {"ok": verdict.ok, **asdict(verdict)}

@@ -11,6 +11,7 @@ from imatrix.cli.flags import Files, ListDevices, with_options
 
 if TYPE_CHECKING:
     from imatrix.stages.collect.run import Collecting
+    from imatrix.text.chunks import Corpus
 
 
 @with_options("collect")
@@ -32,18 +33,23 @@ def collect(
 ) -> None:
     """Run a model over text, and save its importance matrix."""
     started = time.monotonic()
-    from imatrix.options.run import RunOptions
-    from imatrix.stages.collect.run import Collecting
+    from imatrix.formats.model import read_model
+    from imatrix.options.collect import CollectOptions
+    from imatrix.stages.collect.run import Collecting, claiming_output
+    from imatrix.text.chunks import Corpus
 
-    output = options.setdefault("output", "imatrix.gguf")
-    run = Collecting(RunOptions.of({**options, "progress": True}))
-    try:
-        run.execute(model, files or ())
-    except KeyboardInterrupt:
-        if json:
-            print_json(_summary(run, output, "signal", time.monotonic() - started))
-        raise
-    summary = _summary(run, output, run.stopped, time.monotonic() - started)
+    asked = CollectOptions.of({"output": "imatrix.gguf", **options, "progress": True})
+    with claiming_output(asked):
+        corpus = Corpus(files or (), None, asked.text)
+        run = Collecting(read_model(model, progress=True), corpus, asked)
+        try:
+            run.execute()
+        except KeyboardInterrupt:
+            run.stopped = "signal"
+            if json:
+                print_json(_summary(run, corpus, asked.output, time.monotonic() - started))
+            raise
+    summary = _summary(run, corpus, asked.output, time.monotonic() - started)
     if json:
         print_json(summary)
     else:
@@ -51,13 +57,14 @@ def collect(
 
 
 def _summary(
-    collecting: "Collecting", output: str, stopped: str | None, seconds: float
+    collecting: "Collecting", corpus: "Corpus", output: object, seconds: float
 ) -> dict[str, Any]:
     from imatrix.analysis.coverage import coverage
     from imatrix.matrix import Imatrix
 
     result = collecting.result or Imatrix()
-    run, experts = result.metadata.get("run", {}), coverage(result)
+    run = result.metadata.get("run", {})
+    experts = coverage(result)
     return {
         "output": output,
         "entries": len(result),
@@ -65,13 +72,13 @@ def _summary(
         "tokens": run.get("tokens", 0),
         "seconds": seconds,
         "device_bytes": run.get("device_bytes", 0),
-        "stopped": stopped,
+        "stopped": collecting.stopped,
         "perplexity": run.get("perplexity"),
         "error": run.get("error"),
         "coverage": experts and {**vars(experts), "summary": experts.summary()},
         "neutral": sorted(result.neutral),
         "left_out": [{"chunk": chunk, "tensor": name} for chunk, name in run.get("left_out", ())],
-        "sources": [asdict(report) for report in collecting.reports],
+        "sources": [asdict(report) for report in corpus.reports],
         "settings": result.metadata.get("settings"),
     }
 

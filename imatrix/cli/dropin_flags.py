@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from imatrix.options.catalog import OPTIONS
+from imatrix.options.catalog import options_of
 
 
 class Fate(Enum):
@@ -44,7 +44,7 @@ def _flags(fate: Fate, rows: str, advice: str = "") -> list[Flag]:
 def _kept() -> str:
     """The rows of the options that are declared as llama-imatrix's too."""
     rows = ["--model -m _ $MODEL", "--file -f _ ..."]
-    for option in OPTIONS.values():
+    for option in options_of("collect").values():
         if option.llama is not None:
             value = {bool: "", list[str]: "_ ..."}.get(option.value.cli, "_")
             flags = sorted(option.flags, key=lambda flag: not flag.startswith("--"))

@@ -9,12 +9,12 @@ import typer
 
 from imatrix.cli import sources
 from imatrix.cli.common import printable
-from imatrix.options.catalog import OPTIONS
+from imatrix.options.catalog import options_of
 from imatrix.options.engine import EngineOptions
 from imatrix.options.run import Launch
 
 if TYPE_CHECKING:
-    from imatrix.engine.model.devices import Listing
+    from imatrix.engine.inspector import Inspector
 
 Command = Callable[..., None]
 
@@ -31,13 +31,13 @@ Files = Annotated[
 ]
 
 
-def with_options(*uses: str, **settings: dict[str, Any]) -> Callable[[Command], Command]:
-    """Replaces a command's parameter `options` by the flags of these uses.
+def with_options(name: str, **settings: dict[str, Any]) -> Callable[[Command], Command]:
+    """Replaces a command's parameter `options` by the flags of its groups.
 
     It then receives the keywords of those that were given, so defaults live in the library alone.
     `settings` holds further arguments of `typer.Option`, by keyword.
     """
-    flags = dict(_flags(uses, settings))
+    flags = dict(_flags(name, settings))
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -60,19 +60,16 @@ def with_options(*uses: str, **settings: dict[str, Any]) -> Callable[[Command], 
     return decorate
 
 
-def _flags(uses: tuple[str, ...], settings: dict[str, dict[str, Any]]) -> Iterator[tuple[str, Any]]:
-    for keyword, declared in OPTIONS.items():
-        if not (declared.usage and declared.serves(*uses)):
+def _flags(command: str, settings: dict[str, dict[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for keyword, declared in options_of(command).items():
+        if not declared.usage:
             continue
         more: dict[str, Any] = {"help": declared.help, **settings.get(keyword, {})}
         option = typer.Option(
             *declared.flags,
             metavar=next((w for w in declared.usage.split() if w not in declared.flags), None),
             show_default=False,
-            rich_help_panel=declared.panel
-            if declared.serves(uses[0])
-            else "With --refine or --size",
-            hidden=not declared.shown(*uses),
+            rich_help_panel=declared.panel,
             # Eager options are read first, in the order given, so --list-devices needs no model.
             is_eager=keyword in ("rpc", "llama_cpp"),
             **more,
@@ -87,9 +84,9 @@ def _list_devices(context: typer.Context, wanted: bool) -> None:
 
     options = EngineOptions(rpc=context.params.get("rpc") or ())
     launch = Launch(llama_cpp=context.params.get("llama_cpp"))
-    listing: Remote[Listing] = Remote("imatrix.engine.model.devices:Listing", launch)
-    with listing:
-        for line in listing.call(lambda it: it.lines(options)):
+    engine: Remote[Inspector] = Remote("imatrix.engine.inspector:Inspector", launch)
+    with engine:
+        for line in engine.call(lambda it: it.device_lines(options)):
             typer.echo(printable(line))
     raise typer.Exit
 

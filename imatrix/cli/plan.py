@@ -17,22 +17,6 @@ if TYPE_CHECKING:
     from imatrix.stages.allocate.plans import Plan
 
 SIZE_HELP = "The most that the model may take: bytes (22G), bits (4.5bpw) or a mixture's (Q4_K_M)."
-Sensitivities = Annotated[
-    Path | None,
-    typer.Option(
-        "--sensitivities",
-        metavar="FILE",
-        help="The measurements that serve every size: read if FILE exists, else written there.",
-    ),
-]
-OnlyTypes = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--only-types",
-        metavar="TYPES",
-        help="Choose only among these, with commas: K-quants, I-quants, legacy, or types' names.",
-    ),
-]
 Check = Annotated[
     bool | None,
     typer.Option(
@@ -55,8 +39,6 @@ def plan(
         Path,
         typer.Option("-o", "--output", metavar="RECIPE", help="A file for --tensor-type-file."),
     ],
-    sensitivities: Sensitivities = None,
-    only_types: OnlyTypes = None,
     refine: Annotated[
         bool, typer.Option("--refine", help="Plan for a model that will be refined.")
     ] = False,
@@ -73,8 +55,7 @@ def plan(
 ) -> None:
     """Choose a type for each tensor by measurement, for the best model of a size."""
 
-    options |= {"sensitivities": sensitivities, "only_types": only_types, "refine": refine}
-    options |= {"check": check, "imatrix": imatrix, "html": html, "files": files}
+    options |= {"refine": refine, "check": check, "imatrix": imatrix, "html": html, "files": files}
     result = library.plan(model, output, size, progress=True, **options)
     if as_json:
         tensors = [

@@ -13,10 +13,10 @@ from imatrix.units import byte_size
 
 if TYPE_CHECKING:
     from imatrix.stages.refine.run import Refinement
-    from imatrix.workflows.quantize import Quantized
+    from imatrix.workflows.batch import Quantized
 
 
-@with_options("quantize", "refine", threads={"min": 1})
+@with_options("quantize", threads={"min": 1})
 def quantize(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A GGUF model, best in BF16 or F16.")
@@ -59,8 +59,6 @@ def quantize(
             "quantizing: a better model of the same size, without an imatrix.",
         ),
     ] = False,
-    sensitivities: plan.Sensitivities = None,
-    only_types: plan.OnlyTypes = None,
     check: plan.Check = None,
     files: Files = None,
     dry_run: Annotated[
@@ -68,21 +66,25 @@ def quantize(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Quantize a model as llama-quantize does, after checking the imatrix, or refine it."""
+    """Quantize a model as llama-quantize does, after checking the imatrix, or refine it.
+
+    The options for text and for running a model are for --refine and --size.
+    """
 
     if words:
         given = Positional.of(words)
         if types or (output and given.output):
             raise typer.BadParameter("give OUT and TYPE after the model or as flags, not both")
-        types, output = [given.type], output or given.output or given.default_output(model)
+        types = [given.type]
+        output = output or given.output or given.default_output(model)
         options.setdefault("threads", given.threads)
     if bool(types) == (size is not None):
-        raise typer.BadParameter("give --type TYPE or --size SIZE" + ", not both" * bool(types))
+        raise typer.BadParameter(f"give --type TYPE or --size SIZE{', not both' if types else ''}")
     if output is None and not dry_run:
         raise typer.BadParameter("give -o OUT, or --dry-run")
     options |= {"imatrix": imatrix, "refine": refine, "files": files, "dry_run": dry_run}
-    options |= {"sensitivities": sensitivities, "only_types": only_types, "check": check}
-    if types and types[1:]:
+    options["check"] = check
+    if types and len(types) > 1:
         _print_several(library.quantize(model, output, types, progress=True, **options), as_json)
         return
     kind = types[0] if types else None

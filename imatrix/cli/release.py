@@ -8,24 +8,19 @@ import typer
 
 from imatrix.cli.common import Json, counted, print_json, print_table, say
 from imatrix.cli.flags import with_options
-from imatrix.cli.llama_flags import reads_repositories
 from imatrix.units import byte_size
 
 if TYPE_CHECKING:
     from imatrix.workflows.release.results import Release, Schedule, ScheduledFile
 
 _SPLIT = "Write a larger model in parts with at most SIZE of tensors each. Default: 48G."
-_MATMUL = (
-    "Who multiplies on the CPU while calibrating: narrow (the default), auto, blas, kernel, ggml."
-)
 
 
-@reads_repositories
 @with_options(
     "release",
     threads={"min": 1},
     split_max_size={"help": _SPLIT},
-    matmul={"help": _MATMUL},
+    prune_layers={"hidden": True},
     chunks={"help": "Calibrate on at most N chunks. Default: all."},
 )
 def release(

@@ -12,7 +12,7 @@ WORDS = "imatrix.words"
 #: The options that may belong to one source, by their flags.
 PER_SOURCE = {
     declared.flags[0]: name
-    for name, declared in TextOptions.declarations()
+    for name, declared in TextOptions.declarations().items()
     if declared.value.cli is not bool
 }
 

@@ -23,7 +23,7 @@ from imatrix.matrix import Imatrix
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import CheckKeywords
 from imatrix.options.recipe import Recipe
-from imatrix.options.run import RunOptions
+from imatrix.options.run import CommonOptions
 from imatrix.options.values import FilePath
 
 Plan = tuple[Recipe, Sequence[Choice]]
@@ -61,9 +61,9 @@ def check(
     Requantizing is taken to be allowed.
     """
     keywords = accepted(options, "check")
-    first = Recipe.take({**keywords}, type=DEMANDING[0] if type is None else type)
+    first = Recipe.of(keywords, type=DEMANDING[0] if type is None else type)
     recipes = [replace(first, type=t) for t in DEMANDING] if type is None else [first]
-    run = RunOptions.of(keywords)
+    run = CommonOptions.of(keywords)
     require_types(recipes[0], run.launch)
     types = tuple(recipe.type for recipe in recipes)
     matrix, _ = given(imatrix)

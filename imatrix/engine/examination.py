@@ -1,11 +1,6 @@
-"""What `doctor` and a release's first checks ask of the engine. Any step may end the process."""
-
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+"""What `doctor` asks of the engine. Any step may end the process."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from imatrix.engine.abi import library, proofs
 from imatrix.engine.abi.bench import Bench
@@ -14,12 +9,8 @@ from imatrix.engine.abi.library import llama
 from imatrix.engine.abi.tensor import elements
 from imatrix.engine.compute import kernel, matmul
 from imatrix.engine.graph.routing import route
-from imatrix.engine.model import scoring
-from imatrix.engine.model.loading import Model
-from imatrix.engine.model.vocabulary import Vocabulary
 from imatrix.errors import EngineError
 from imatrix.ggml_types import F16, F32
-from imatrix.options.engine import EngineOptions
 
 
 class Examination:
@@ -40,23 +31,6 @@ class Examination:
             {"name": device.name, "description": device.description, "free_bytes": device.free}
             for device in available()
         ]
-
-    def open(self, path: Path, options: EngineOptions, size: int) -> dict[str, Any]:
-        """Refuses a model that could not be evaluated in chunks of `size`. Reads no weights."""
-        library.start()
-        planning = replace(options, load_mode="none", check_tensors=False)
-        self._model = model = Model(path, planning, no_alloc=True)
-        self._vocabulary = Vocabulary(model.pointer)
-        scoring.Predictor(model, size, 1, {}, {})
-        return {
-            "vocabulary": self._vocabulary.facts(),
-            "embeds": scoring.pooling(model) is not None,
-            "encoder": model.is_encoder(),
-            "predicts": model.is_causal(),
-        }
-
-    def tokenize(self, text: str, parse_special: bool) -> NDArray[np.int32]:
-        return self._vocabulary.tokenize(text, parse_special)
 
     def kernel(self) -> str:
         """The compiler that made our kernel, once that has given a right product."""

@@ -1,4 +1,4 @@
-"""Where a model's weights go. Importable without the engine."""
+"""Where a model's weights go, and how it reads. Importable without the engine."""
 
 from dataclasses import dataclass
 
@@ -23,3 +23,13 @@ class Placement:
     host_bytes: int = 0  # If so: of the weights that stay in the CPU's memory, without the tables.
     windows: Windows | None = None
     window_room: int | None = None  # Set once it is settled that those windows are used.
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What two models must share, for their outputs to be compared."""
+
+    vocabulary: str  # A digest that is equal only if each token stands for the same text.
+    tokenizing: str  # What else decides the tokens of a text, in words.
+    bos: int | None  # Overwrites the first token of each chunk.
+    embeds: bool

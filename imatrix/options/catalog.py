@@ -1,40 +1,54 @@
-"""All options by their keywords, and which of them each public function takes."""
+"""The groups of options that each command takes. It has all of each."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from imatrix.errors import OptionError
-from imatrix.options.declaring import Function, Option, document
+from imatrix.options.collect import LengthOptions, OutputOptions, SumOptions
+from imatrix.options.declaring import Function, Group, Option, document
 from imatrix.options.engine import EngineOptions
-from imatrix.options.recipe import Recipe
-from imatrix.options.run import RunOptions
-from imatrix.options.text import TextOptions
+from imatrix.options.plan import PlanOptions
+from imatrix.options.recipe import FileOptions, MixtureOptions, TensorOptions
+from imatrix.options.run import (
+    CalibrationOptions,
+    ChunkOptions,
+    CommonOptions,
+    ContextOptions,
+    MachineOptions,
+    ResumeOptions,
+)
+from imatrix.options.text import TextOptions, TokenOptions
 
+_ENGINE = CommonOptions, MachineOptions, EngineOptions
+_RUN = ResumeOptions, ChunkOptions, TextOptions, *_ENGINE
+_RECIPE = TensorOptions, MixtureOptions, FileOptions
 
-def _with_release(name: str, declared: Option) -> Option:
-    """A release takes the options of quantizing and of refining, but is of the whole model."""
-    taken = declared.shown("quantize", "refine") and name != "prune_layers"
-    return declared._replace(on=f"{declared.on} release") if taken else declared
-
-
-OPTIONS = {
-    name: _with_release(name, declared)
-    for kind in (Recipe, RunOptions, TextOptions, EngineOptions)
-    for name, declared in kind.declarations()
-    if declared.help  # A field without it shares another class's option.
+GROUPS: dict[str, tuple[type[Group], ...]] = {
+    "collect": (OutputOptions, SumOptions, CalibrationOptions, LengthOptions, *_RUN),
+    "Collector": (ContextOptions, TokenOptions, SumOptions, CalibrationOptions, *_ENGINE),
+    "corpus": (ChunkOptions, TextOptions, CommonOptions),
+    "check": (TensorOptions, MixtureOptions, CommonOptions),
+    "plan": (PlanOptions, TensorOptions, CalibrationOptions, *_RUN),
+    "quantize": (*_RECIPE, PlanOptions, CalibrationOptions, *_RUN),
+    "evaluate": _RUN,
+    "release": (*_RECIPE, PlanOptions, SumOptions, CalibrationOptions, LengthOptions, *_RUN),
+    "doctor": (CommonOptions,),
 }
 
 
-def accepted(keywords: Mapping[str, Any], *uses: str) -> dict[str, Any]:
-    """The keywords that are not None, unless one is no option of these uses."""
+def options_of(command: str) -> dict[str, Option]:
+    return {name: each for group in GROUPS[command] for name, each in group.declarations().items()}
+
+
+def accepted(keywords: Mapping[str, Any], command: str) -> dict[str, Any]:
+    """The keywords that are not None, unless one is no option of the command."""
     given = {name: value for name, value in keywords.items() if value is not None}
-    for name in given:
-        if name not in OPTIONS or not OPTIONS[name].serves(*uses):
-            home = f", which {OPTIONS[name].on.split()[0]} has" if name in OPTIONS else ""
-            raise OptionError(f"{uses[0]} has no option {name!r}{home}; see its help().")
+    if unknown := given.keys() - options_of(command).keys():
+        name = min(unknown)
+        home = next((f", which {other} has" for other in GROUPS if name in options_of(other)), "")
+        raise OptionError(f"{command} has no option {name!r}{home}; see its help().")
     return given
 
 
-def documented(*uses: str) -> Callable[[Function], Function]:
-    shown = {name: each for name, each in OPTIONS.items() if each.shown(*uses)}
-    return lambda function: document(function, shown)
+def documented(command: str) -> Callable[[Function], Function]:
+    return lambda function: document(function, options_of(command))

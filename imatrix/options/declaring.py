@@ -2,8 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 from imatrix.errors import OptionError
 
@@ -27,8 +27,6 @@ class Option(NamedTuple):
     value: Value
     help: str
     panel: str | None  # Its heading in --help.
-    on: str  # What takes it: collect, Collector, quantize, refine, check, evaluate or doctor.
-    hidden: str  # What accepts it too, but does not show it.
     llama: str | None  # If llama-imatrix has it: further spellings, and $NAME for LLAMA_ARG_NAME.
     results: bool  # Whether it changes what is computed, rather than where or in what steps.
 
@@ -36,11 +34,9 @@ class Option(NamedTuple):
     def flags(self) -> list[str]:
         return [word for word in self.usage.split() if word.startswith("-")]
 
-    def serves(self, *uses: str) -> bool:
-        return any(use in f"{self.on} {self.hidden}".split() for use in uses)
-
-    def shown(self, *uses: str) -> bool:
-        return any(use in self.on.split() for use in uses)
+    @property
+    def long_flag(self) -> str | None:
+        return next((flag.partition("/")[0] for flag in self.flags if flag[:2] == "--"), None)
 
 
 def option(
@@ -49,14 +45,12 @@ def option(
     help: str,
     default: Any = None,
     *,
-    on: str,
     panel: str | None = None,
-    hidden: str = "",
     llama: str | None = None,
     results: bool = False,
 ) -> Any:
-    """A field of a dataclass that derives from `Declared`."""
-    declared = Option(usage, value, help, panel, on, hidden, llama, results)
+    """A field of a `Group`."""
+    declared = Option(usage, value, help, panel, llama, results)
     return dataclasses.field(default=default, metadata={"option": declared})
 
 
@@ -64,47 +58,59 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@dataclasses.dataclass(frozen=True)
-class Declared:
-    """Options in their normal forms. Each is given as a Python value or a text, or else is None."""
+@dataclass_transform(
+    frozen_default=True, kw_only_default=True, field_specifiers=(dataclasses.field,)
+)
+class Group:
+    """Options in their normal forms. Each is given as a Python value or a text, or else is None.
+
+    A subclass is a frozen dataclass. One that derives from several groups has all their options.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
 
     def __post_init__(self) -> None:
-        for name, declared in self.declarations():
-            value, default = getattr(self, name), getattr(type(self), name)
+        for name, declared in self.declarations().items():
+            value = getattr(self, name)
+            default = getattr(type(self), name)
             try:
                 normal = default if value is None else declared.value.read(value)
             except ValueError as expected:
-                raise OptionError(f"{flag(name)} takes {expected}, not {value!r:.80}.") from None
+                shown = declared.long_flag or flag(name)
+                raise OptionError(f"{shown} takes {expected}, not {value!r:.80}.") from None
             object.__setattr__(self, name, default if normal == () else normal)
 
     @classmethod
-    def declarations(cls) -> Iterator[tuple[str, Option]]:
-        return ((f.name, f.metadata["option"]) for f in dataclasses.fields(cls) if f.metadata)
+    def declarations(cls) -> dict[str, Option]:
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        return {field.name: field.metadata["option"] for field in fields if field.metadata}
 
     @classmethod
-    def take(cls, keywords: dict[str, Any], **others: Any) -> Self:
-        """Removes this class's options from `keywords`, and makes an instance of them."""
-        names = [name for name, _ in cls.declarations() if name in keywords]
-        return cls(**{name: keywords.pop(name) for name in names}, **others)
+    def of(cls, keywords: Mapping[str, Any], **others: Any) -> Self:
+        """From those of a command's keywords that are this group's."""
+        own = {name: keywords[name] for name in cls.declarations() if name in keywords}
+        return cls(**own | others)
 
     def given(self) -> dict[str, Any]:
         """What differs from the defaults, as JSON holds it: keywords that give equal options."""
-        return {
-            name: _as_lists(value)
-            for name, _ in self.declarations()
-            if (value := getattr(self, name)) != getattr(type(self), name)
-        }
+        values = {name: getattr(self, name) for name in self.declarations()}
+        return {n: _as_lists(v) for n, v in values.items() if v != getattr(type(self), n)}
 
     def affecting_results(self) -> dict[str, Any]:
-        return {n: _as_lists(getattr(self, n)) for n, each in self.declarations() if each.results}
+        names = [name for name, declared in self.declarations().items() if declared.results]
+        return {name: _as_lists(getattr(self, name)) for name in names}
 
 
 def document(function: Function, options: dict[str, Option]) -> Function:
     """Spells out a function's `**options` for help() and `inspect.signature`."""
     signature = inspect.signature(function)
     parameters = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-    lines, kind = [inspect.getdoc(function) or "", "", "Options:"], inspect.Parameter.KEYWORD_ONLY
+    lines = [inspect.getdoc(function) or "", "", "Options:"]
+    kind = inspect.Parameter.KEYWORD_ONLY
     for name, each in options.items():
+        if name in signature.parameters:
+            continue
         annotation = f"{each.value.python} | None"
         parameters.append(inspect.Parameter(name, kind, default=None, annotation=annotation))
         lines.append(f"    {name}: {each.help}")

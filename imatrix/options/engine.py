@@ -1,15 +1,14 @@
 """How llama.cpp loads and runs a model, under llama.cpp's own names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from imatrix.errors import OptionError
 from imatrix.options import engine_values as values
-from imatrix.options.declaring import Declared, option
-from imatrix.options.engine_values import SWITCH
-from imatrix.options.values import choice, integer, real
+from imatrix.options.declaring import Group, option
+from imatrix.options.values import SWITCH, choice, integer, real
 
 SPLIT_MODES = ("none", "layer", "row", "tensor")
 LOAD_MODES = ("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
@@ -24,19 +23,17 @@ _DENSE = r"\.ffn_(up|down|gate)\."
 
 _FIRST_LAYERS = integer(0, 4096)  # Far above any model: each layer kept on the CPU costs a pattern.
 
-_REFINING_TOO = "collect Collector evaluate refine plan"
-_engine = partial(option, on="collect Collector evaluate", panel="Engine", llama="")
+_engine = partial(option, panel="Engine", llama="")
 _gpu = partial(_engine, panel="GPU")
 _position = partial(_engine, panel="Positions (default: as the model says)", results=True)
 
 
-@dataclass(frozen=True, kw_only=True)
-class EngineOptions(Declared):
+class EngineOptions(Group):
     # fmt: off
     n_gpu_layers: int | None = _gpu(
         "--n-gpu-layers -ngl N", values.LAYERS,
         "Layers to offload, or all. Default: auto, as many as fit.",
-        on=_REFINING_TOO, llama="--gpu-layers $N_GPU_LAYERS")
+        llama="--gpu-layers $N_GPU_LAYERS")
     cpu_moe: bool = _gpu(
         "--cpu-moe -cmoe", SWITCH, "Keep all experts' weights in the CPU's memory.", False,
         llama="$CPU_MOE")
@@ -51,7 +48,7 @@ class EngineOptions(Declared):
         "PATTERN=BUFFER: where matching tensors go.", (), llama="$OVERRIDE_TENSOR")
     device: Sequence[str] = _gpu(
         "--device -dev NAMES", values.DEVICES, "Devices to use, such as CUDA0,CUDA1, or none.", (),
-        on=_REFINING_TOO, llama="$DEVICE")
+        llama="$DEVICE")
     split_mode: str = _gpu(
         "--split-mode -sm MODE", choice(SPLIT_MODES),
         "How devices share: layer (default), none, row or tensor.", "layer", llama="$SPLIT_MODE")
@@ -64,7 +61,7 @@ class EngineOptions(Declared):
     fit_target: Sequence[float] = _gpu(
         "--fit-target -fitt MIB", values.PER_DEVICE,
         "Memory that auto leaves free on each device. Default: 1024.", (1024.0,),
-        on=_REFINING_TOO, llama="$FIT_TARGET")
+        llama="$FIT_TARGET")
     no_op_offload: bool = _gpu(
         "--no-op-offload", SWITCH, "Multiply the CPU's weights on the CPU, even with a GPU.", False,
         llama=None)
@@ -76,7 +73,7 @@ class EngineOptions(Declared):
         llama="$NO_HOST")
     rpc: Sequence[str] = _gpu(
         "--rpc SERVER", values.SERVERS, "HOST:PORT of a llama.cpp RPC server to use as a device.",
-        (), on=_REFINING_TOO, llama="$RPC")
+        (), llama="$RPC")
 
     flash_attn: str = _engine(
         "--flash-attn -fa MODE", choice(FLASH_ATTN, "str | bool"),
@@ -96,7 +93,7 @@ class EngineOptions(Declared):
         "f16", llama="$CACHE_TYPE_V", results=True)
     override_kv: Sequence[tuple[str, Any]] = _engine(
         "--override-kv RULE", values.KV_RULES, "KEY=TYPE:VALUE, in place of the model's own value.",
-        (), results=True, on=f"{_REFINING_TOO} quantize")
+        (), results=True)
     load_mode: str = _engine(
         "--load-mode -lm MODE", choice(LOAD_MODES),
         "auto (a memory map), none, mmap, mlock, mmap+mlock or dio.", "auto", llama="$LOAD_MODE")
@@ -136,7 +133,20 @@ class EngineOptions(Declared):
 
     def affecting_results(self) -> dict[str, Any]:
         """Only those that were given, since there are many."""
-        return {n: value for n, value in super().affecting_results().items() if n in self.given()}
+        given = self.given()
+        return {n: value for n, value in super().affecting_results().items() if n in given}
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.load_mode in ("auto", "mmap")
+
+    def require_windows(self) -> None:
+        """For a stage that always takes the model a window at a time."""
+        if not self.is_mapped:
+            raise OptionError(
+                "Refining and planning stream the layers, which cannot be combined with "
+                f"--load-mode {self.load_mode}; leave that out."
+            )
 
     def on_cpu(self) -> "EngineOptions":
         return replace(self, n_gpu_layers=0, device=("none",))

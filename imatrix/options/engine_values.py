@@ -13,12 +13,6 @@ _MAX_DEVICES = 16  # llama_max_devices()
 _KV_BYTES = 127  # The room for a key, or a text, in llama_model_kv_override.
 
 
-def _switch(value: Any) -> bool:
-    if value not in (True, False):
-        raise ValueError("True or False")
-    return bool(value)
-
-
 def _layers(value: Any) -> int | None:
     if value in ("auto", "-1", -1):
         return None
@@ -102,7 +96,6 @@ def _kv_overrides(value: Any) -> tuple[Any, ...]:
 
 
 _TEXTS = "str | Sequence[str]"
-SWITCH = Value(_switch, "bool", bool)
 LAYERS = Value(_layers, "int | str")
 DEVICES = Value(several(_name, _commas, _MAX_DEVICES), _TEXTS)
 PER_DEVICE = Value(several(real(0).read, _shares, _MAX_DEVICES), "str | float | Sequence[float]")

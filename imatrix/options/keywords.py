@@ -9,39 +9,50 @@ from imatrix.options.values import FilePath
 from imatrix.progress import Reporting
 
 
-class _Shared0(TypedDict, total=False):
-    pure: bool | None
-    keep_split: bool | None
+class _Output(TypedDict, total=False):
+    output: FilePath | None
+    output_format: str | None
+    in_file: FilePath | Sequence[FilePath] | None
+    save_frequency: int | None
+    shard: str | tuple[int, int] | None
 
 
-class _Shared1(TypedDict, total=False):
-    tensor_type: str | Iterable[str] | Mapping[str, str] | None
-    tensor_type_file: FilePath | Sequence[FilePath] | None
-    output_tensor_type: str | None
-    token_embedding_type: str | None
-    leave_output_tensor: bool | None
-    allow_requantize: bool | None
+class _Sum(TypedDict, total=False):
+    process_output: bool | None
+    model_draft: FilePath | None
+    ppl: bool | None
+    ray: str | None
 
 
-class _Shared2(TypedDict, total=False):
-    split_max_size: int | str | None
-    include_weights: str | Sequence[str] | None
-    exclude_weights: str | Sequence[str] | None
-    max_buffer_size: int | None
+class _Calibration(TypedDict, total=False):
+    nextn: bool | None
+    sums: str | None
 
 
-class _Shared3(TypedDict, total=False):
-    verbose: bool | None
-    llama_cpp: FilePath | None
+class _Length(TypedDict, total=False):
+    until_converged: bool | float | str | None
+    output_frequency: int | None
 
 
-class _Shared4(TypedDict, total=False):
-    progress: Reporting | None
+class _Resume(TypedDict, total=False):
+    resume: bool | None
 
 
-class _Shared5(TypedDict, total=False):
+class _Context(TypedDict, total=False):
+    ctx_size: int | None
+
+
+class _Chunk(_Context, total=False):
     chunks: int | None
     from_chunk: int | None
+
+
+class _Token(TypedDict, total=False):
+    parse_special: bool | None
+    chat_template_file: FilePath | None
+
+
+class _Text(_Token, total=False):
     field: str | Sequence[str] | None
     encoding: str | None
     column: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
@@ -50,56 +61,40 @@ class _Shared5(TypedDict, total=False):
     max_faulty: float | None
 
 
-class _Shared6(TypedDict, total=False):
-    ctx_size: int | None
-    parse_special: bool | None
-    chat_template_file: FilePath | None
+class _Common(TypedDict, total=False):
+    verbose: bool | None
+    llama_cpp: FilePath | None
+    progress: Reporting | None
 
 
-class _Shared7(TypedDict, total=False):
-    process_output: bool | None
-    model_draft: FilePath | None
-    ppl: bool | None
-    ray: str | None
-
-
-class _Shared8(TypedDict, total=False):
-    nextn: bool | None
+class _Machine(TypedDict, total=False):
+    threads: int | None
     workers: int | None
     max_memory: int | str | None
-    sums: str | None
-
-
-class _Shared9(TypedDict, total=False):
-    resume: bool | None
-
-
-class _Shared10(TypedDict, total=False):
-    threads: int | None
     matmul: str | None
+
+
+class _Engine(TypedDict, total=False):
     n_gpu_layers: int | str | None
-    device: str | Sequence[str] | None
-    fit_target: str | float | Sequence[float] | None
-    rpc: str | Sequence[str] | None
-    override_kv: str | Sequence[str] | Mapping[str, object] | None
-
-
-class _Shared11(TypedDict, total=False):
     cpu_moe: bool | None
     n_cpu_moe: int | None
     n_cpu_ffn: int | None
     override_tensor: str | Sequence[str] | None
+    device: str | Sequence[str] | None
     split_mode: str | None
     tensor_split: str | float | Sequence[float] | None
     main_gpu: int | None
+    fit_target: str | float | Sequence[float] | None
     no_op_offload: bool | None
     no_kv_offload: bool | None
     no_host: bool | None
+    rpc: str | Sequence[str] | None
     flash_attn: str | bool | None
     ubatch_size: int | None
     batch_size: int | None
     cache_type_k: str | None
     cache_type_v: str | None
+    override_kv: str | Sequence[str] | Mapping[str, object] | None
     load_mode: str | None
     lazy_mode: str | bool | None
     numa: str | None
@@ -114,64 +109,68 @@ class _Shared11(TypedDict, total=False):
     yarn_beta_slow: float | None
 
 
-class CollectKeywords(
-    _Shared3, _Shared4, _Shared5, _Shared6, _Shared7, _Shared8, _Shared9, _Shared10, _Shared11,
-    total=False
-):
-    output: FilePath | None
-    output_format: str | None
-    until_converged: bool | float | str | None
-    in_file: FilePath | Sequence[FilePath] | None
-    output_frequency: int | None
-    save_frequency: int | None
-    shard: str | tuple[int, int] | None
+class _Tensor(TypedDict, total=False):
+    tensor_type: str | Iterable[str] | Mapping[str, str] | None
+    tensor_type_file: FilePath | Sequence[FilePath] | None
+    output_tensor_type: str | None
+    token_embedding_type: str | None
+    leave_output_tensor: bool | None
+    allow_requantize: bool | None
 
 
-class CollectorKeywords(
-    _Shared3, _Shared4, _Shared6, _Shared7, _Shared8, _Shared10, _Shared11, total=False
-):
-    pass
+class _Mixture(TypedDict, total=False):
+    pure: bool | None
+    keep_split: bool | None
 
 
-class CorpusKeywords(
-    _Shared3, _Shared4, _Shared5, _Shared6, total=False
-):
-    pass
+class _Plan(TypedDict, total=False):
+    sensitivities: FilePath | None
+    only_types: str | Iterable[str] | None
 
 
-class QuantizeKeywords(
-    _Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared8, _Shared9,
-    _Shared10, total=False
-):
+class _File(TypedDict, total=False):
+    split_max_size: int | str | None
+    include_weights: str | Sequence[str] | None
+    exclude_weights: str | Sequence[str] | None
     prune_layers: int | str | Sequence[int] | None
+    max_buffer_size: int | None
 
 
-class PlanKeywords(
-    _Shared1, _Shared3, _Shared4, _Shared5, _Shared6, _Shared8, _Shared9, _Shared10, total=False
-):
+class CollectKeywords(_Output, _Sum, _Calibration, _Length, _Resume, _Chunk, _Text, _Common,
+    _Machine, _Engine):
     pass
 
 
-class CheckKeywords(
-    _Shared0, _Shared1, _Shared3, _Shared4, total=False
-):
+class CollectorKeywords(_Context, _Token, _Sum, _Calibration, _Common, _Machine, _Engine):
     pass
 
 
-class EvaluateKeywords(
-    _Shared3, _Shared4, _Shared5, _Shared6, _Shared9, _Shared10, _Shared11, total=False
-):
+class CorpusKeywords(_Chunk, _Text, _Common):
     pass
 
 
-class ReleaseKeywords(
-    _Shared0, _Shared1, _Shared2, _Shared3, _Shared4, _Shared5, _Shared6, _Shared8, _Shared9,
-    _Shared10, total=False
-):
+class CheckKeywords(_Tensor, _Mixture, _Common):
     pass
 
 
-class DoctorKeywords(
-    _Shared3, total=False
-):
+class PlanKeywords(_Plan, _Tensor, _Calibration, _Resume, _Chunk, _Text, _Common, _Machine,
+    _Engine):
+    pass
+
+
+class QuantizeKeywords(_Tensor, _Mixture, _File, _Plan, _Calibration, _Resume, _Chunk, _Text,
+    _Common, _Machine, _Engine):
+    pass
+
+
+class EvaluateKeywords(_Resume, _Chunk, _Text, _Common, _Machine, _Engine):
+    pass
+
+
+class ReleaseKeywords(_Tensor, _Mixture, _File, _Plan, _Sum, _Calibration, _Length, _Resume, _Chunk,
+    _Text, _Common, _Machine, _Engine):
+    pass
+
+
+class DoctorKeywords(_Common):
     pass

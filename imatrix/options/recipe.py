@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ import webencodings
 
 from imatrix.errors import OptionError
 from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES, UNCONVERTIBLE
-from imatrix.options.declaring import Declared, Value, option
+from imatrix.options.declaring import Group, Value, flag, option
 from imatrix.options.engine_values import KV_RULES, kv_override
-from imatrix.options.values import SWITCH, FilePath, as_paths, integer, several
+from imatrix.options.values import PATHS, SWITCH, FilePath, integer, several
 from imatrix.units import parse_size
 
 log = logging.getLogger(__name__)
@@ -114,43 +114,43 @@ def _keys(value: Any) -> tuple[Any, ...]:
     return overrides
 
 
-_FILES = Value(as_paths, "FilePath | Sequence[FilePath]", list[str])
 _NAMES = Value(_names, "str | Sequence[str]", list[str])
 _LAYERS = Value(_layers, "int | str | Sequence[int]", list[str])
 _RULES = Value(_rules, "str | Iterable[str] | Mapping[str, str]", list[str])
 _TYPE = Value(_tensor_type, "str")
 _PART_SIZE = Value(partial(parse_size, bare=1000), "int | str")  # As for llama-gguf-split.
-_tensors = partial(option, on="quantize plan check", panel="Single tensors", results=True)
-_whole = partial(option, on="quantize", results=True)
+_tensors = partial(option, panel="Single tensors", results=True)
+_whole = partial(option, panel="Files", results=True)
 
 
-@dataclass(frozen=True)
-class Recipe(Declared):
-    """A file type, and llama-quantize's options.
+class TensorOptions(Group):
+    """The types that the user pins."""
 
-    Files of rules are read at once, and their rules follow those of `tensor_type`.
-    """
-
-    type: str
     # fmt: off
-    pure: bool = _tensors(
-        "--pure", SWITCH, "Give every tensor the type itself, not a mixture.", False,
-        on="quantize check")
     tensor_type: Sequence[tuple[str, str]] = _tensors(
         "--tensor-type PATTERN=TYPE", _RULES, "A type for matching tensors, as attn_q=q8_0.", ())
     tensor_type_file: Sequence[FilePath] = _tensors(
-        "--tensor-type-file FILE", _FILES, "A file of such rules.", (), results=False)
+        "--tensor-type-file FILE", PATHS, "A file of such rules.", (), results=False)
     output_tensor_type: str | None = _tensors(
         "--output-tensor-type TYPE", _TYPE, "The output head's type.")
     token_embedding_type: str | None = _tensors(
         "--token-embedding-type TYPE", _TYPE, "The embeddings' type.")
     leave_output_tensor: bool = _tensors(
         "--leave-output-tensor", SWITCH, "Keep the output head as it is.", False)
-    allow_requantize: bool = _whole(
-        "--allow-requantize", SWITCH, "Accept a model that is quantized already.", False,
-        on="quantize plan", hidden="check")
-    keep_split: bool = _whole(
-        "--keep-split", SWITCH, "Write as many parts as the model has.", False, hidden="check")
+    allow_requantize: bool = _tensors(
+        "--allow-requantize", SWITCH, "Accept a model that is quantized already.", False)
+    # fmt: on
+
+
+class MixtureOptions(Group):
+    """What else llama.cpp's choice of types takes into account."""
+
+    pure: bool = _tensors("--pure", SWITCH, "Give every tensor the type, not a mixture.", False)
+    keep_split: bool = _whole("--keep-split", SWITCH, "Keep the model's parts.", False)
+
+
+class FileOptions(Group):
+    # fmt: off
     split_max_size: int | None = _whole(
         "--split-max-size SIZE", _PART_SIZE,
         "Write a larger model in parts with at most SIZE of tensors each, such as 48G.")
@@ -161,12 +161,21 @@ class Recipe(Declared):
         "--exclude-weights TEXT", _NAMES, "Use it for all tensors but those; repeatable.", ())
     prune_layers: Sequence[int] = _whole(
         "--prune-layers N,N", _LAYERS, "Leave out these layers, and renumber the others.", ())
-    override_kv: Sequence[tuple[str, Any]] = _whole(  # `EngineOptions` has its flag and help.
-        "", KV_RULES._replace(read=_keys), "", ())
     max_buffer_size: int | None = _whole(
         "--max-buffer-size MIB", integer(1),
         "Encode with fewer threads if their rows would take more memory.", results=False)
     # fmt: on
+
+
+class Recipe(FileOptions, MixtureOptions, TensorOptions):
+    """A file type, and llama-quantize's options.
+
+    Files of rules are read at once, and their rules follow those of `tensor_type`.
+    """
+
+    type: str = field(kw_only=False)
+    # `EngineOptions` has its flag and its help.
+    override_kv: Sequence[tuple[str, Any]] = _whole("", KV_RULES._replace(read=_keys), "", ())
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "type", _file_type(self.type))
@@ -196,3 +205,9 @@ class Recipe(Declared):
         single = self.output_tensor_type, self.token_embedding_type
         names = {*single, *(name for _, name in self.tensor_type)} - {None}
         return self.type not in FILE_TYPES or not names <= TENSOR_TYPES.keys()
+
+    def refuse(self, reasons: Mapping[str, str], culprit: str) -> None:
+        """Those of these options that are given, since `culprit` cannot go with them."""
+        for name in self.given():
+            if name in reasons:
+                raise OptionError(f"{culprit} takes no {flag(name)}: {reasons[name]}.")

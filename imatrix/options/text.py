@@ -8,15 +8,14 @@ from pathlib import PurePath
 from typing import Any, Self
 
 from imatrix.errors import OptionError
-from imatrix.options.declaring import Declared, Value, option
+from imatrix.options.declaring import Group, Value, option
 from imatrix.options.values import SWITCH, FilePath, as_given, integer, real
 
 ROLES = ("system", "user", "reasoning", "assistant", "tools")
 #: The two ways to say where a record's text is. Either takes the other's place.
 LOCATING = ("field", "column")
 
-_USES = "collect refine plan evaluate corpus"
-_text = partial(option, on=_USES, panel="Text", results=True)
+_text = partial(option, panel="Text", results=True)
 
 
 def _fields(value: Any) -> str | tuple[str, ...]:
@@ -63,12 +62,23 @@ def _file(value: Any) -> str:
     return str(os.fspath(value))
 
 
-@dataclasses.dataclass(frozen=True)
-class TextOptions(Declared):
+class TokenOptions(Group):
+    """How any text becomes tokens."""
+
     # fmt: off
     parse_special: bool = _text(
         "--parse-special", SWITCH, "Read special tokens, such as <|im_start|>, in the text.", False,
-        on=f"{_USES} Collector", llama="")
+        llama="")
+    chat_template_file: str | None = _text(
+        "--chat-template-file FILE", Value(_file, "FilePath"),
+        "A Jinja chat template to use in place of the model's own.")
+    # fmt: on
+
+
+class TextOptions(TokenOptions):
+    """With how a source's records are found."""
+
+    # fmt: off
     field: str | tuple[str, ...] | None = _text(
         "--field NAME", Value(_fields, "str | Sequence[str]", list[str]),
         "The field with a record's text, if not obvious; repeatable.")
@@ -89,9 +99,6 @@ class TextOptions(Declared):
     max_faulty: float | None = _text(
         "--max-faulty SHARE", Value(_share, "float", float),
         "The share of a source's first records that may be unusable. Default: 0.2.")
-    chat_template_file: str | None = _text(
-        "--chat-template-file FILE", Value(_file, "FilePath"),
-        "A Jinja chat template to use in place of the model's own.", on=f"{_USES} Collector")
     # fmt: on
 
     #: Whether `field` and `column` were meant for another source, so that this one may lack them.
@@ -136,7 +143,7 @@ class TextSource(os.PathLike[str]):
     def __init__(self, path: FilePath, **options: Any) -> None:
         if not isinstance(path, str | os.PathLike):
             raise OptionError(f"Expected a file's path, not {path!r:.60}; for text, use texts=.")
-        if unknown := options.keys() - dict(TextOptions.declarations()).keys():
+        if unknown := options.keys() - TextOptions.declarations().keys():
             raise OptionError(f"TextSource has no option {min(unknown)!r}; see its help().")
         self.path = os.fspath(path)
         normal = TextOptions(**options)

@@ -66,9 +66,8 @@ def several(
 
     def read(value: Any) -> tuple[Any, ...]:
         items: list[Any] = []
-        for item in (
-            value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-        ):
+        is_list = isinstance(value, Iterable) and not isinstance(value, str)
+        for item in value if is_list else [value]:
             items += split(item) if isinstance(item, str) else [item]
         if len(items) > most:
             raise ValueError(f"at most {most} values")
@@ -87,10 +86,17 @@ def as_paths(*items: Any) -> tuple[FilePath, ...]:
     return paths
 
 
+def _switch(value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError("True or False")
+    return bool(value)
+
+
 def as_given(value: Any) -> Any:
     return value
 
 
-SWITCH = Value(bool, "bool", bool)
+SWITCH = Value(_switch, "bool", bool)
 PATH = Value(as_given, "FilePath")
+PATHS = Value(as_paths, "FilePath | Sequence[FilePath]", list[str])
 SIZE = Value(parse_size, "int | str")

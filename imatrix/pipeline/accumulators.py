@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from imatrix.matrix import Entry, Floats, Imatrix
 from imatrix.pipeline.stats import ChunkStats
 from imatrix.workers.messages import returnable
 
-if TYPE_CHECKING:  # The caller names an accumulator too, and never loads the engine.
+if TYPE_CHECKING:  # The caller asks for `Squares.nbytes`, and never loads the engine.
     from imatrix.engine.graph.record import WeightUse
     from imatrix.engine.graph.routing import Indices, Routing
 
@@ -32,33 +32,17 @@ class Totals(NamedTuple):
     counts: NDArray[np.int64]
 
 
-class Accumulator(Protocol):
-    """Sums the inputs of some weights over the chunks of one task."""
-
-    def __init__(self, uses: Iterable["WeightUse"], shapes: Shapes) -> None: ...
-
-    @staticmethod
-    def nbytes(tensor: TensorInfo) -> int:
-        """The memory that this weight's sums take."""
-
-    def add(self, use: "WeightUse", x: Rows, routing: "Routing") -> None:
-        """Takes the rows of one multiplication. They are the engine's, and must not be kept."""
-
-    def add_totals(self, weight: str, matrices: Sequence[int], totals: Totals) -> None:
-        """Takes what a device has summed in place of `add`."""
-
-    def end_batch(self, position: int) -> str | None:
-        """Names the first weight whose sums are no longer finite, if there is one."""
-
-    def stats(self) -> ChunkStats: ...
-
-
 def accumulate(x: Rows, rows: "Indices", squares: Floats, sums: Floats) -> None:
     """Adds x² and x over `rows` to a row each, in float64 throughout."""
     if library := kernel.load():
         library.accumulate(
-            *(x.ctypes.data, x.strides[0], rows.ctypes.data, len(rows), x.shape[1]),
-            *(squares.ctypes.data, sums.ctypes.data),
+            x.ctypes.data,
+            x.strides[0],
+            rows.ctypes.data,
+            len(rows),
+            x.shape[1],
+            squares.ctypes.data,
+            sums.ctypes.data,
         )
         return
     for start in range(0, len(rows), 64):  # Few enough to stay in the cache.
@@ -88,6 +72,7 @@ class Squares:
         return 16 * tensor.matrices * tensor.shape[0]
 
     def add(self, use: "WeightUse", x: Rows, routing: "Routing") -> None:
+        """Takes the rows of one multiplication. They are the engine's, and must not be kept."""
         entry = self._changed[use.weight] = self.entries[use.weight]
         assert entry.sums is not None
         for matrix, rows, _ in routing.groups():
@@ -96,6 +81,7 @@ class Squares:
             entry.counts[row] += len(rows)
 
     def add_totals(self, weight: str, matrices: Sequence[int], totals: Totals) -> None:
+        """Takes what a device has summed in place of `add`."""
         entry = self._changed[weight] = self.entries[weight]
         assert entry.sums is not None
         for row, squares, sums, count in zip(matrices, *totals, strict=True):
@@ -104,7 +90,10 @@ class Squares:
             entry.counts[row] += count
 
     def end_batch(self, position: int) -> str | None:
-        added, changed, self._changed = {}, self._changed, {}
+        """Names the first weight whose sums are no longer finite, if there is one."""
+        added = {}
+        changed = self._changed
+        self._changed = {}
         for name, entry in changed.items():
             if not entry.squares.max() < _LARGEST:
                 return name

@@ -1,12 +1,13 @@
 """A run's state in a work folder, OUTPUT.checkpoint, which docs/formats.md describes."""
 
 import contextlib
+import dataclasses
 import logging
 import tokenize
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -15,9 +16,9 @@ from imatrix.formats.model import ModelHeader
 from imatrix.interrupts import uninterrupted
 from imatrix.matrix import Entry, Imatrix
 from imatrix.options.values import FilePath
-from imatrix.pipeline.state import Pass, RunState, is_carried
 from imatrix.pipeline.stats import ChunkStats
 from imatrix.store import documents, migrations
+from imatrix.store.digests import Span
 from imatrix.store.documents import Damaged
 from imatrix.store.keys import Key
 from imatrix.store.migrations import RUN
@@ -26,11 +27,66 @@ from imatrix.store.workdir import Record, WorkDir
 
 log = logging.getLogger(__name__)
 
+Notes = TypeVar("Notes")
+
 _ARRAYS = {
     "matrix": ("squares", "sums", "counts"),
     "even": ("squares", "counts"),
     "odd": ("squares", "counts"),
 }
+
+
+@dataclasses.dataclass
+class Pass:
+    """Some chunks on their way through the windows, which have all got as far as the node `cut`."""
+
+    chunks: int  # 0 for all that are left.
+    digest: str  # Of its last chunk. Empty if any will do.
+    graph: str
+    cut: int = 0
+    carry: str = ""  # The file of what its chunks carry there, in their order.
+    stats: ChunkStats = dataclasses.field(default_factory=ChunkStats)
+
+    def restarted(self, left_out: dict[int, str]) -> Self:
+        return dataclasses.replace(self, cut=0, carry="", stats=ChunkStats(left_out=left_out))
+
+
+@dataclasses.dataclass
+class RunState:
+    """How far a run has got."""
+
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # Chosen once, and kept.
+    total: ChunkStats = dataclasses.field(default_factory=ChunkStats)  # Of the finished chunks.
+    pending: Pass | None = None
+    # The stage's own: its files in the checkpoint's folder by their roles, and its `notes`.
+    files: dict[str, str] = dataclasses.field(default_factory=dict)
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    # Of the files that are still growing, the spans that are finished.
+    spans: dict[str, list[Span]] = dataclasses.field(default_factory=dict)
+
+    def take(self, step: Pass | ChunkStats) -> None:
+        """A pass that has got further, or chunks that are finished."""
+        if isinstance(step, Pass):
+            self.pending = step
+            return
+        self.pending = None
+        self.total.add(step)
+        step.drop_sums()
+
+    def restart_pass(self) -> None:
+        """Forgets how far the pending pass has got, and all that its chunks carry."""
+        self.files = {role: name for role, name in self.files.items() if not _is_carried(name)}
+        if self.pending:
+            self.pending = self.pending.restarted(self.pending.stats.left_out)
+
+    def all_files(self) -> set[str]:
+        return {*self.files.values(), self.pending.carry if self.pending else ""} - {""}
+
+
+def _is_carried(name: str) -> bool:
+    """Whether a file belongs to the pending pass, which can make it again."""
+    return name.startswith(("carry-", "inputs-"))
 
 
 class Checkpoint:
@@ -76,6 +132,20 @@ class Checkpoint:
             "command, or add --no-resume to drop its work."
         )
 
+    def notes(self, kind: type[Notes]) -> Notes:
+        """The stage's own state, as a dataclass that JSON can hold. It is saved with the rest."""
+        notes = kind(**self.state.notes)
+        self.state.notes = vars(notes)
+        return notes
+
+    def require_same_pass(self, digest: str, graph: str) -> None:
+        """For a run of one pass, which cannot take more text. `digest` is of all its chunks."""
+        pending = self.state.pending
+        if (pending or self.state.total).digest not in ("", digest):
+            raise self.refusal()
+        if pending and pending.graph != graph:
+            self.state.restart_pass()
+
     def save(self) -> None:
         uninterrupted(self._save)
 
@@ -92,15 +162,15 @@ class Checkpoint:
 
     def _require_same_run(self, saved: Key) -> None:
         """The text is judged later, by its tokens."""
-        for _, difference in self.key.without_text().differences(saved.without_text()):
-            raise self.refusal(difference)
+        if changes := list(self.key.without_text().differences(saved.without_text())):
+            raise self.refusal(changes[0][1])
         self._text_changes = [difference for _, difference in self.key.differences(saved)]
 
     def _take_up(self, record: Record) -> None:
         damaged = self.work.damaged(record)
         try:
             for name in damaged:
-                if not is_carried(name):
+                if not _is_carried(name):
                     raise Damaged(f"{name} is not as it was saved")
             with documents.trusting():
                 self.state = self._loaded(record)

@@ -12,7 +12,7 @@ from imatrix.engine.abi.tensor import Tensor, elements, rows
 from imatrix.engine.compute import sums
 from imatrix.engine.graph import routing
 from imatrix.engine.graph.record import WeightUse
-from imatrix.pipeline.accumulators import Accumulator, Totals
+from imatrix.pipeline.accumulators import Squares, Totals
 
 TOLERANCE = 1e-4
 _CHECKED_COLUMNS = 2  # Whole rows would cost as many bytes as a batch on the host does.
@@ -55,7 +55,7 @@ class DeviceSums:
                 raise Unfit(f"{ops.name} disagrees with the host on the sums for {use.weight}")
             self._checked.add(layout)
 
-    def drain(self, into: Accumulator) -> str | None:
+    def drain(self, into: Squares) -> str | None:
         """Moves the totals to the host. Names a weight whose sums are not finite, if any."""
         culprit = None
         for parity in (0, 1):

@@ -1,7 +1,8 @@
-"""Takes chunks through a model, window by window, and hands what is summed to a consumer.
+"""The two orders in which chunks go through a model, and the stages that they serve.
 
-A model that fits in memory is one window, and a chunk is finished as soon as it has run. Otherwise
-a pass of many chunks goes through one window, and what they carry waits on disk for the next.
+`ChunkDriver` runs all layers for each chunk, so a chunk is finished as soon as it has run.
+`LayerDriver` runs all chunks for each window of layers, and what they carry waits on disk for the
+next. It serves a model that does not fit in memory, and every stage that replays.
 """
 
 import contextlib
@@ -10,18 +11,18 @@ import functools
 import itertools
 import logging
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 from imatrix.errors import ModelError
 from imatrix.interrupts import uninterrupted
-from imatrix.pipeline.checkpoint import Checkpoint
-from imatrix.pipeline.messages import Task
+from imatrix.pipeline.checkpoint import Checkpoint, Pass
+from imatrix.pipeline.messages import Outcome, Purpose, Task
 from imatrix.pipeline.model import ModelSpec
-from imatrix.pipeline.session import ModelRunner
-from imatrix.pipeline.state import Pass
+from imatrix.pipeline.session import Session
 from imatrix.pipeline.stats import Chunk, ChunkStats
+from imatrix.pipeline.streams import Visit
+from imatrix.progress import Progress
 from imatrix.store.outputs import free_bytes, on_disk
 
 log = logging.getLogger(__name__)
@@ -32,27 +33,25 @@ _SMALL_SUMS = 100 << 20  # These go back after each chunk, so that no clock can 
 _TRANSFER_RATE = 500e6  # Bytes of sums a second, from a worker into the total.
 
 
-class Passage(NamedTuple):
-    """Some chunks' way through a window, with the files of what they carried in and out."""
+class Stage:
+    """What a run does with its chunks. By default their sums only add up in the state's total."""
 
-    window: range
-    chunks: Sequence[Chunk]
-    source: Path | None
-    target: Path
+    def __init__(self, bar: Progress) -> None:
+        self.bar = bar
 
-
-class Consumer:
-    """What a run does with its sums. By default it only lets them add up in the state's total."""
+    def advance(self, tokens: int) -> None:
+        """Hears of progress. A chunk counts in parts as it goes through the windows."""
+        self.bar.advance(tokens)
 
     def next_stop(self, position: int) -> int | None:
         """The next position at which all chunks before it must be finished, and none after."""
         return None
 
-    def advance(self, chunks: float) -> None:
-        """Hears of progress. A chunk counts in parts as it goes through the windows."""
-
-    def take_window(self, passage: Passage, stats: ChunkStats) -> None:
+    def take_window(self, visit: Visit, stats: ChunkStats) -> None:
         """Gets a pass's sums for one window. What it leaves in `stats` goes into the total."""
+
+    def take_records(self, records: Iterable[bytes]) -> None:
+        """Gets what the session's reader has made of the next chunks."""
 
     def forget_pass(self, left_out: Mapping[int, str]) -> None:
         """The windows taken so far are void, since the pass starts again without these chunks."""
@@ -64,155 +63,173 @@ class Consumer:
         return False
 
 
-class Loop:
-    def __init__(
-        self,
-        runner: ModelRunner,
-        checkpoint: Checkpoint,
-        consumer: Consumer,
-        lock: "threading.Lock | None" = None,
-    ) -> None:
-        """The checkpoint's state is changed in place, while `lock` is held and never halfway."""
-        self._runner, self._state, self._lock = runner, checkpoint.state, lock
-        self._checkpoint, self._consumer = checkpoint, consumer
-        # Then all chunks make one pass, and its tasks are the same whichever chunks are bad.
-        self._ordered = runner.setup.replays
+def drive(
+    session: Session,
+    checkpoint: Checkpoint,
+    stage: Stage,
+    chunks: Iterable[Chunk],
+    lock: "threading.Lock | None" = None,
+) -> None:
+    """Goes on from the checkpoint's state, until the chunks end or the stage has enough.
+
+    The state is changed in place, while `lock` is held and never halfway.
+    """
+    kind = LayerDriver if session.setup.streaming else ChunkDriver
+    driver = kind(session, checkpoint, stage)
+    steps = driver.steps(iter(chunks))
+    while not stage.has_enough() and (step := next(steps, None)):
+        session.model.require_unchanged()
+        uninterrupted(functools.partial(checkpoint.state.take, step), lock)
+        if isinstance(step, ChunkStats) and not driver.replays:
+            driver.report(step.left_out, checkpoint.state.total.left_out)
+        stage.state_changed()
+        checkpoint.tidy()
+
+
+class Driver(ABC):
+    def __init__(self, session: Session, checkpoint: Checkpoint, stage: Stage) -> None:
+        self._session = session
+        self._checkpoint = checkpoint
+        self._stage = stage
+        #: Then all chunks make one pass, and its tasks are the same whichever chunks are bad.
+        self.replays = session.setup.purpose is Purpose.REPLAY
         self._worthwhile = 0.0  # Chunks that take ten times as long as sending their sums back.
+        self._tokens = 0.0
 
-    def run(self, chunks: Iterator[Chunk]) -> None:
-        """Goes on from the state, until the chunks end or the consumer has enough."""
-        steps = self._steps(chunks)
-        while not self._consumer.has_enough() and (step := next(steps, None)):
-            self._runner.model.require_unchanged()
-            uninterrupted(functools.partial(self._commit, step), self._lock)
-            if isinstance(step, ChunkStats) and not self._ordered:
-                self._report(step.left_out, self._state.total.left_out)
-            self._consumer.state_changed()
-            self._checkpoint.tidy()
-
-    def _commit(self, step: Pass | ChunkStats) -> None:
-        self._state.pending = step if isinstance(step, Pass) else None
-        if isinstance(step, ChunkStats):
-            self._state.total.add(step)
-            step.drop_sums()
-
-    def _steps(self, chunks: Iterator[Chunk]) -> Iterator[Pass | ChunkStats]:
+    @abstractmethod
+    def steps(self, chunks: Iterator[Chunk]) -> Iterator[Pass | ChunkStats]:
         """Finished chunks in their order, and between them each pass as it gets further."""
-        if not self._runner.setup.streaming:
-            yield from self._through(range(self._runner.graph.nodes), chunks)
-            return
-        most, pending = 0, self._state.pending
-        for first in chunks:
-            most = most or self._pass_size()
-            size = pending.chunks or most if pending else self._until_stop(first, most)
-            batch = [first, *itertools.islice(chunks, size - 1)]
-            fresh = Pass(len(batch), batch[-1].digest, self._runner.graph.digest)
-            same = pending and (pending.digest, pending.graph) == (fresh.digest, fresh.graph)
-            yield from self._pass(batch, pending if pending and same else fresh)
-            pending = None
 
-    def _pass_size(self) -> int:
-        if self._ordered:
-            return 1 << 31
-        carried = [size for _, size in self._runner.windows()]
-        # Three files at most: one being read, one being written, and the checkpoint's.
-        fitting = free_bytes(self._checkpoint.folder) // 2 // (3 * max(carried) + 1)
-        most = max(1, min(PASS_CHUNKS, fitting))
-        log.info(
-            "The model does not fit in memory, so it runs in %d parts, and is read once for "
-            "every %d chunks.",
-            *(len(carried), most),
-        )
-        return most
+    def report(self, found: Mapping[int, str], known: Mapping[int, str]) -> None:
+        """Names the chunks just left out, and stops if that persists."""
+        stride = self._session.options.chunk_numbers().step
+        for number, weight in sorted(found.items()):
+            log.warning("Chunk %d is left out: the input of %s is not finite.", number, weight)
+            if all(number - back * stride in known for back in range(BAD_IN_A_ROW)):
+                raise non_finite(self._session.model, known, f"{BAD_IN_A_ROW} chunks in a row")
 
-    def _pass(self, chunks: Sequence[Chunk], done: Pass) -> Iterator[Pass | ChunkStats]:
-        runner, consumer = self._runner, self._consumer
-        consumer.advance(len(chunks) * done.cut / runner.graph.nodes)
-        windows = runner.windows(done.cut)
-        while windows:
-            window, _ = windows.pop(0)
-            good = [chunk for chunk in chunks if chunk.number not in done.stats.left_out]
-            carry, stats = self._checkpoint.new_file("carry").name, ChunkStats()
-            for part in self._through(window, good, done.carry, carry, len(good)):
-                stats.add(part)
-                part.drop_sums()
-            if stats.left_out and (window.start or self._ordered):
-                # Those chunks have shaped earlier sums, so the pass starts again.
-                left_out = done.stats.left_out | stats.left_out
-                if self._ordered:
-                    self._report(stats.left_out, left_out, len(chunks))
-                consumer.forget_pass(left_out)
-                consumer.advance(-len(good) * window.stop / runner.graph.nodes)
-                done = dataclasses.replace(
-                    done, cut=0, carry="", stats=ChunkStats(left_out=left_out)
-                )
-                windows = runner.windows()
-                continue
-            folder = self._checkpoint.folder
-            source = folder / done.carry if done.carry else None
-            consumer.take_window(Passage(window, good, source, folder / carry), stats)
-            stats.add(done.stats)  # Not the other way: an interruption may still save `done`.
-            done = dataclasses.replace(done, cut=window.stop, carry=carry, stats=stats)
-            if windows:
-                yield done
-        yield dataclasses.replace(done.stats, taken=len(chunks), digest=done.digest)
+    def _run(self, window: range, tasks: Iterable[Task]) -> Iterator[Outcome]:
+        session = self._session
+        for outcome in session.run(tasks):
+            nbytes = 2 * sum(entry.squares.nbytes for entry in outcome.stats.matrix.values())
+            if nbytes > _SMALL_SUMS and not self.replays:
+                self._worthwhile = 10 * nbytes / _TRANSFER_RATE / outcome.seconds
+            else:
+                self._worthwhile = 0
+            if session.setup.reader and window.stop == session.graph.nodes:
+                session.model.require_unchanged()
+                self._stage.take_records(outcome.carried.values())
+            self._advance(len(outcome.carried) + len(outcome.stats.left_out), len(window))
+            yield outcome
 
-    def _through(
-        self,
-        window: range,
-        chunks: Iterable[Chunk],
-        source: str = "",
-        target: str = "",
-        count: int = 0,
-    ) -> Iterator[ChunkStats]:
-        """Takes `count` chunks through a window, from one file of what they carry to another."""
-        folder = self._checkpoint.folder
-        with contextlib.ExitStack() as stack:
-            if target:
-                stack.enter_context(on_disk(folder))
-            arriving = source and stack.enter_context((folder / source).open("rb"))
-            leaving = target and stack.enter_context((folder / target).open("wb"))
-            size = (folder / source).stat().st_size // max(count, 1) if source else 0
-            tasks = (
-                Task(batch, window, {c.position: arriving.read(size) for c in batch if arriving})
-                for batch in self._batches(chunks)
-            )
-            for stats, carried, seconds, *_ in self._runner.run(tasks):
-                if leaving:
-                    leaving.writelines(carried.values())
-                nbytes = 2 * sum(entry.squares.nbytes for entry in stats.matrix.values())
-                self._worthwhile = (nbytes > _SMALL_SUMS) * 10 * nbytes / _TRANSFER_RATE / seconds
-                passed = len(carried) + len(stats.left_out)
-                self._consumer.advance(passed * len(window) / self._runner.graph.nodes)
-                yield stats
+    def _advance(self, chunks: int, nodes: int) -> None:
+        before = round(self._tokens)
+        self._tokens += chunks * self._session.model.size * nodes / self._session.graph.nodes
+        self._stage.advance(round(self._tokens) - before)
 
     def _batches(self, chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         """A chunk a task, unless a device wants more, or sending sums takes a tenth of the time."""
-        source, given, workers = iter(chunks), 0, len(self._runner.group.workers)
+        source = iter(chunks)
+        workers = len(self._session.group.workers)
+        given = 0
         for first in source:
             # Tasks grow with the work done, so that no worker is left with a long one at the end.
             size = 1 + min(int(self._worthwhile * workers), given // (4 * workers))
-            size = 1 if self._ordered else size
-            if fixed := self._runner.graph.task_chunks:
+            if fixed := self._session.graph.task_chunks:
                 size = fixed - first.position % fixed  # So that a resumed run has the same batches.
             size = self._until_stop(first, size)
             given += size
             yield [first, *itertools.islice(source, size - 1)]
 
     def _until_stop(self, first: Chunk, most: int) -> int:
-        stop = self._consumer.next_stop(first.position)
+        stop = self._stage.next_stop(first.position)
         return min(most, stop - first.position) if stop else most
 
-    def _report(self, found: Mapping[int, str], known: Mapping[int, str], of: int = 0) -> None:
-        """Names the chunks just left out, and stops if that persists or befalls all `of` them."""
-        model, shard = self._runner.model, self._runner.options.shard
-        stride = shard[1] if shard else 1
-        for number, weight in sorted(found.items()):
-            log.warning("Chunk %d is left out: the input of %s is not finite.", number, weight)
-            if all(number - back * stride in known for back in range(BAD_IN_A_ROW)):
-                raise non_finite(model, known, f"{BAD_IN_A_ROW} chunks in a row")
-        if of and len(known) == of:
-            raise non_finite(model, known)
+
+class ChunkDriver(Driver):
+    def steps(self, chunks: Iterator[Chunk]) -> Iterator[ChunkStats]:
+        whole = range(self._session.graph.nodes)
+        for outcome in self._run(whole, (Task(batch, whole) for batch in self._batches(chunks))):
+            yield outcome.stats
+
+
+class LayerDriver(Driver):
+    def steps(self, chunks: Iterator[Chunk]) -> Iterator[Pass | ChunkStats]:
+        most = 0
+        pending = self._checkpoint.state.pending
+        for first in chunks:
+            most = most or self._pass_size()
+            size = (pending.chunks or most) if pending else self._until_stop(first, most)
+            batch = [first, *itertools.islice(chunks, size - 1)]
+            begun = Pass(len(batch), batch[-1].digest, self._session.graph.digest)
+            if pending and (pending.digest, pending.graph) == (begun.digest, begun.graph):
+                begun = pending
+            pending = None
+            yield from self._pass(batch, begun)
+
+    def _pass_size(self) -> int:
+        if self.replays:
+            return 1 << 31
+        carried = [size for _, size in self._session.windows()]
+        # Three files at most: one being read, one being written, and the checkpoint's.
+        fitting = free_bytes(self._checkpoint.folder) // 2 // (3 * max(carried) + 1)
+        most = max(1, min(PASS_CHUNKS, fitting))
+        log.info(
+            "The model does not fit in memory, so it runs in %d parts, and is read once for "
+            "every %d chunks.",
+            len(carried),
+            most,
+        )
+        return most
+
+    def _pass(self, chunks: Sequence[Chunk], done: Pass) -> Iterator[Pass | ChunkStats]:
+        session, checkpoint = self._session, self._checkpoint
+        self._advance(len(chunks), done.cut)
+        windows = session.windows(done.cut)
+        while windows:
+            window, _ = windows.pop(0)
+            good = [chunk for chunk in chunks if chunk.number not in done.stats.left_out]
+            source = checkpoint.folder / done.carry if done.carry else None
+            visit = Visit(session, checkpoint, window, good, source, checkpoint.new_file("carry"))
+            stats = self._through(visit)
+            if stats.left_out and (window.start or self.replays):
+                # Those chunks have shaped earlier sums, so the pass starts again.
+                left_out = done.stats.left_out | stats.left_out
+                if self.replays:
+                    self.report(stats.left_out, left_out)
+                    if len(left_out) == len(chunks):
+                        raise non_finite(session.model, left_out)
+                self._stage.forget_pass(left_out)
+                self._advance(-len(good), window.stop)
+                done = done.restarted(left_out)
+                windows = session.windows()
+                continue
+            self._stage.take_window(visit, stats)
+            stats.add(done.stats)  # Not the other way: an interruption may still save `done`.
+            done = dataclasses.replace(done, cut=window.stop, carry=visit.target.name, stats=stats)
+            if windows:
+                yield done
+        yield dataclasses.replace(done.stats, taken=len(chunks), digest=done.digest)
+
+    def _through(self, visit: Visit) -> ChunkStats:
+        """Takes the chunks from one file of what they carry to the other."""
+        stats = ChunkStats()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(on_disk(self._checkpoint.folder))
+            arriving = visit.source and stack.enter_context(visit.source.open("rb"))
+            leaving = stack.enter_context(visit.target.open("wb"))
+            size = visit.source.stat().st_size // max(len(visit.chunks), 1) if visit.source else 0
+
+            def task(batch: list[Chunk]) -> Task:
+                carried = {chunk.position: arriving.read(size) for chunk in batch if arriving}
+                return Task(batch, visit.window, carried)
+
+            for outcome in self._run(visit.window, map(task, self._batches(visit.chunks))):
+                if visit.window.stop < self._session.graph.nodes:
+                    leaving.writelines(outcome.carried.values())
+                stats.add(outcome.stats)
+                outcome.stats.drop_sums()
+        return stats
 
 
 def non_finite(

@@ -1,24 +1,28 @@
 """What a run needs of memory, and how it fits on a machine. Nothing here starts a process."""
 
+import collections
 import dataclasses
+import re
 import statistics
+import sys
 from collections.abc import Container
 
 from imatrix.engine.placed import Placement
 from imatrix.errors import OptionError
+from imatrix.matrix import Place
 from imatrix.options.run import RunOptions
-from imatrix.pipeline.accumulators import Accumulator
-from imatrix.pipeline.messages import Survey
+from imatrix.pipeline.accumulators import Squares
+from imatrix.pipeline.messages import Purpose, Survey
 from imatrix.pipeline.model import ModelSpec
 from imatrix.units import format_size
 from imatrix.workers import resources
 from imatrix.workers.machine import Machine
-from imatrix.workers.resources import Needs, Plan
+from imatrix.workers.resources import Needs, Share
 
 PROCESS = 75 << 20  # Python, NumPy and the engine's code.
 _PER_TOKEN = 300  # Of the vocabulary.
 
-# For a consumer that replays. A window costs walks over the whole graph, so none is cut too small.
+# For a stage that replays. A window costs walks over the whole graph, so none is cut too small.
 SMALL_WINDOW = 128 << 20
 FEWEST_WINDOWS = 8
 
@@ -27,43 +31,37 @@ FEWEST_WINDOWS = 8
 DEVICE_TASK_CHUNKS = 16
 
 
-def costs(
-    model: ModelSpec, accumulator: type[Accumulator], summed: Container[str], workers: int = 1
-) -> dict[str, int]:
+def costs(model: ModelSpec, summed: Container[str], workers: int = 1) -> dict[str, int]:
     """The memory that each weight takes on a machine while its window runs.
 
     Sums are held three times: in the worker, on their way, and in the window's total.
     """
     return {
-        name: tensor.nbytes + (name in summed) * 3 * workers * accumulator.nbytes(tensor)
+        name: tensor.nbytes + (3 * workers * Squares.nbytes(tensor) if name in summed else 0)
         for name, tensor in model.tensors.items()
     }
 
 
-def needs(
-    model: ModelSpec,
-    survey: Survey,
-    accumulator: type[Accumulator],
-    consumer: int | None = None,
-    carried: int | None = None,
-) -> Needs:
-    """With the bytes of a `consumer` that replays, and `carried` for a chunk between windows."""
-    vocabulary, matrices = survey.vocabulary["size"], [model.tensors[n] for n in model.matrices]
+def needs(model: ModelSpec, survey: Survey, stage: int = 0, carried: int | None = None) -> Needs:
+    """With the bytes of the `stage` itself, and `carried` for a chunk between windows."""
+    purpose = model.setup.purpose
+    summed = set() if purpose is Purpose.SCORE else model.matrices
+    vocabulary = survey.vocabulary["size"]
     logits = 4 * model.size * vocabulary if survey.has_logits else 0
-    caller = PROCESS + (consumer or 0)
+    if purpose is Purpose.SCORE:  # Only those of a chunk's second half.
+        logits //= 2
+    caller = PROCESS + stage
     worker = PROCESS + _PER_TOKEN * vocabulary + survey.buffers + logits
-    each = costs(model, accumulator, model.matrices).values()
+    each = costs(model, summed).values()
     if carried is None:
-        carried = (
-            4
-            * model.size
-            * statistics.median_low(t.shape[0] for t in matrices or model.tensors.values())
-        )
+        widths = (model.tensors[name].shape[0] for name in model.matrices or model.tensors)
+        carried = 4 * model.size * statistics.median_low(widths)
     # A task's carry is held on its way in and out, at both ends, and once more to be sent.
     carried *= 5
-    worker += DEVICE_TASK_CHUNKS * carried * survey.placement.offloading
-    sums = [0, *map(accumulator.nbytes, matrices)]
-    if consumer is None:
+    if survey.placement.offloading:
+        worker += DEVICE_TASK_CHUNKS * carried
+    sums = [0, *(Squares.nbytes(model.tensors[name]) for name in summed)]
+    if purpose is not Purpose.REPLAY:
         return Needs(model.nbytes, sum(sums), caller, worker, max(each), 3 * max(sums))
     # Half as much again as the dearest weight is a whole feed-forward block in most dense models.
     window = max(max(each) * 3 // 2, min(SMALL_WINDOW, sum(each) // FEWEST_WINDOWS))
@@ -71,16 +69,27 @@ def needs(
     return Needs(model.nbytes, sum(sums), caller, worker, window, 3 * max(sums), fixed_windows=True)
 
 
-def settle(placed: Placement, needs: Needs, memory: int) -> Placement:
+def kept_on_host(model: ModelSpec) -> set[str]:
+    """The weights that --cpu-moe and the like keep off a GPU, in its windows too."""
+    rules = model.options.engine.tensor_rules()
+
+    def buffer(name: str) -> str | None:
+        return next((buffer for pattern, buffer in rules if re.search(pattern, name)), None)
+
+    return {name for name in model.tensors if buffer(name) == "CPU"}
+
+
+def settle(model: ModelSpec, placed: Placement, needs: Needs, memory: int) -> Placement:
     """Whether a model stays where it was placed, or goes through a GPU or the CPU in windows."""
     resident = dataclasses.replace(needs, weights=placed.host_bytes).resident(1)
     forced = needs.fixed_windows or (placed.offloading and resident > memory)
     windows = placed.windows
-    if not _is_mapped(placed) or not (forced or (windows and windows.preferred)):
+    if not placed.options.is_mapped or not (forced or (windows and windows.preferred)):
         return placed
     # The weights outside a window all point into one buffer, as large as the largest of them.
-    if windows and windows.room >= 2 * needs.window:
-        room = windows.room - needs.window
+    least = min(needs.window, _largest_layer_on_device(model))
+    if windows and windows.room >= 2 * least:
+        room = max(windows.room - least, needs.window)
         return Placement(windows.options, True, (windows.note,), window_room=room)
     if not (forced and placed.offloading):
         return placed
@@ -88,14 +97,27 @@ def settle(placed: Placement, needs: Needs, memory: int) -> Placement:
     return Placement(placed.options.on_cpu(), notes=(note,) if windows else ())
 
 
-def plan(machine: Machine, needs: Needs, placed: Placement, options: RunOptions, most: int) -> Plan:
+def _largest_layer_on_device(model: ModelSpec) -> int:
+    """With no weight kept on the host, a window may hold any number of layers."""
+    if not (on_host := kept_on_host(model)):
+        return sys.maxsize
+    layers = collections.Counter[int | None]()
+    for name, cost in costs(model, model.matrices).items():
+        if name not in on_host:
+            layers[Place.of(name).layer] += cost
+    return max(layers.values(), default=0)
+
+
+def share(
+    machine: Machine, needs: Needs, placed: Placement, options: RunOptions, most: int
+) -> Share:
     """For a machine on which `most` workers have been started."""
     if placed.window_room is not None:
         # Each further worker would hold a window of its own on the device.
-        found = resources.plan(machine, dataclasses.replace(needs, weights=1 << 62), 1, True)
+        found = resources.share(machine, dataclasses.replace(needs, weights=1 << 62), 1, True)
         return dataclasses.replace(found, room=min(found.room or 0, placed.window_room))
-    if not placed.offloading and _is_mapped(placed):
-        return resources.plan(machine, needs, most, bool(options.workers))
+    if not placed.offloading and placed.options.is_mapped:
+        return resources.share(machine, needs, most, bool(options.workers))
     if placed.offloading:
         needs = dataclasses.replace(needs, weights=placed.host_bytes)
     if options.max_memory and needs.resident(1) > machine.memory:
@@ -105,8 +127,4 @@ def plan(machine: Machine, needs: Needs, placed: Placement, options: RunOptions,
             f"{format_size(needs.resident(1))}."
         )
     # Each worker would hold its own copy of the weights.
-    return Plan.sharing(machine.cores, options.workers or 1)
-
-
-def _is_mapped(placed: Placement) -> bool:
-    return placed.options.load_mode in ("auto", "mmap")
+    return Share.sharing(machine.cores, options.workers or 1)

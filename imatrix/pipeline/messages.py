@@ -1,14 +1,32 @@
 """What the caller and its workers tell each other."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import enum
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from imatrix.engine.placed import Placement
+from imatrix.formats.header import TensorInfo
 from imatrix.options.engine import EngineOptions
-from imatrix.pipeline.accumulators import Accumulator, Squares
 from imatrix.pipeline.stats import Chunk, ChunkStats
+
+if TYPE_CHECKING:
+    from imatrix.engine.compute.softmax import Softmax
+
+
+class Purpose(enum.Enum):
+    SUM = enum.auto()  # The weights' inputs are summed.
+    REPLAY = enum.auto()  # So they are, and a stage takes each window again in its own streams.
+    SCORE = enum.auto()  # Nothing is summed, and a `Reader` gets each chunk's output.
+
+
+#: In a worker: makes a record of a chunk's predictions, or of its embedding.
+Reader = Callable[[Chunk, "Softmax | NDArray[np.float32]"], bytes]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,26 +36,34 @@ class Setup:
     model: str
     draft: str | None
     own_nextn: bool
-    shapes: Mapping[str, tuple[int, ...]]
-    heads: tuple[str, ...]
+    tensors: Mapping[str, TensorInfo]
     size: int
-    process_output: bool
-    ppl: bool
+    purpose: Purpose
+    head: bool  # Whether the output head's input is summed.
+    logits: bool
     engine: EngineOptions
-    accumulator: type[Accumulator] = Squares
-    replays: bool = False  # Whether the consumer takes each window again, in trials of its own.
-    sums: str = "auto"
-    chunks: int | None = None  # At most, in the whole run.
+    sums: str
+    chunks: int | None  # At most, in the whole run.
+    mirrored: bool  # Whether the engine's own arithmetic may be done in its place.
+    # The rest is settled after the survey.
     offloading: bool = False
     streaming: bool = False
+    on_host: Collection[str] = ()  # The weights that stay there while a GPU gets windows.
     backends: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Who multiplies.
     repack: bool = False
+    reader: Reader | None = None
+    lanes: int = 1  # Chunks that are scored side by side, in one worker.
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
 
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
     """What the engine tells without reading the weights."""
 
+    build: str
     placement: Placement
     vocabulary: dict[str, Any]
     encoder: bool
@@ -55,18 +81,21 @@ class Site(NamedTuple):
     nbytes: int  # About what watching it writes for each chunk.
 
 
-@dataclasses.dataclass(frozen=True)
-class Graph:
-    owners: dict[str, str]  # For each weight that gets an entry, the one whose sums it shares.
-    last_use: dict[str, int]  # For each of those, the last node that adds to its sums.
+class Graph(NamedTuple):
+    """Of a model that is scored whole, nothing is recorded: it counts as one node."""
+
     nodes: int
-    digest: str
     build: str  # Of llama.cpp.
-    task_chunks: int | None  # What a task should hold, where that follows from the device.
-    sites: list[Site]
-    joins: list[int]  # The nodes that add to the residual stream.
-    reads: dict[str, list[int]]  # For each weight, the nodes that multiply by it or look it up.
-    tables: set[str]  # The weights in which rows are looked up.
+    task_chunks: int | None  # What a task should hold, where that follows from the machine.
+    digest: str = ""
+    # For each weight that gets an entry, the one whose sums it shares.
+    owners: Mapping[str, str] = {}
+    last_use: Mapping[str, int] = {}  # For each of those, the last node that adds to its sums.
+    sites: Sequence[Site] = ()
+    joins: Sequence[int] = ()  # The nodes that add to the residual stream.
+    # For each weight, the nodes that multiply by it or look it up.
+    reads: Mapping[str, Sequence[int]] = {}
+    tables: frozenset[str] = frozenset()  # The weights in which rows are looked up.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +109,7 @@ class Outcome(NamedTuple):
     """Of a task."""
 
     stats: ChunkStats
-    carried: dict[int, bytes]  # What each good chunk takes to the next window.
+    carried: dict[int, bytes]  # What each good chunk takes to the next window, or its record.
     seconds: float  # For one chunk.
     device_bytes: int  # Read back since the worker's last outcome.
     notes: list[str]  # For the user.

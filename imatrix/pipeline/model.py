@@ -3,12 +3,17 @@
 import collections
 import logging
 import math
+from typing import Any
 
 from imatrix.errors import MismatchError, ModelError, OptionError
-from imatrix.formats.model import EMBEDDINGS, OUTPUT, ModelHeader, TensorInfo, read_model
+from imatrix.formats.model import EMBEDDINGS, ModelHeader, TensorInfo, read_model
 from imatrix.matrix import Place, holds_experts
 from imatrix.options.run import RunOptions
-from imatrix.pipeline.messages import Setup
+from imatrix.options.values import FilePath
+from imatrix.pipeline.messages import Purpose, Setup
+from imatrix.store import digests
+from imatrix.store.keys import Key, as_flags
+from imatrix.text.chunks import EDITION, Corpus
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +23,20 @@ CHUNK_SIZE = 512
 class ModelSpec:
     """The model that a run is about, with its NextN draft if it has one."""
 
-    def __init__(self, header: ModelHeader, options: RunOptions) -> None:
+    def __init__(
+        self,
+        header: ModelHeader,
+        options: RunOptions,
+        purpose: Purpose = Purpose.SUM,
+        *,
+        head: bool = False,
+        logits: bool = False,
+        draft: FilePath | None = None,
+    ) -> None:
+        """With `head`, the output head's input is summed too. With `logits`, they are computed."""
         self.header = header
-        self._options = options
-        self.draft = None
-        if options.model_draft:
-            self.draft = read_model(options.model_draft, options.progress)
+        self.options = options
+        self.draft = read_model(draft, options.progress) if draft else None
         self.headers = headers = [self.header, *filter(None, [self.draft])]
         self.paths = [path for header in headers for path in header.paths]
         self.nbytes = sum(header.nbytes for header in headers)
@@ -33,25 +46,47 @@ class ModelSpec:
         self.matrices = {name for name, t in self.tensors.items() if t.shape[1] > 1} - lookups
         self.quantizable = {name for header in headers for name in header.needing_entries()}
         self.nextn_layers = _nextn_layers(self.header, self.draft) if options.nextn else 0
-        self.size = chunk_size(self.header, options.ctx_size, options.ppl)
+        self.size = chunk_size(self.header, options.ctx_size)
+        if logits:
+            require_scorable(self.size)
         self.setup = Setup(
             model=str(self.header.paths[0].absolute()),
             draft=str(self.draft.paths[0].absolute()) if self.draft else None,
             own_nextn=bool(self.nextn_layers and not self.draft),
-            shapes={name: tensor.shape for name, tensor in self.tensors.items()},
-            heads=(OUTPUT, *EMBEDDINGS),
+            tensors=self.tensors,
             size=self.size,
-            process_output=options.process_output,
-            ppl=options.ppl,
+            purpose=purpose,
+            head=head,
+            logits=logits or purpose is Purpose.SCORE,
             engine=options.engine,
             sums=options.sums,
             chunks=options.chunks,
+            mirrored=options.matmul != "ggml",
         )
+
+    def choices(self) -> dict[str, Any]:
+        """The options that shape the result, as JSON holds them."""
+        values: dict[str, Any] = {}
+        for group in (self.options, self.options.text, self.options.engine):
+            values |= group.affecting_results()
+        return values | {"ctx_size": self.size}
+
+    def key(self, method: str, corpus: Corpus) -> Key:
+        """Of a run over this text."""
+        chosen = self.choices()
+        of_text = "chunks", "until_converged", *self.options.text.affecting_results()
+        text = as_flags({name: chosen.pop(name, None) for name in of_text})
+        text["edition"] = EDITION
+        text["text"] = digests.of_openings(corpus.paths)
+        if particulars := corpus.particulars():
+            text["text"] = digests.of_value([text["text"], particulars])
+        draft = {"draft model": self.draft and self.draft.fingerprint}
+        return Key(method, self.header.fingerprint, as_flags(chosen) | draft, text)
 
     def advise(self) -> None:
         """Says, once for each run, what the user may not expect."""
-        advise_on_size(self.header, self._options.ctx_size)
-        if self._options.nextn and not self.nextn_layers:
+        advise_on_size(self.header, self.options.ctx_size)
+        if self.options.nextn and not self.nextn_layers:
             log.warning("The model has no NextN layer, so --nextn changes nothing.")
 
     def require_unchanged(self) -> None:
@@ -80,8 +115,7 @@ def _number(header: ModelHeader, key: str) -> int:
     return value if isinstance(value, int) else 0
 
 
-def chunk_size(header: ModelHeader, asked: int | None, scoring: bool) -> int:
-    """For `scoring`, a chunk's second half must hold a token that another follows."""
+def chunk_size(header: ModelHeader, asked: int | None) -> int:
     table = header.tensors.get("position_embd.weight")
     size = asked or int(min(CHUNK_SIZE, _most_tokens(header)))
     if table and size > table.shape[1]:
@@ -89,9 +123,13 @@ def chunk_size(header: ModelHeader, asked: int | None, scoring: bool) -> int:
             f"{header.paths[0]} has positions for only {table.shape[1]} tokens, not {size}; "
             "lower --ctx-size."
         )
-    if scoring and size < 3:
-        raise OptionError(f"A chunk of {size} tokens leaves none to score; raise --ctx-size.")
     return size
+
+
+def require_scorable(size: int) -> None:
+    """A chunk's second half must hold a token that another follows."""
+    if size < 3:
+        raise OptionError(f"A chunk of {size} tokens leaves none to score; raise --ctx-size.")
 
 
 def advise_on_size(header: ModelHeader, asked: int | None) -> None:
@@ -114,7 +152,8 @@ def _nextn_layers(header: ModelHeader, draft: ModelHeader | None) -> int:
         return any("nextn." in name for name in model.tensors)
 
     if draft:
-        name, blocks = draft.paths[0], _number(header, "block_count")
+        name = draft.paths[0]
+        blocks = _number(header, "block_count")
         if has_nextn(header):
             raise OptionError(f"{header.paths[0]} has its own NextN layer; use --nextn, not -md.")
         if not has_nextn(draft) or any(Place.of(name).layer == 0 for name in draft.tensors):

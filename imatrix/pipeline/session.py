@@ -1,101 +1,112 @@
-"""A model on its workers."""
+"""A model on its workers: the one way in which a stage runs it.
 
+with Session(options, settings) as session:
+    session.open(model)
+    chunks = session.select(corpus)
+    session.load()
+    drive(session, checkpoint, stage, chunks)
+"""
+
+import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from imatrix.errors import MismatchError, ModelError, OptionError, doing
+from imatrix import interrupts
+from imatrix.engine.placed import Placement, Traits
+from imatrix.errors import MismatchError, ModelError, OptionError, TextError, doing
 from imatrix.matrix import in_model_order
 from imatrix.options.engine import EngineOptions
 from imatrix.options.run import RunOptions
 from imatrix.pipeline import memory
-from imatrix.pipeline.accumulators import Accumulator, Squares
-from imatrix.pipeline.messages import Effect, Outcome, Replay, Task, Trial
+from imatrix.pipeline.messages import Effect, Outcome, Purpose, Reader, Replay, Survey, Task, Trial
 from imatrix.pipeline.model import ModelSpec
-from imatrix.pipeline.stats import Chunk
+from imatrix.pipeline.stats import Chunk, numbered
+from imatrix.text.chunks import Corpus
 from imatrix.text.tokenizer import Tokenizer
 from imatrix.text.windows import Tokens
 from imatrix.units import format_size
-from imatrix.workers.cluster import Cluster
 from imatrix.workers.group import Handle, WorkerGroup
 from imatrix.workers.launchers import Launcher, Local
 from imatrix.workers.machine import Machine
-from imatrix.workers.resources import Needs, Plan, wanted_workers
+from imatrix.workers.resources import Needs, Share, wanted_workers
 
 if TYPE_CHECKING:
     from imatrix.pipeline.worker import Worker
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 CPU_STEP = 1024  # More tokens at a time take more memory, and are no faster.
+_LANES = 2  # Chunks that are scored side by side: the fewer threads share one, the less they wait.
 
 
-class ModelRunner:
-    """Starts a model's workers. It can then tokenize, and after `load` run chunks.
+class Session:
+    """`settings` are what was decided for the user, and are published: they hold no host's name.
 
-    `recorded` holds the `settings` of an earlier part of the same run, which are then kept.
-    `consumer_bytes` is for a consumer that replays, and gives its memory with so many cores. The
-    model then goes through in windows that follow from it alone, and not from the machine.
+    Those from an earlier part of the same run are kept, and `load` fills in the rest.
     """
 
     def __init__(
         self,
-        model: ModelSpec,
         options: RunOptions,
-        recorded: Mapping[str, Any] | None = None,
-        accumulator: type[Accumulator] = Squares,
-        consumer_bytes: Callable[[int], int] | None = None,
+        settings: dict[str, Any] | None = None,
+        launcher: Launcher | None = None,
     ) -> None:
-        model.advise()
-        self.model, self.options, self.accumulator = model, options, accumulator
-        self._recorded, self._consumer_bytes = recorded or {}, consumer_bytes
-        self.group: WorkerGroup[Worker] = WorkerGroup([])
-        self._machines: list[tuple[Machine, list[Handle[Worker]]]] = []
-        self._loaded = False
-        self._said: set[str] = set()
+        self.options = options
+        self.settings = {} if settings is None else settings
+        #: Each build of llama.cpp that has had a part in the run.
+        self.builds: list[str] = list(self.settings.get("builds", ()))
         #: What the workers have read back from devices.
         self.device_bytes = 0
-        #: Each build of llama.cpp that has had a part in the run.
-        self.builds: list[str] = list(self._recorded.get("builds", ()))
-        self._launcher: Launcher = (
-            Local(options.launch) if options.ray is None else Cluster(model.headers, options)
-        )
+        self.group: WorkerGroup[Worker] = WorkerGroup([])
+        self._machines: list[tuple[Machine, Sequence[Handle[Worker]]]] = []
+        self._said: set[str] = set()
+        self._launcher = launcher or Local(options.launch)
+        self._exits = contextlib.ExitStack()
         try:
             self._start()
-            self._survey()
         except BaseException:
             self.close()
             raise
+
+    def __enter__(self) -> Self:
+        """Signals are then taken only where a stage's state is whole."""
+        self._exits.enter_context(interrupts.deferred())
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close()
+        self._exits.__exit__(*exception)
+
+    def close(self) -> None:
+        self.group.close()
+        self._launcher.close()
 
     def _start(self) -> None:
         """All start now, since that takes as long as what the first has to do meanwhile."""
         options = self.options
         for index, found in enumerate(self._launcher.machines):
-            cores = options.threads or min(found.cores, self._recorded.get("threads", found.cores))
+            cores = options.threads or min(found.cores, self.settings.get("threads", found.cores))
             count = options.workers or wanted_workers(cores, options.chunks)
-            workers = list(self._launcher.start("imatrix.pipeline.worker:Worker", index, count))
+            workers = self._launcher.start("imatrix.pipeline.worker:Worker", index, count)
             self.group.workers += workers
             self._machines.append((Machine(cores, options.max_memory or found.memory), workers))
         self.cores = max(machine.cores for machine, _ in self._machines)
 
-    def _survey(self) -> None:
-        engine, path = self.options.engine, self.model.paths[0]
-        if engine.n_gpu_layers is None and self._recorded.get("offload"):
-            engine = EngineOptions(**{**self._recorded["offload"], **engine.given()})
-        self.setup = dataclasses.replace(
-            self.model.setup,
-            engine=engine,
-            accumulator=self.accumulator,
-            replays=bool(self._consumer_bytes),
-        )
-        with doing(f"opening {path}"):
-            self.survey = self.group.call(lambda worker: worker.survey(self.setup))
-        if self.options.ppl and not self.survey.predicts:
-            remedy = "so it has no perplexity; leave out --ppl"
-            if self._consumer_bytes:  # Of those that replay, only measuring needs predictions.
-                remedy = "which is what a plan is measured by; quantize it with --type"
-            raise OptionError(f"{path} does not predict the next token, {remedy}.")
+    def open(self, model: ModelSpec, survey: Survey | None = None) -> None:
+        """Reads no weights. With the `survey` of a model just like it, there is no `tokenizer`."""
+        self.model = model
+        self._loaded = False
+        self._stage_bytes = 0
+        engine = model.options.engine
+        if engine.n_gpu_layers is None and self.settings.get("offload"):
+            engine = EngineOptions(**self.settings["offload"] | engine.given())
+        self.setup = dataclasses.replace(model.setup, engine=engine)
+        self.survey = survey or self._ask("opening", lambda worker: worker.survey(self.setup))
         self.tokenizer = Tokenizer(self._tokenize, **self.survey.vocabulary)
 
     def _tokenize(self, text: str, parse_special: bool) -> Tokens:
@@ -103,11 +114,132 @@ class ModelRunner:
         prepare = None if self._loaded else lambda worker: worker.survey(self.setup)
         return self.group.call(lambda worker: worker.tokenize(text, parse_special), prepare)
 
-    def load(self) -> None:
+    def traits(self) -> Traits:
+        return self._ask("opening", lambda worker: worker.traits())
+
+    def choose_matmul(self, way: str, may_repack: bool = False) -> tuple[dict[str, str], bool]:
+        """Who multiplies by each kind of weight, and whether the engine repacks them instead."""
+        samples = self.model.samples()
+        return self._ask("timing", lambda worker: worker.choose_matmul(samples, way, may_repack))
+
+    def select(self, corpus: Corpus) -> Iterator[Chunk]:
+        """Reads the first at once, so that a text that is too short is refused before loading."""
+        numbers = self.options.chunk_numbers()
+        text = corpus.chunks(self.tokenizer, self.model.size, framed=self.survey.encoder)
+        taken = itertools.islice(enumerate(text), numbers.start, numbers.stop, numbers.step)
+        chunks = numbered(taken)
+        if (first := next(chunks, None)) is None:
+            sharded = numbers.step > 1
+            culprit = "--shard and --from-chunk leave" if sharded else "--from-chunk leaves"
+            raise TextError(
+                f"{culprit} none of the {corpus.estimate_chunks()} chunks of "
+                f"{', '.join(corpus.names)}; lower that, or give more text."
+            )
+
+        def then_losses() -> Iterator[Chunk]:
+            yield first
+            yield from chunks
+            corpus.tell_losses()
+
+        return then_losses()
+
+    def load(self, stage_bytes: int = 0) -> None:
+        """To sum. `stage_bytes` is the memory that the stage takes beside the workers."""
+        self._stage_bytes = stage_bytes
+        shares = self._place()
+        if "matmul" in self.settings:
+            self._load(shares, self.settings["matmul"], self.settings["repack"])
+        else:
+            # A repacked model is a private copy, so it suits one worker with memory to spare.
+            alone = (self.options.workers or 1) == 1 and not self.setup.offloading
+            may_repack = alone and not self.setup.streaming and self._has_room_to_repack()
+            self._load(shares, *self.choose_matmul(self.options.matmul, may_repack))
+        self._record_settings()
+        if not self.graph.owners:
+            raise ModelError(
+                f"{self.model.paths[0]} multiplies by none of its weights, so it has no imatrix."
+            )
+        self.neutral = in_model_order(self.model.quantizable - self.graph.owners.keys())
+        if self.neutral:
+            some = ", ".join(self.neutral[:3]) + (", ..." if len(self.neutral) > 3 else "")
+            has_nextn = "nextn." in " ".join(self.neutral) and not self.model.nextn_layers
+            log.info(
+                "The model never multiplies by %d of its weights (%s); they get neutral entries.%s",
+                len(self.neutral),
+                some,
+                " --nextn runs the NextN layer." if has_nextn else "",
+            )
+
+    def load_to_score(self, reader: Reader, backends: Mapping[str, str], chunks: int) -> None:
+        """Without `backends`, the engine multiplies as it will wherever the model is used."""
+        shares = self._place()
+        lanes = min(self.model.options.workers or min(_LANES, self.cores), chunks)
+        # A GPU has room for one context, and NUMA pins every context's threads to the same cores.
+        if self.setup.offloading or self.setup.engine.numa:
+            lanes = 1
+        while lanes > 1 and self.needs().resident(lanes) > self._memory:
+            lanes -= 1
+        self.setup = dataclasses.replace(self.setup, reader=reader, lanes=lanes)
+        within_limit = not self.options.max_memory or self._has_room_to_repack(lanes)
+        self._load(shares, backends, not backends and within_limit)
+
+    def _has_room_to_repack(self, contexts: int = 1) -> bool:
+        needs = self.needs()
+        return needs.resident(contexts) + needs.weights <= self._memory
+
+    def _place(self) -> list[Share]:
+        """Decides on devices and on streaming. Gives what each machine has room for."""
+        options = self.options
+        needs = self.needs()
+        alive = set(self.group.workers)
+        self._machines = [each for each in self._machines if alive.intersection(each[1])]
+        self._memory = min(machine.memory for machine, _ in self._machines)
+        placed = memory.settle(self.model, self.survey.placement, needs, self._memory)
+        self._placed = placed
+        self._tell(placed.notes, logging.INFO)
+        if options.sums == "device" and not placed.offloading:
+            raise OptionError("--sums device needs a GPU, and this run has none; leave it out.")
+        shares = [
+            memory.share(machine, needs, placed, options, len(workers))
+            for machine, workers in self._machines
+        ]
+        # All machines go through the same windows, so the smallest sets their size.
+        self._room = min((each.room for each in shares if each.room is not None), default=None)
+        self.setup = dataclasses.replace(
+            self.setup,
+            engine=self._with_batches(placed),
+            offloading=placed.offloading,
+            streaming=self._room is not None,
+            on_host=memory.kept_on_host(self.model) if placed.window_room is not None else (),
+        )
+        return shares
+
+    def _with_batches(self, placed: Placement) -> EngineOptions:
+        engine, asked = placed.options, self.options.engine
+        if self._room is not None:
+            if asked.batch_size or asked.ubatch_size:
+                self._tell(["-b and -ub have no effect, since a streamed chunk is computed whole."])
+            return dataclasses.replace(engine, batch_size=None, ubatch_size=None)
+        is_free = not (placed.offloading or engine.ubatch_size or self.model.nextn_layers)
+        if is_free and self.model.size > CPU_STEP and self.setup.purpose is Purpose.SUM:
+            return dataclasses.replace(engine, ubatch_size=CPU_STEP)
+        return engine
+
+    def _load(self, shares: Sequence[Share], backends: Mapping[str, str], repack: bool) -> None:
+        repack = repack and not self.setup.streaming
+        if repack:
+            shares = [Share(1, machine.cores) for machine, _ in self._machines]
+        self._most_workers = max(share.workers for share in shares)
+        self.setup = dataclasses.replace(self.setup, backends=backends, repack=repack)
+        threads = {
+            worker: share.threads
+            for (_, workers), share in zip(self._machines, shares, strict=True)
+            for worker in workers[: share.workers]
+        }
         with doing(f"loading {self.model.paths[0]}"):
-            threads = self._settle()
             graphs = self.group.each(lambda worker, count: worker.load(self.setup, count), threads)
-        self.graph, self._loaded = graphs[0], True
+        self.graph = graphs[0]
+        self._loaded = True
         if any(graph.digest != self.graph.digest for graph in graphs):
             raise MismatchError(
                 "The nodes run this model in different ways; give all the same build of "
@@ -115,101 +247,34 @@ class ModelRunner:
             )
         now = sorted({graph.build for graph in graphs})
         if self.builds and self.builds[0] not in now:
+            began = self.builds[0]
             log.info(
                 "This run began on another build of llama.cpp (%s), and is now on %s.",
-                *(self.builds[0], now[0]),
+                began,
+                now[0],
             )
         self.builds += [build for build in now if build not in self.builds]
-        if not self.graph.owners:
-            raise ModelError(
-                f"{self.model.paths[0]} multiplies by none of its weights, so it has no imatrix."
-            )
-        self.neutral = in_model_order(self.model.quantizable - self.graph.owners.keys())
-        if self.neutral:
-            some = ", ".join(self.neutral[:3]) + (", ..." if self.neutral[3:] else "")
-            hint = " --nextn runs the NextN layer." if "nextn." in " ".join(self.neutral) else ""
-            log.info(
-                "The model never multiplies by %d of its weights (%s); they get neutral entries.%s",
-                *(len(self.neutral), some, "" if self.model.nextn_layers else hint),
-            )
 
-    def _settle(self) -> dict[Handle["Worker"], int]:
-        """Decides on streaming and on who multiplies. Gives the workers to keep, with threads."""
-        options, needs = self.options, self.needs()
-        alive = [each for each in self._machines if set(each[1]) & set(self.group.workers)]
-        self._memory = min(machine.memory for machine, _ in alive)
-        placed = self._placed = memory.settle(self.survey.placement, needs, self._memory)
-        for note in placed.notes:
-            log.info("%s", note)
-        if options.sums == "device" and not placed.offloading:
-            raise OptionError("--sums device needs a GPU, and this run has none; leave it out.")
-        plans = [memory.plan(machine, needs, placed, options, len(on)) for machine, on in alive]
-        # All machines go through the same windows, so the smallest sets their size.
-        self._room = min((plan.room for plan in plans if plan.room is not None), default=None)
-        streaming = self._room is not None
-
-        if "matmul" in self._recorded:
-            backends, repack = self._recorded["matmul"], self._recorded["repack"]
-        else:
-            # A repacked model is a private copy, so it suits one worker with memory to spare.
-            alone = (options.workers or 1) == 1 and not streaming and not placed.offloading
-            may_repack = alone and needs.resident(1) + needs.weights <= self._memory
-            backends, repack = self.group.call(
-                lambda w: w.choose_matmul(self.model.samples(), options.matmul, may_repack)
-            )
-        if repack := repack and not streaming:
-            plans = [Plan(1, machine.cores) for machine, _ in alive]
-        self._most_workers = max(plan.workers for plan in plans)
-
-        engine = placed.options
-        if streaming:
-            if options.engine.batch_size or options.engine.ubatch_size:
-                log.warning("-b and -ub have no effect, since a streamed chunk is computed whole.")
-            engine = dataclasses.replace(engine, batch_size=None, ubatch_size=None)
-        elif self.model.size > CPU_STEP and not (
-            placed.offloading or engine.ubatch_size or self.model.nextn_layers
-        ):
-            engine = dataclasses.replace(engine, ubatch_size=CPU_STEP)
-        self.setup = dataclasses.replace(
-            self.setup,
-            engine=engine,
-            offloading=placed.offloading,
-            streaming=streaming,
-            backends=backends,
-            repack=repack,
-        )
-        return {
-            worker: plan.threads
-            for (_, workers), plan in zip(alive, plans, strict=True)
-            for worker in workers[: plan.workers]
-        }
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What was decided for the user. It is published with the result: no host's name."""
+    def _record_settings(self) -> None:
+        kept = ["n_gpu_layers", "tensor_split"]
+        if self.setup.offloading:
+            kept += ["n_cpu_moe", "ubatch_size"]
         # Windows on a device are cut to the room that it has at the time.
         placed = self.setup.engine.given() if self._placed.window_room is None else {}
-        kept = [
-            "n_gpu_layers",
-            "tensor_split",
-            *["n_cpu_moe", "ubatch_size"] * self._placed.offloading,
-        ]
-        offload = {key: placed[key] for key in kept if key in placed}
-        return {
-            "matmul": dict(self.setup.backends),
-            "repack": self.setup.repack,
-            "threads": self.cores,
-            "offload": offload,
-            "builds": self.builds,
-        }
+        self.settings["matmul"] = dict(self.setup.backends)
+        self.settings["repack"] = self.setup.repack
+        if self.setup.purpose is Purpose.SUM:  # The bytes of the others do not depend on them.
+            self.settings["threads"] = self.cores
+        self.settings["offload"] = {key: placed[key] for key in kept if key in placed}
+        self.settings["builds"] = self.builds
 
     def needs(self, carried: int | None = None) -> Needs:
-        consumer = self._consumer_bytes(self.cores) if self._consumer_bytes else None
-        return memory.needs(self.model, self.survey, self.accumulator, consumer, carried)
+        return memory.needs(self.model, self.survey, self._stage_bytes, carried)
 
     def allow_for(self, carried: int) -> None:
         """Lets workers go if a chunk proves to carry so many bytes that they no longer fit."""
-        needs, counts = self.needs(carried), range(1, len(self.group.workers) + 1)
+        needs = self.needs(carried)
+        counts = range(1, len(self.group.workers) + 1)
         count = max((n for n in counts if needs.streamed(n) <= self._memory), default=1)
         self.group.shrink(count)
         if needs.streamed(count) > 1.05 * self._memory:
@@ -217,10 +282,12 @@ class ModelRunner:
 
     def windows(self, start: int = 0) -> list[tuple[range, int]]:
         """Each window of the graph from `start` on, with the bytes that a chunk carries out."""
-        if (room := self._room) is None:
-            return [(range(start, self.graph.nodes), 0)]
-        workers = 1 if self.setup.replays else min(len(self.group.workers), self._most_workers)
-        costs = memory.costs(self.model, self.accumulator, set(self.graph.owners.values()), workers)
+        room = self._room
+        assert room is not None
+        workers = min(len(self.group.workers), self._most_workers)
+        if self.setup.purpose is Purpose.REPLAY:  # Its windows follow from the model alone.
+            workers = 1
+        costs = memory.costs(self.model, set(self.graph.owners.values()), workers)
         return self.group.call(lambda worker: worker.windows(costs, room, start))
 
     def run(self, tasks: Iterable[Task]) -> Iterator[Outcome]:
@@ -228,9 +295,7 @@ class ModelRunner:
         with doing(f"running {self.model.paths[0]}"):
             for outcome in self.group.map(lambda worker, task: worker.run(task), tasks):
                 self.device_bytes += outcome.device_bytes
-                for note in (note for note in outcome.notes if note not in self._said):
-                    self._said.add(note)
-                    log.warning("%s", note)
+                self._tell(outcome.notes)
                 yield outcome
 
     def replay(
@@ -241,6 +306,12 @@ class ModelRunner:
         with doing(f"running {self.model.paths[0]}"):
             return list(self.group.map(lambda worker, replay: worker.replay(replay), replays))
 
-    def close(self) -> None:
-        self.group.close()
-        self._launcher.close()
+    def _ask(self, verb: str, request: Callable[["Worker"], T]) -> T:
+        with doing(f"{verb} {self.model.paths[0]}"):
+            return self.group.call(request)
+
+    def _tell(self, notes: Iterable[str], level: int = logging.WARNING) -> None:
+        for note in notes:
+            if note not in self._said:
+                self._said.add(note)
+                log.log(level, "%s", note)

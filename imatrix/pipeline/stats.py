@@ -52,7 +52,9 @@ class ChunkStats:
 
     def drop_sums(self) -> None:
         """Frees them at once, since generators hold on to what they last gave."""
-        self.matrix, self.even, self.odd = Imatrix(), Imatrix(), Imatrix()
+        self.matrix = Imatrix()
+        self.even = Imatrix()
+        self.odd = Imatrix()
 
     @property
     def good(self) -> int:

@@ -8,12 +8,13 @@ import numpy as np
 from imatrix.engine.abi.operations import Unfit
 from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.graph.hook import ForwardPass, Hook
-from imatrix.engine.graph.plan import Planner, Step
+from imatrix.engine.graph.plan import NodeAction, NodePlan
 from imatrix.engine.model.stages import Stages
 from imatrix.errors import EngineError
 from imatrix.matrix import Imatrix
-from imatrix.pipeline.accumulators import Accumulator
+from imatrix.pipeline.accumulators import Squares
 from imatrix.pipeline.device_sums import DeviceSums
+from imatrix.pipeline.lanes import read
 from imatrix.pipeline.memory import DEVICE_TASK_CHUNKS
 from imatrix.pipeline.messages import Setup, Task
 from imatrix.pipeline.stats import Chunk, ChunkStats
@@ -27,20 +28,23 @@ class _NotFinite(Exception):
     """With the chunks that may be the cause, and the first weight that showed it."""
 
 
-class Summing:
+class Sums:
     def __init__(
         self,
         setup: Setup,
-        plans: dict[int, Planner],
+        plans: dict[int, NodePlan],
         tables: Mapping[str, tuple[int, int]],
         hook: Hook,
         multiplier: Multiplier,
     ) -> None:
         """`plans` are by the number of chunks in a batch: 1, and perhaps one more."""
-        self._setup, self._plans, self._tables, self._hook = setup, plans, tables, hook
+        self._setup = setup
+        self._plans = plans
+        self._tables = tables
+        self._hook = hook
         self._multiplier = multiplier
         self._steps = functools.lru_cache(2)(self._plan_steps)
-        on_device = setup.offloading and setup.sums != "host"
+        on_device = setup.offloading and setup.sums != "host" and not setup.reader
         self._device = DeviceSums() if on_device else None
         self.notes: list[str] = []
 
@@ -63,7 +67,8 @@ class Summing:
             return
         pair = np.random.default_rng(0).integers(vocabulary, size=(2, self._setup.size), dtype="i4")
         chunks = [Chunk(n, n, pair[n % 2], "") for n in range(width)]
-        window, same = range(len(self._plans[1].nodes)), False
+        window = range(len(self._plans[1].nodes))
+        same = False
         if self._plans[width].owners == self._plans[1].owners:
             try:
                 tasks = (Task(some, window) for some in (chunks, chunks[:1], chunks[1:2]))
@@ -110,9 +115,11 @@ class Summing:
         return self._quickly(task, stages)
 
     def _sum(self, task: Task, stages: Stages, width: int, device: DeviceSums | None) -> Result:
-        plan, scores, carried = self._plans[1], ChunkStats(), {}
-        sums = self._setup.accumulator(plan.uses(task.window), self._setup.shapes)
-        sizes, handed_on = plan.carried_sizes(task.window.start), plan.carried(task.window.stop)
+        plan = self._plans[1]
+        carried = {}
+        sums = Squares(plan.uses(task.window), self._setup.shapes)
+        sizes = plan.carried_sizes(task.window.start)
+        handed_on = plan.carried(task.window.stop)
         for batch in _batches(task.chunks, width):
             turn = batch[0].position // len(batch)
             arriving = unpacked(task.carried.get(batch[0].position, b""), sizes)
@@ -129,13 +136,15 @@ class Summing:
             leaving = b"".join(arriving[index].data for index in handed_on)
             for index, chunk in enumerate(batch):
                 carried[chunk.position] = leaving
-                if plan.scored and plan.scored[-1] in task.window:
-                    _score(stages, index, chunk, scores)
+                if self._setup.reader and task.window.stop == len(plan.nodes):
+                    carried[chunk.position] = read(self._setup.reader, chunk, stages.output())
+                elif not self._setup.reader and plan.scored and plan.scored[-1] in task.window:
+                    _score(stages, index, chunk, sums.stats())
         if device and (culprit := device.drain(sums)):
             raise _NotFinite((), culprit)
-        return _with_scores(sums, scores), carried
+        return sums.stats(), carried
 
-    def _plan_steps(self, window: range, width: int) -> list[Step]:
+    def _plan_steps(self, window: range, width: int) -> list[NodeAction]:
         plan = self._plans[width]
         # A streamed model has one chunk in a batch, so a wide batch's window is its whole graph.
         window = window if width == 1 else range(len(plan.nodes))
@@ -151,7 +160,8 @@ def _batches(chunks: Sequence[Chunk], width: int) -> Iterator[Sequence[Chunk]]:
 
 def unpacked(data: bytes, sizes: Mapping[int, int]) -> dict[int, np.typing.NDArray[np.uint8]]:
     """What a chunk carries, by the node that wrote it."""
-    found, offset = {}, 0
+    found = {}
+    offset = 0
     for index, size in sizes.items():
         found[index] = np.frombuffer(data, np.uint8, size, offset)
         offset += size
@@ -166,12 +176,6 @@ def _score(stages: Stages, place: int, chunk: Chunk, stats: ChunkStats) -> None:
         shifted = logits - logits.max()
         stats.loss += float(np.log(np.exp(shifted).sum(dtype=float)) - shifted[tokens[index + 1]])
         stats.scored += 1
-
-
-def _with_scores(sums: Accumulator, scores: ChunkStats) -> ChunkStats:
-    stats = sums.stats()
-    stats.loss, stats.scored = scores.loss, scores.scored
-    return stats
 
 
 def _is_sum(whole: Imatrix, parts: Sequence[Imatrix], times: Sequence[int]) -> bool:

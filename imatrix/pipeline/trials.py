@@ -16,7 +16,7 @@ from imatrix.engine.abi.tensor import Tensor, elements, fill, rows
 from imatrix.engine.compute import matmul
 from imatrix.engine.graph import residual, routing
 from imatrix.engine.graph.hook import ForwardPass, Hook
-from imatrix.engine.graph.plan import Planner, Step
+from imatrix.engine.graph.plan import NodeAction, NodePlan
 from imatrix.engine.graph.record import Role
 from imatrix.engine.model.stages import Stages
 from imatrix.ggml_types import F16
@@ -31,18 +31,22 @@ Carried = dict[int, NDArray[np.uint8]]
 _SLICE = 200_000  # Values that are worked on at a time.
 
 
-class Replaying:
+class Trials:
     def __init__(
         self,
         setup: Setup,
-        plan: Planner,
+        plan: NodePlan,
         tables: Mapping[str, tuple[int, int]],
         hook: Hook,
         multiplier: matmul.Multiplier,
         residence: Residence | None,
     ) -> None:
-        self._setup, self._plan, self._tables, self._hook = setup, plan, tables, hook
-        self._multiplier, self._residence = multiplier, residence
+        self._setup = setup
+        self._plan = plan
+        self._tables = tables
+        self._hook = hook
+        self._multiplier = multiplier
+        self._residence = residence
         self._sizes = functools.lru_cache(8)(plan.carried_sizes)
         self._on_device: dict[str, Copy] = {}
         self.joins = residual.joins(plan.nodes, plan.live)
@@ -51,7 +55,8 @@ class Replaying:
         self.sites = [self._site(i) for i, use in plan.summed.items() if use.weight in leaders]
 
     def _site(self, index: int) -> Site:
-        nodes, join = self._plan.nodes, next((join for join in self.joins if join > index), None)
+        nodes = self._plan.nodes
+        join = next((join for join in self.joins if join > index), None)
         found = residual.landing(nodes, index, join) if join else None
         if found:
             self._landings[index] = found
@@ -65,7 +70,8 @@ class Replaying:
     def run(self, replay: Replay, stages: Stages) -> list[Effect]:
         effects, base = [], None
         for trial in replay.trials:
-            drift, divergence = self._try(replay, trial, stages), None
+            drift = self._try(replay, trial, stages)
+            divergence = None
             if self._plan.scored and self._plan.scored[-1] in trial.nodes:
                 size = len(replay.chunk.tokens)
                 logits = stages.logits(size // 2, size - size // 2)  # As `evaluate` scores them.
@@ -94,9 +100,8 @@ class Replaying:
                 file.writelines(carried[index].data for index in self._sizes(cut))
         if cut == replay.window.stop and cut - 1 in self.joins and cut - 1 in original:
             shape = len(replay.chunk.tokens), -1
-            return _drift(
-                *(each[cut - 1].view("f4").reshape(shape) for each in (original, carried))
-            )
+            theirs = original[cut - 1].view("f4").reshape(shape)
+            return _drift(theirs, carried[cut - 1].view("f4").reshape(shape))
         return None
 
     def _read(self, path: Path | None, place: int, cut: int) -> Carried:
@@ -107,12 +112,15 @@ class Replaying:
             file.seek(place * sum(sizes.values()))
             return unpacked(file.read(sum(sizes.values())), sizes)
 
-    def _substitute(self, steps: list[Step], trial: Trial) -> None:
+    def _substitute(self, steps: list[NodeAction], trial: Trial) -> None:
         """We multiply by a copy on the host. A device gets its values, in the weight's own type."""
         shapes, wanted = self._setup.shapes, {}
         for index in trial.nodes:
-            node, steps[index].collect = self._plan.nodes[index], None
-            for name in node.weights & trial.copies.keys() if self._plan.live[index] else ():
+            node = self._plan.nodes[index]
+            steps[index].collect = None
+            if not self._plan.live[index]:
+                continue
+            for name in node.weights & trial.copies.keys():
                 copy = trial.copies[name]
                 if node.role is Role.LOOKUP:
                     _also(steps, index, functools.partial(_look_up, copy, shapes[name]))
@@ -138,7 +146,9 @@ class Replaying:
         backend = "blas" if "blas" in self._setup.backends.values() else matmul.narrowest(F16)
         self._multiplier.multiply(backend, node, rows(node.source(1)), routing.route(node), weight)
 
-    def _watch(self, steps: list[Step], index: int, trial: Trial, original: Carried) -> "_Watch":
+    def _watch(
+        self, steps: list[NodeAction], index: int, trial: Trial, original: Carried
+    ) -> "_Watch":
         watch = _Watch(self._plan.summed[index].matrices)
         _also(steps, index, watch.inputs)
         found = self._landings.get(index)
@@ -190,7 +200,7 @@ class _Watch:
         }
 
 
-def _also(steps: list[Step], index: int, extra: Callable[[Tensor], None]) -> None:
+def _also(steps: list[NodeAction], index: int, extra: Callable[[Tensor], None]) -> None:
     """In a copy of the step, which may lie outside the window."""
     steps[index] = replace(steps[index], extras=(*steps[index].extras, extra), visit=True)
 
@@ -207,11 +217,11 @@ def _look_up(copy: Copy, shape: tuple[int, ...], node: Tensor) -> None:
 
 
 def _recoded(copy: Copy, shape: tuple[int, ...], kind: int) -> NDArray[np.uint8]:
-    data, codec, step = _mapped(copy, shape), blocks.Blocks(copy.type), -(-_SLICE // shape[0])
-    recoded, even = (
-        np.empty((len(data), blocks.row_bytes(kind, shape[0])), np.uint8),
-        np.ones(shape[0], np.float32),
-    )
+    data = _mapped(copy, shape)
+    codec = blocks.Blocks(copy.type)
+    step = -(-_SLICE // shape[0])
+    recoded = np.empty((len(data), blocks.row_bytes(kind, shape[0])), np.uint8)
+    even = np.ones(shape[0], np.float32)
     for first in range(0, len(data), step):
         some = slice(first, first + step)
         recoded[some] = blocks.encode(kind, codec.decode(data[some]), even)

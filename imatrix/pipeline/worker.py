@@ -7,44 +7,60 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from imatrix.engine.abi import devices, library, paging, tensor
+from imatrix.engine.abi import devices, paging, tensor
 from imatrix.engine.abi.residence import Residence
 from imatrix.engine.compute import tuning
 from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.graph import hook
-from imatrix.engine.graph.plan import Planner
+from imatrix.engine.graph.plan import NodePlan
 from imatrix.engine.graph.record import Recorder, Role
-from imatrix.engine.model import placement
+from imatrix.engine.inspector import Inspector
+from imatrix.engine.model import placement, scoring
 from imatrix.engine.model.footprint import Demand
 from imatrix.engine.model.loading import Model
 from imatrix.engine.model.stages import Stages
 from imatrix.engine.model.vocabulary import Vocabulary
-from imatrix.pipeline.messages import Effect, Graph, Outcome, Replay, Setup, Survey, Task
-from imatrix.pipeline.sums import Summing
-from imatrix.pipeline.trials import Replaying
+from imatrix.engine.placed import Traits
+from imatrix.formats.model import EMBEDDINGS, OUTPUT
+from imatrix.pipeline.lanes import Lanes
+from imatrix.pipeline.messages import Effect, Graph, Outcome, Purpose, Replay, Setup, Survey, Task
+from imatrix.pipeline.stats import ChunkStats
+from imatrix.pipeline.sums import Sums
+from imatrix.pipeline.trials import Trials
 
 
-class Worker:
+class Worker(Inspector):
+    """Holds one model at a time."""
+
+    _residence: Residence | None
+    _lanes: Lanes | None
+    _nextn: Model | None
+    _stages: Stages
+    _recorder: Recorder
+
     def __init__(self) -> None:
-        library.start()
+        super().__init__()
         self._hook = hook.Hook()
         self._open = contextlib.ExitStack()
-        self._window: range | None = None
-        self._residence: Residence | None = None
-        self._same_until = -1
 
     def survey(self, setup: Setup) -> Survey:
         """Learns what must be known before the weights are read, and opens the vocabulary."""
-        head = setup.ppl or setup.process_output or bool(setup.draft)
-        # A run that always streams never batches.
-        chunks = 1 if setup.replays or setup.draft else setup.chunks
-        demand = Demand(setup.size, setup.own_nextn, head, summing=True, chunks=chunks)
+        self._open.close()  # A device's free memory decides the placement.
+        demand = Demand(
+            size=setup.size,
+            nextn=setup.own_nextn,
+            head=setup.logits or setup.head or bool(setup.draft),
+            summing=setup.purpose is not Purpose.SCORE,
+            # A run that always streams never batches.
+            chunks=1 if setup.purpose is Purpose.REPLAY or setup.draft else setup.chunks,
+        )
         placed = placement.resolve(setup.model, setup.engine, demand)
         planning = dataclasses.replace(placed.options, load_mode="none", check_tensors=False)
         self._load(dataclasses.replace(setup, engine=planning), 1, no_alloc=True)
+        self._make_contexts()
         return Survey(
+            build=self.build_name(),
             placement=placed,
             vocabulary=self._vocabulary.facts(),
             encoder=self._model.is_encoder(),
@@ -53,8 +69,9 @@ class Worker:
             buffers=self._stages.buffer_bytes(),
         )
 
-    def tokenize(self, text: str, parse_special: bool) -> NDArray[np.int32]:
-        return self._vocabulary.tokenize(text, parse_special)
+    def traits(self) -> Traits:
+        """Of the model that was last surveyed or loaded."""
+        return scoring.traits(self._model)
 
     def choose_matmul(
         self,
@@ -68,13 +85,18 @@ class Worker:
     def load(self, setup: Setup, threads: int) -> Graph:
         """Loads the weights, and records what the graph does with them."""
         self._load(setup, threads, repack=setup.repack)
+        if setup.reader and not setup.streaming:
+            self._lanes = Lanes(self._model, setup, threads)
+            return Graph(1, self.build_name(), setup.lanes)
+        self._make_contexts()
         if setup.streaming and setup.offloading:
             [device] = [d for d in devices.available() if d.name in setup.engine.device]
-            self._residence = Residence(device, setup.shapes)
+            self._residence = Residence(device, setup.tensors.keys() - setup.on_host)
             self._walk(self._residence.notice, 1)
             self._hold(set())
         plans = {count: self._record(count) for count in sorted({self._stages.sequences, 1})[::-1]}
-        self._planner, recorder = plans[1], self._recorder
+        self._planner = plans[1]
+        recorder = self._recorder
         if setup.streaming:
             paging.release(recorder.maps)
         if setup.streaming and self._stages.has_logits and not self._nextn:
@@ -84,46 +106,55 @@ class Worker:
         tables = {n: recorder.mapped[n] for n in idle if recorder.mapped[n][1] > 1 << 20}
         paging.release(tables.values())
         shared = tables, self._hook, Multiplier(threads)
-        self._summing = Summing(setup, plans, *shared)
-        self._replaying = Replaying(setup, self._planner, *shared, self._residence)
-        self._summing.prove_batches(self._stages, self._vocabulary.facts()["size"])
+        self._summing = Sums(setup, plans, *shared)
+        self._replaying = Trials(setup, self._planner, *shared, self._residence)
+        if len(plans) > 1:
+            self._summing.prove_batches(self._stages, self._vocabulary.facts()["size"])
         outline = [(tensor.op_name(node.op), node.size) for node in recorder.nodes]
         reads: dict[str, list[int]] = {}
         for index, node in enumerate(recorder.nodes):
-            for name in node.weights if node.use or node.role is Role.LOOKUP else ():
-                reads.setdefault(name, []).append(index)
+            if node.use or node.role is Role.LOOKUP:
+                for name in node.weights:
+                    reads.setdefault(name, []).append(index)
+        lookups = (node for node in recorder.nodes if node.role is Role.LOOKUP)
         return Graph(
             owners=self._planner.owners,
             last_use=self._planner.last_use,
             nodes=len(recorder.nodes),
             digest=hashlib.sha256(repr(outline).encode()).hexdigest()[:32],
-            build=library.build_name(),
+            build=self.build_name(),
             task_chunks=self._summing.task_chunks,
             sites=self._replaying.sites,
             joins=self._replaying.joins,
             reads=reads,
-            tables={name for n in recorder.nodes if n.role is Role.LOOKUP for name in n.weights},
+            tables=frozenset(name for node in lookups for name in node.weights),
         )
 
     def windows(self, costs: Mapping[str, int], room: int, start: int) -> list[tuple[range, int]]:
         """Each window from `start` on, with the bytes that a chunk carries out of it."""
-        ends = set(self._replaying.joins) if self._setup.replays else ()
+        ends = set(self._replaying.joins) if self._setup.purpose is Purpose.REPLAY else ()
         windows = self._planner.windows(costs, room, start, ends)
         return [
             (window, sum(self._planner.carried_sizes(window.stop).values())) for window in windows
         ]
 
     def run(self, task: Task) -> Outcome:
-        self._enter(task.window)
         started = time.perf_counter()
-        stats, carried = self._summing.run(task, self._stages)
-        if task.window.stop == len(self._planner.nodes):  # Only now are the chunks finished.
+        if self._lanes and self._setup.reader:
+            stats = ChunkStats()
+            carried = self._lanes.run(task.chunks, self._setup.reader)
+            notes = []
+        else:
+            self._enter(task.window)
+            started = time.perf_counter()
+            stats, carried = self._summing.run(task, self._stages)
+            notes = self._summing.notes
+        if self._lanes or task.window.stop == len(self._planner.nodes):  # The chunks are finished.
             stats.matrix.chunk_count = len(carried)
-            stats.taken, stats.digest = len(task.chunks), task.chunks[-1].digest
+            stats.taken = len(task.chunks)
+            stats.digest = task.chunks[-1].digest
         seconds = (time.perf_counter() - started) / len(task.chunks)
-        return Outcome(
-            stats, carried, seconds, tensor.read_back.pop("bytes", 0), self._summing.notes
-        )
+        return Outcome(stats, carried, seconds, tensor.read_back.pop("bytes", 0), notes)
 
     def replay(self, replay: Replay) -> list[Effect]:
         self._enter(replay.window)
@@ -131,7 +162,12 @@ class Worker:
 
     def _load(self, setup: Setup, threads: int, **how: bool) -> None:
         self._open.close()
-        self._setup, self._threads = setup, threads
+        self._setup = setup
+        self._threads = threads
+        self._window: range | None = None
+        self._residence = None
+        self._lanes = None
+        self._same_until = -1
         self._model = Model(setup.model, setup.engine, nextn=setup.own_nextn, **how)
         self._open.enter_context(self._model)
         self._nextn = self._model if setup.own_nextn else None
@@ -139,12 +175,18 @@ class Worker:
             draft = Model(setup.draft, setup.engine, nextn=True, **how)
             self._nextn = self._open.enter_context(draft)
         self._vocabulary = Vocabulary(self._model.pointer)
-        self._make_contexts()
 
     def _make_contexts(self) -> None:
-        setup, callback = self._setup, self._hook.callback
-        head = setup.ppl or setup.process_output
-        self._stages = Stages(self._model, self._nextn, setup.size, self._threads, head, callback)
+        setup = self._setup
+        self._stages = Stages(
+            self._model,
+            setup.size,
+            self._threads,
+            self._hook.callback,
+            nextn=self._nextn,
+            head=setup.logits or setup.head,
+            scored=setup.purpose is Purpose.SCORE,
+        )
         self._stages.same_until = self._same_until
 
     def _walk(
@@ -158,15 +200,18 @@ class Worker:
         with self._hook.recording(record, compute=self._setup.offloading and not self._residence):
             self._stages.run(np.zeros((chunks, self._setup.size), np.int32), between)
 
-    def _record(self, chunks: int) -> Planner:
-        setup, main = self._setup, self._stages.main
+    def _record(self, chunks: int) -> NodePlan:
+        setup = self._setup
+        main = self._stages.main
         recorder = self._recorder = Recorder(setup.shapes)
         self._walk(recorder.record, chunks, recorder.next_stage)
 
         def wanted(name: str, stage: int) -> bool:
-            return name not in setup.heads or (setup.process_output and stage == main)
+            if name in (OUTPUT, *EMBEDDINGS):
+                return setup.head and stage == main
+            return setup.purpose is not Purpose.SCORE
 
-        return Planner(recorder.nodes, wanted, main if setup.ppl else None)
+        return NodePlan(recorder.nodes, wanted, main if setup.logits else None)
 
     def _first_narrowed(self) -> int:
         """The first node that is smaller with one token's logits. -1 if that is another graph."""
@@ -183,7 +228,8 @@ class Worker:
     def _enter(self, window: range) -> None:
         if not self._setup.streaming or window == self._window:
             return
-        self._window, weights = window, self._planner.weights(window)
+        self._window = window
+        weights = self._planner.weights(window)
         mapped = self._recorder.mapped
         paging.release(self._recorder.maps)
         paging.prefetch(mapped[name] for name in weights & mapped.keys())

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +17,7 @@ Span = tuple[int, int]  # Where some of a file's bytes start, and how many they 
 
 _BLOCK = 1 << 20
 _READERS = 8
+_OPENING_BYTES = 16 << 20  # Tokens are compared too, so this only has to tell texts apart early.
 _WORTH_REMEMBERING = 64 << 20
 _WORTH_A_BAR = 2 << 30
 
@@ -41,6 +42,20 @@ def of_value(value: object) -> str:
 
 def of_file(path: Path, progress: Reporting = False) -> str:
     return remembered(path, None, progress)[0]
+
+
+def of_openings(paths: Iterable[Path]) -> str:
+    """Of the files' sizes and their first bytes, since a run may read little of a huge text."""
+    digest = hashlib.sha256()
+    left = _OPENING_BYTES
+    for path in filter(Path.is_file, paths):  # Reading a pipe would take its text away.
+        digest.update(b"%d " % path.stat().st_size)
+        if left:
+            with path.open("rb") as file:
+                data = file.read(left)
+            digest.update(data)
+            left -= len(data)
+    return digest.hexdigest()[:32]
 
 
 def remembered(path: Path, spans: Sequence[Span] | None, progress: Reporting = False) -> list[str]:

@@ -183,6 +183,7 @@ def _key(identity: Mapping[str, Any], key: Key, models: Sequence["ModelHeader"])
         method = "refine 1"
     elif "list of types" in options:
         method = "measure 1"
+        options |= {"--process-output": None, "--ppl": None}  # They follow from the method.
     same = bool(models) and is_model(identity["model"], models[0])
     return Key(method, key.model if same else identity["model"], options, text)
 

@@ -29,7 +29,7 @@ from imatrix.text.windows import Tokens
 from imatrix.workers.process import Remote
 
 if TYPE_CHECKING:
-    from imatrix.tools.speller import Speller
+    from imatrix.engine.inspector import Inspector
 
 _BATCH = 128  # Passages that are spelled in one call.
 
@@ -62,15 +62,14 @@ def write_corpus(
         corpus = Corpus(as_paths(files), texts, asked.text)
         header = read_model(model, asked.progress)
         spare_inputs(output, [*header.paths, *corpus.paths])
-        size, path = chunk_size(header, asked.ctx_size, scoring=False), header.paths[0]
+        size = chunk_size(header, asked.ctx_size)
+        path = header.paths[0]
         advise_on_size(header, asked.ctx_size)
-        speller: Remote[Speller] = Remote("imatrix.tools.speller:Speller", asked.launch)
-        with speller, replacing(output) as temporary, temporary.open("wb") as file:
+        engine: Remote[Inspector] = Remote("imatrix.engine.inspector:Inspector", asked.launch)
+        with engine, replacing(output) as temporary, temporary.open("wb") as file:
             with doing(f"opening {path}"):
-                facts, framed = speller.call(lambda it: it.open(path))
-            tokenizer = Tokenizer(
-                lambda *text: speller.call(lambda it: it.tokenize(*text)), **facts
-            )
+                facts, framed = engine.call(lambda it: it.open_vocabulary(path))
+            tokenizer = Tokenizer(lambda *text: engine.call(lambda it: it.tokenize(*text)), **facts)
             first, count = asked.from_chunk, asked.chunks
             passages = corpus.passages(tokenizer, size, framed, whole=not (first or count))
             with tempfile.TemporaryFile(dir=temporary.parent) as scratch:
@@ -83,7 +82,7 @@ def write_corpus(
                         bar.advance(len(passage.tokens))
                 if not lanes.tokens:
                     raise TextError(f"The text ends before chunk {first + 1}; lower --from-chunk.")
-                _write(lanes, speller, file)
+                _write(lanes, engine, file)
             written = file.tell()
     for index, report in enumerate(corpus.reports):
         report.tokens = lanes.tokens[index]
@@ -116,9 +115,9 @@ class _Lanes:
             yield np.frombuffer(data, np.int32)
 
 
-def _write(lanes: _Lanes, speller: "Remote[Speller]", file: IO[bytes]) -> None:
+def _write(lanes: _Lanes, engine: "Remote[Inspector]", file: IO[bytes]) -> None:
     def spell(tokens: Tokens, before: int | None) -> bytes:
-        return speller.call(lambda it: it.spell(tokens, before))
+        return engine.call(lambda it: it.spell(tokens, before))
 
     for index, batches in enumerate(lanes):
         # A chunk may end inside a character, and that half is left out.

@@ -8,7 +8,7 @@ from imatrix import builds
 from imatrix.errors import CrashError, EngineError
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import DoctorKeywords
-from imatrix.options.run import RunOptions
+from imatrix.options.run import CommonOptions
 from imatrix.workers.process import Remote
 
 if TYPE_CHECKING:
@@ -46,7 +46,8 @@ class Diagnosis:
 @documented("doctor")
 def doctor(**options: Unpack[DoctorKeywords]) -> Diagnosis:
     """Finds, loads and tests the engine. One that cannot run is a finding, and raises nothing."""
-    launch, found = RunOptions.of(accepted(options, "doctor")).launch, Diagnosis()
+    launch = CommonOptions.of(accepted(options, "doctor")).launch
+    found = Diagnosis()
     try:
         build = builds.find(launch.llama_cpp)
         found.libraries, found.headers = build.libraries, build.headers

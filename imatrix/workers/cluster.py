@@ -22,7 +22,8 @@ import psutil
 from imatrix import interrupts
 from imatrix.errors import EngineError, OptionError
 from imatrix.formats.model import ModelHeader
-from imatrix.options.run import Launch, RunOptions
+from imatrix.options.collect import CollectOptions
+from imatrix.options.run import Launch
 from imatrix.workers.group import WorkerLost
 from imatrix.workers.machine import Machine
 from imatrix.workers.messages import Call
@@ -49,7 +50,7 @@ ENVIRONMENT = {
 class Cluster:
     """A `launchers.Launcher`, whose nodes all have `models`."""
 
-    def __init__(self, models: Iterable[ModelHeader], options: RunOptions) -> None:
+    def __init__(self, models: Iterable[ModelHeader], options: CollectOptions) -> None:
         self._address = _checked(options.ray)
         self._driver: Remote[Driver] | Driver | None = None
         try:
@@ -106,7 +107,7 @@ class Cluster:
             )
         joined.result()
 
-    def _start_actors(self, options: RunOptions) -> list[tuple[str, int, int]]:
+    def _start_actors(self, options: CollectOptions) -> list[tuple[str, int, int]]:
         engine, driver = options.engine, self._driver
         gpus = "none" not in engine.device and engine.n_gpu_layers != 0
 

@@ -18,13 +18,14 @@ class Launcher(Protocol):
 
 
 class Local:
-    def __init__(self, launch: Launch) -> None:
-        self.machines, self._launch = [Machine.here()], launch
+    def __init__(self, launch: Launch, spinning: bool = False) -> None:
+        """Threads that are `spinning` while they wait take the cores from any that multiply."""
+        self.machines = [Machine.here()]
+        self._launch = launch
+        self._environment = {} if spinning else {"OMP_WAIT_POLICY": "passive"}
 
     def start(self, target: str, machine: int, count: int) -> list[Remote[Any]]:
-        # Threads that spin while they wait would take the cores from those that multiply.
-        quiet = {"OMP_WAIT_POLICY": "passive"}
-        return [Remote(target, self._launch, environment=quiet) for _ in range(count)]
+        return [Remote(target, self._launch, environment=self._environment) for _ in range(count)]
 
     def close(self) -> None:
         """Its workers are all that it has, and their group closes them."""

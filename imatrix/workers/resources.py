@@ -39,13 +39,13 @@ class Needs:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Share:
     workers: int
     threads: int  # For each worker.
     room: int | None = None  # For a window, if the model is streamed.
 
     @classmethod
-    def sharing(cls, cores: int, workers: int, room: int | None = None) -> "Plan":
+    def sharing(cls, cores: int, workers: int, room: int | None = None) -> "Share":
         return cls(workers, max(1, cores // workers), room)
 
 
@@ -55,19 +55,19 @@ def wanted_workers(cores: int, tasks: int | None) -> int:
     return next(n for n in range(most, 0, -1) if cores // n * n >= 0.9 * cores)
 
 
-def plan(machine: Machine, needs: Needs, workers: int, insist: bool) -> Plan:
+def share(machine: Machine, needs: Needs, workers: int, insist: bool) -> Share:
     """Up to `workers` workers within the machine's memory, or exactly as many if one insists."""
     cores, memory = machine.cores, machine.memory
     counts = [workers] if insist else [wanted_workers(cores, n) for n in range(workers, 0, -1)]
     for count in () if needs.fixed_windows else counts:
         if needs.resident(count) <= memory:
-            return Plan.sharing(cores, count)
+            return Share.sharing(cores, count)
     for count in counts:
         # Where windows can grow, a worker is not worth cutting them at every weight.
         spare = 0 if needs.fixed_windows or count == counts[-1] else needs.window
         if needs.streamed(count) + spare <= memory:
             room = needs.window if needs.fixed_windows else memory - needs.beside_window(count)
-            return Plan.sharing(cores, count, room)
+            return Share.sharing(cores, count, room)
     least = needs.streamed(counts[-1])
     least = least if needs.fixed_windows else min(least, needs.resident(counts[-1]))
     crowd = f" with {workers} workers" if insist and workers > 1 else ""

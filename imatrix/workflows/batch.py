@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from imatrix.analysis import entry_shapes
 from imatrix.analysis.suspects import Problem
@@ -29,24 +28,15 @@ from imatrix.options.recipe import Recipe
 from imatrix.options.run import Launch, RunOptions
 from imatrix.options.values import FilePath
 from imatrix.progress import Progress
-from imatrix.stages.allocate.plans import PLANNED
+from imatrix.stages.allocate.plans import PLANNED, Plan
 from imatrix.stages.refine.run import Refinement, Refining
 from imatrix.store.outputs import claiming, replacing_together, require_room
 from imatrix.text.chunks import Corpus
 from imatrix.workers.machine import Machine
 
-if TYPE_CHECKING:
-    from imatrix.stages.allocate.plans import Plan
-
 log = logging.getLogger(__name__)
 
 _BYTES_A_VALUE = 12  # While it is encoded: as read, as a float, and in its new type, at the most.
-_NOT_WHEN_REFINING = {
-    "include_weights": "it has no imatrix to choose from",
-    "exclude_weights": "it has no imatrix to choose from",
-    "prune_layers": "prune with --type COPY first, and refine the result",
-    "max_buffer_size": "limit its memory with --max-memory",
-}
 
 
 @dataclass(frozen=True)
@@ -77,7 +67,7 @@ class Quantized:
     refinement: Refinement | None = None
     file_bytes: int | None = None
     """The size of the files, headers included. None after a dry run."""
-    plan: "Plan | None" = None
+    plan: Plan | None = None
     """If it was made for a size."""
 
     @property
@@ -94,7 +84,7 @@ class Quantized:
         return [tensor for tensor in self.tensors if tensor.fallback_from]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Output:
     recipe: Recipe
     target: Target
@@ -135,14 +125,14 @@ def quantize_all(
     another. No output may replace the model, the imatrix, the text or any of `inputs`.
     """
     started = time.monotonic()
-    if corpus is not None:
-        require_refinable(requests)
     matrix, label = (None, "") if imatrix is None else given(imatrix)
     imatrix_file = None if matrix is imatrix else label
     guided = corpus is not None or matrix is not None
     targets = foresee(model, requests, with_imatrix=guided, launch=options.launch)
-    outputs, warnings = [], list[str]()
-    for recipe, target in zip((request.recipe for request in requests), targets, strict=True):
+    outputs = []
+    warnings: list[str] = []
+    for request, target in zip(requests, targets, strict=True):
+        recipe = request.recipe
         taken = None if matrix is None else _entries_taken(matrix, recipe, label)
         problems = validate.vet(
             model, recipe, target.tensors, taken, label, refine=corpus is not None, dry_run=dry_run
@@ -163,12 +153,6 @@ def quantize_all(
         for first, *_ in filter(None, (output.target.paths for output in outputs)):
             remove_other_splits(first, [*sources, *inputs])
         return [_result(model, output, time.monotonic() - started) for output in outputs]
-
-
-def require_refinable(requests: Sequence[Request]) -> None:
-    for request, (name, why) in itertools.product(requests, _NOT_WHEN_REFINING.items()):
-        if name in request.recipe.given():
-            raise OptionError(f"--refine takes no {flag(name)}: {why}.")
 
 
 def _entries_taken(matrix: Imatrix, recipe: Recipe, label: str) -> Imatrix:
@@ -201,13 +185,14 @@ def _make(
     model: ModelHeader, outputs: Sequence[_Output], corpus: Corpus | None, options: RunOptions
 ) -> None:
     # Beside types that can be refined, one such as BF16 is simply written. Alone it is refused.
-    refined = ([each for each in outputs if each.has_blocks] or outputs) if corpus else []
-    if plain := [each for each in outputs if not any(each is other for other in refined)]:
+    refined = []
+    if corpus:
+        refined = [each for each in outputs if each.has_blocks] or list(outputs)
+    if plain := [each for each in outputs if each not in refined]:
         _write(model, plain, options)
     for output in refined:
         assert corpus
-        own = replace(options, output=output.target.paths[0])
-        output.refinement = Refining(model, output.recipe, output.target, corpus, own).execute()
+        output.refinement = Refining(model, output.recipe, output.target, corpus, options).execute()
 
 
 def _write(model: ModelHeader, outputs: Sequence[_Output], options: RunOptions) -> None:
@@ -222,9 +207,11 @@ def _write(model: ModelHeader, outputs: Sequence[_Output], options: RunOptions) 
         for choice in output.target.tensors
     }
     total = sum(model.tensors[name].nbytes for _, name, _ in encodings)
-    title = f"Quantizing to {f'{len(outputs)} types' if outputs[1:] else outputs[0].recipe.type}"
+    title = f"Quantizing to {outputs[0].recipe.type}"
+    if len(outputs) > 1:
+        title = f"Quantizing to {len(outputs)} types"
     paths = [path for output in outputs for path in output.target.paths]
-    what = f"{paths[0]}, with {len(paths) - 1} more," if paths[1:] else paths[0]
+    what = f"{paths[0]}, with {len(paths) - 1} more," if len(paths) > 1 else paths[0]
     require_room(paths[0].parent, sum(output.target.nbytes for output in outputs), what)
     with (
         replacing_together([output.target.paths for output in outputs]) as files,
@@ -233,7 +220,8 @@ def _write(model: ModelHeader, outputs: Sequence[_Output], options: RunOptions) 
     ):
         staged = dict(zip(paths, itertools.chain(*files), strict=True))
         for alike in passes.values():
-            targets, matrix = [each.target for each in alike], alike[0].matrix or Imatrix()
+            targets = [each.target for each in alike]
+            matrix = alike[0].matrix or Imatrix()
             writer.lay_out(replace(t, paths=[staged[path] for path in t.paths]) for t in targets)
             importances = {
                 name: importances_of(matrix[name], tensor.shape[0])

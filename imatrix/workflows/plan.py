@@ -1,26 +1,47 @@
-"""`plan`: a model and a size -> a recipe for llama-quantize."""
+"""`plan`: from a model and a size to a checked recipe. `quantize --size` takes the same steps."""
 
+import contextlib
+import dataclasses
 import logging
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Unpack
 
-from imatrix.encode import families
-from imatrix.formats import file_kinds
-from imatrix.formats.imatrices import ImatrixSource
-from imatrix.formats.model import ModelHeader, read_model
+from imatrix import families
+from imatrix.analysis import entry_shapes
+from imatrix.errors import ImatrixError, MismatchError
+from imatrix.formats import file_kinds, sensitivities
+from imatrix.formats.imatrices import ImatrixSource, given
+from imatrix.formats.model import read_model
 from imatrix.options.catalog import accepted, documented
+from imatrix.options.collect import CollectOptions
+from imatrix.options.declaring import flag
 from imatrix.options.keywords import PlanKeywords
+from imatrix.options.plan import NOT_WITH_A_SIZE, PlanOptions, Size
 from imatrix.options.recipe import Recipe
-from imatrix.options.run import Launch
+from imatrix.options.run import RunOptions
+from imatrix.options.text import TextOptions
 from imatrix.options.values import FilePath, as_paths
+from imatrix.pipeline.checkpoint import Checkpoint
 from imatrix.stages.allocate.planner import Planner
-from imatrix.stages.allocate.plans import Plan
-from imatrix.stages.allocate.sizes import Size
-from imatrix.store.outputs import replacing
+from imatrix.stages.allocate.plans import Plan, PlanCheck
+from imatrix.stages.collect.run import Collecting
+from imatrix.stages.evaluate.passages import Text
+from imatrix.stages.evaluate.run import for_scoring, run_evaluation
+from imatrix.stages.sensitivity.run import CHUNKS, Measuring, measuring_key
+from imatrix.store import digests
+from imatrix.store.keys import Key
+from imatrix.store.outputs import Kind, beside, claiming_all, replacing
+from imatrix.store.workdir import Record, WorkDir
 from imatrix.text.chunks import Corpus
-from imatrix.workflows.planning import Planning, Wish
+from imatrix.text.sources import BUILT_IN
+from imatrix.workflows.batch import Request, quantize_all
 
 log = logging.getLogger(__name__)
+
+CHECKED_TOKENS = 4096
+_IMATRIX = "imatrix.gguf"
 
 
 @documented("plan")
@@ -29,8 +50,6 @@ def plan(
     output: FilePath | None,
     size: str | int,
     *,
-    sensitivities: FilePath | None = None,
-    only_types: str | Iterable[str] | None = None,
     refine: bool = False,
     check: bool | None = None,
     imatrix: ImatrixSource | None = None,
@@ -49,17 +68,12 @@ def plan(
     `check` makes the planned and the stock model, with `imatrix` if it is given, and compares them
     on held-out text. By default that is done only in a call that measures.
     """
-    keywords = accepted(options, "plan")
-    wish = Wish.of(size, only_types, refine, output, keywords)
-    corpus = Corpus(as_paths(files or ()), texts, wish.options.text, reread=True)
-    header = read_model(model, wish.options.progress)
-    planning = Planning(header, wish, corpus, sensitivities, imatrix)
+    planning = Planning(model, size, accepted(options, "plan"), files, texts, imatrix)
     checks = planning.measures if check is None else check
     if imatrix is not None or not checks:
         planning.refuse_idle_options()
-    outputs = [(output, file_kinds.RECIPE), (html, file_kinds.PAGE)]
-    with planning.working(outputs, as_paths(keywords.get("tensor_type_file", ()))):
-        result = planning.plan()
+    with planning.working(output, [(output, file_kinds.RECIPE), (html, file_kinds.PAGE)]):
+        result = planning.plan(refine)
         if output is not None:
             with replacing(output) as file:
                 file.write_text(result.text, "ascii", newline="")
@@ -68,18 +82,155 @@ def plan(
         for warning in result.warnings():
             log.warning("%s", warning)
         if html is not None:
-            from imatrix.stages.allocate.page import page  # Plotly is slow to import.
+            from imatrix.stages.allocate.page import page
 
             with replacing(html) as file:
-                text = page(header, result, planning.planner, planning.sensitivities())
+                text = page(planning.header, result, planning.planner, planning.sensitivities())
                 file.write_text(text, "utf-8")
     return result
 
 
-def foreseen_bytes(model: ModelHeader, sizes: Sequence[str | int], launch: Launch) -> list[int]:
-    """The most that a file of each size takes. One that cannot be reached is refused."""
-    asked = list(map(Size.of, sizes))
-    planner = Planner(model, Recipe(families.PROBE), families.ALL, asked, launch)
-    for size in asked:
-        planner.require_reachable(size)
-    return [planner.file_bytes(min(planner.budget(size), model.nbytes)) for size in asked]
+class Planning:
+    """Whatever can be refused is refused as it is made."""
+
+    def __init__(
+        self,
+        model: FilePath,
+        size: str | int,
+        keywords: Mapping[str, Any],
+        files: FilePath | Sequence[FilePath] | None,
+        texts: Iterable[Any] | None,
+        imatrix: ImatrixSource | None,
+    ) -> None:
+        self._pins = Recipe.of(keywords, type=families.PROBE)
+        self._pins.refuse(NOT_WITH_A_SIZE, "--size")
+        self.options = RunOptions.for_recipe(keywords, self._pins)
+        self.options.engine.require_windows()
+        self._size = Size.of(size)
+        self._flags = set(map(flag, keywords))
+        asked = PlanOptions.of(keywords)
+        self.corpus = Corpus(as_paths(files or ()), texts, self.options.text, reread=True)
+        self.header = header = read_model(model, self.options.progress)
+        rule_files = as_paths(keywords.get("tensor_type_file", ()))
+        #: The files that no output may replace.
+        self.inputs: list[FilePath] = [*header.paths, *self.corpus.paths, *rule_files]
+        self._imatrix = imatrix
+        if imatrix is not None:
+            matrix, label = given(imatrix)
+            if why := entry_shapes.foreign_by_shapes(matrix, header):
+                raise MismatchError(
+                    f"{label} is not for {header.paths[0]}: {why}; collect one from this model."
+                )
+            if matrix is not imatrix:
+                self.inputs.append(label)
+        self._key = measuring_key(header, self.corpus, self.options)
+        self._file = None if asked.sensitivities is None else Path(as_paths(asked.sensitivities)[0])
+        self._known = None
+        if self._file and os.path.exists(self._file):  # noqa: PTH110, which no name makes raise.
+            self._known = sensitivities.load(self._file, header, self._key, self.corpus.names)
+            self.inputs.append(self._file)
+        self.measures = self._known is None
+        launch, sources = self.options.launch, len(self.corpus.names)
+        self.planner = Planner(header, self._pins, asked.only_types, [self._size], launch, sources)
+        self.planner.require_reachable(self._size, self._known.standard if self._known else None)
+
+    def refuse_idle_options(self) -> None:
+        """For a call in which the options for text and for running serve only the measuring."""
+        if self._known is None:
+            return
+        given = set(self._flags)
+        if self.corpus.names != [BUILT_IN]:
+            given.update(("text", "piped text"))
+        for name, difference in self._key.differences(self._known.key):
+            if name in given:
+                raise MismatchError(
+                    f"{self._file} is from a run with {difference}, which would have no effect; "
+                    "leave that out, or name a new file to measure again."
+                )
+
+    @contextlib.contextmanager
+    def working(
+        self, output: FilePath | None, claims: Sequence[tuple[FilePath | None, Kind]] = ()
+    ) -> Iterator[None]:
+        """Unfinished work lies in the folder OUTPUT.planning, until the block ends well."""
+        if self.measures:
+            claims = [*claims, (self._file, file_kinds.SENSITIVITIES)]
+        opening = WorkDir.temporary()
+        if output is not None:
+            opening = WorkDir.locked(beside(output, ".planning"), owner=output)
+        with claiming_all(claims, self.inputs), opening as work, contextlib.ExitStack() as stack:
+            self._work = work
+            if self.measures:
+                self.inputs += filter(None, [self._file])
+                place, resume = work.folder / "measuring", self.options.resume
+                self._checkpoint = stack.enter_context(
+                    Checkpoint.of(place, self._key, [self.header], resume)
+                )
+            yield
+            if self.measures:
+                self._checkpoint.remove()
+            (work.folder / _IMATRIX).unlink(missing_ok=True)
+            work.commit("imatrix", None)
+
+    def sensitivities(self) -> sensitivities.Sensitivities:
+        if self._known is None:
+            names = self.planner.measurable
+            measuring = Measuring(self.header, names, self.corpus, self.options, self._checkpoint)
+            self._known = measuring.execute()
+            if self._file:
+                self._known.save(self._file)
+                self._checkpoint.remove()
+        return self._known
+
+    def plan(self, refined: bool) -> Plan:
+        return self.planner.plan(self._size, self.sensitivities(), refined)
+
+    def imatrix(self, most_chunks: int | None = None) -> ImatrixSource:
+        """The user's, or else one that is collected now, with an entry for the head."""
+        if self._imatrix is None:
+            path = self._work.folder / _IMATRIX
+            options = dataclasses.replace(
+                CollectOptions(**vars(self.options)),
+                output=path,
+                process_output=True,
+                chunks=min(filter(None, (self.options.chunks, most_chunks)), default=None),
+                resume=self.options.resume is not False,
+            )
+            record = self._work.records.get("imatrix")
+            if record and path.exists() and digests.of_file(path) != record.outputs[_IMATRIX]:
+                path.unlink()
+            self._imatrix = Collecting(self.header, self.corpus, options).execute()
+            self._work.commit("imatrix", Record(Key(""), outputs={_IMATRIX: digests.of_file(path)}))
+        return self._imatrix
+
+    def checked(self, plan: Plan, made: Path | None = None) -> Plan:
+        """With its check. `made` is the model made from it, if there is one already."""
+        try:
+            return dataclasses.replace(plan, check=self._check(plan, made))
+        except ImatrixError as error:  # What was asked for is done, and must not be lost.
+            log.warning("The plan could not be checked against %s: %s", plan.stock.name, error)
+            return plan
+
+    def _check(self, plan: Plan, made: Path | None) -> PlanCheck:
+        options = dataclasses.replace(self.options, resume=False)
+        stock = self._work.folder / "stock.gguf"
+        recipes = {stock: Recipe(plan.stock.name, override_kv=self._pins.override_kv)}
+        if made is None or plan.refined:  # Refining the stock mixture too would take as long again.
+            made = self._work.folder / "planned.gguf"
+            recipes[made] = plan.recipe
+        requests = [
+            Request(dataclasses.replace(recipe, allow_requantize=True), path)
+            for path, recipe in recipes.items()
+        ]
+        size = min(self.sensitivities().chunk_size, 512)
+        scoring = for_scoring(options, min(16, CHECKED_TOKENS // size), size)
+        try:
+            quantize_all(self.header, requests, options, imatrix=self.imatrix(CHUNKS))
+            models = self.header.paths[0], stock, made
+            found = run_evaluation(models, Text((), None, TextOptions()), scoring)
+        finally:
+            for path in recipes:
+                path.unlink(missing_ok=True)
+        theirs, ours = found.models
+        noise = next(((d.kld_error, d.within_noise) for d in found.differences), (None, False))
+        return PlanCheck(ours.kld, theirs.kld, *noise, found.tokens)

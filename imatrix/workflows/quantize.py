@@ -1,7 +1,9 @@
 """`quantize`: a model and an imatrix -> a quantized model, or several."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import logging
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack, overload
@@ -9,24 +11,28 @@ from typing import Any, Unpack, overload
 from imatrix.encode.targets import other_splits
 from imatrix.encode.tensor_types import require_types
 from imatrix.errors import ModelError, OptionError, OutputError
-from imatrix.formats import names, provenance
+from imatrix.formats import file_kinds, names, provenance
 from imatrix.formats.imatrices import ImatrixSource
 from imatrix.formats.model import read_model
-from imatrix.options.catalog import OPTIONS, accepted, documented
+from imatrix.options.catalog import accepted, documented
 from imatrix.options.declaring import flag
 from imatrix.options.keywords import QuantizeKeywords
+from imatrix.options.plan import PlanOptions
 from imatrix.options.recipe import Recipe
-from imatrix.options.run import RunOptions
+from imatrix.options.run import CommonOptions, RunOptions
 from imatrix.options.values import FilePath, as_paths
 from imatrix.stages.allocate.plans import PLANNED
-from imatrix.stages.refine.run import refining_options
-from imatrix.store.outputs import output_folder
+from imatrix.stages.refine.run import NOT_WHEN_REFINING
+from imatrix.store.outputs import claiming_all, output_folder
 from imatrix.text.chunks import Corpus
 from imatrix.workflows.batch import Quantized, Request, quantize_all
+from imatrix.workflows.plan import Planning
 
-__all__ = ["Quantized", "quantize"]
+log = logging.getLogger(__name__)
 
 Types = list[str] | tuple[str, ...]
+
+_NOT_IN_WINDOWS = ("batch_size", "ubatch_size", "tensor_split")
 
 
 @overload
@@ -36,8 +42,6 @@ def quantize(
     type: str | None = None,
     *,
     size: str | int | None = None,
-    sensitivities: FilePath | None = None,
-    only_types: str | Iterable[str] | None = None,
     check: bool | None = None,
     imatrix: ImatrixSource | None = None,
     refine: bool = False,
@@ -59,15 +63,13 @@ def quantize(
     texts: Iterable[Any] | None = None,
     **options: Unpack[QuantizeKeywords],
 ) -> list[Quantized]: ...
-@documented("quantize", "refine")
+@documented("quantize")
 def quantize(
     model: FilePath,
     output: FilePath | None,
     type: str | Types | None = None,
     *,
     size: str | int | None = None,
-    sensitivities: FilePath | None = None,
-    only_types: str | Iterable[str] | None = None,
     check: bool | None = None,
     imatrix: ImatrixSource | None = None,
     refine: bool = False,
@@ -88,7 +90,7 @@ def quantize(
     corpus, and lets later columns make up for the error of earlier ones. The options for text and
     for running a model belong to `refine` and `size`.
     """
-    keywords = accepted(options, "quantize", "refine")
+    keywords = accepted(options, "quantize")
     if refine and imatrix is not None:
         raise OptionError(
             "--refine collects its own importances from text, so it takes no --imatrix; "
@@ -98,23 +100,17 @@ def quantize(
         raise OptionError("There is no output; name one with -o, or ask for a --dry-run.")
     if (type is None) == (size is None):
         raise OptionError("Give either a type or a size.")
+    if refine:
+        Recipe.of(keywords, type="Q8_0").refuse(NOT_WHEN_REFINING, "--refine")
     if size is not None:
-        from imatrix.workflows.sized import Wish, quantize_to_size  # Slow to import.
-
-        wish = Wish.of(size, only_types, refine, None if dry_run else output, keywords)
-        text = Corpus(as_paths(files or ()), texts, wish.options.text, reread=True)
-        rules = as_paths(keywords.get("tensor_type_file", ()))
-        return quantize_to_size(model, wish, text, sensitivities, imatrix, check, rules)
+        planning = Planning(model, size, keywords, files, texts, imatrix)
+        return _to_size(planning, None if dry_run else output, imatrix, refine, check)
     assert type is not None
-    planned = {"sensitivities": sensitivities, "only_types": only_types, "check": check}
-    for name in (name for name, value in planned.items() if value is not None):
-        raise OptionError(f"{flag(name)} is only for --size; leave it out.")
-    if not refine:
-        _refuse_running(keywords | {"files": files, "texts": texts})
+    _refuse_idle(keywords | {"check": check, "files": files, "texts": texts}, refine)
     several = isinstance(type, list | tuple)
     recipes = _recipes(keywords, type if isinstance(type, list | tuple) else [type])
-    keywords["override_kv"] = recipes[0].override_kv  # Refining runs the model as it will be.
-    run = refining_options(keywords | {"output": output}) if refine else RunOptions.of(keywords)
+    run = RunOptions.for_recipe(keywords, recipes[0])
+    run.engine.require_windows()
     for recipe in recipes:
         require_types(recipe, run.launch)
     corpus = Corpus(as_paths(files or ()), texts, run.text, reread=True) if refine else None
@@ -140,6 +136,43 @@ def quantize(
     return results if several else results[0]
 
 
+def _to_size(
+    planning: Planning,
+    output: FilePath | None,
+    imatrix: ImatrixSource | None,
+    refine: bool,
+    check: bool | None,
+) -> Quantized:
+    """Without an output, it is a dry run."""
+    started = time.monotonic()
+    if output is None and planning.measures:
+        raise OptionError(
+            "A --dry-run of --size needs --sensitivities that exist; `imatrix plan` makes them."
+        )
+    if imatrix is not None or output is None:
+        planning.refuse_idle_options()
+    with planning.working(output):
+        with claiming_all([(output, file_kinds.MODEL)], planning.inputs):
+            pass  # To refuse it early. Writing claims it again.
+        plan = planning.plan(refine)
+        if output is not None and not refine:
+            imatrix = planning.imatrix()
+        [result] = quantize_all(
+            planning.header,
+            [Request(plan.recipe, output, plan.keys)],
+            planning.options,
+            imatrix=imatrix,
+            corpus=planning.corpus if imatrix is None else None,
+            dry_run=output is None,
+            inputs=planning.inputs,
+        )
+        if result.outputs and check is not False:
+            plan = planning.checked(plan, result.outputs[0])
+    for warning in plan.warnings():
+        log.warning("%s", warning)
+    return replace(result, plan=plan, seconds=time.monotonic() - started)
+
+
 def _require_same_method(output: Path, refine: bool) -> None:
     """The user named only the folder, and so did not ask to lose a model that took hours."""
     for path in (output, *other_splits(output)):
@@ -156,17 +189,22 @@ def _recipes(keywords: dict[str, Any], types: Sequence[str]) -> list[Recipe]:
     """One for each type, however often and by whichever names it is given."""
     if not types:
         raise OptionError("The list of types is empty; name at least one.")
-    first = Recipe.take({**keywords}, type=types[0])
+    first = Recipe.of(keywords, type=types[0])
     return list({each.type: each for each in (replace(first, type=t) for t in types)}.values())
 
 
-def _refuse_running(keywords: dict[str, Any]) -> None:
+def _refuse_idle(keywords: Mapping[str, Any], refine: bool) -> None:
+    """Of a call without a size, the options that would have no effect."""
+    used = {*Recipe.declarations(), *CommonOptions.declarations(), "threads"}
     for name, value in keywords.items():
-        if (
-            value is None
-            or value is False
-            or (name in OPTIONS and OPTIONS[name].serves("quantize"))
-        ):
+        if value is not None and name in (*PlanOptions.declarations(), "check"):
+            raise OptionError(f"{flag(name)} is only for --size; leave it out.")
+        if value is None or value is False or name in used:
             continue
-        shown = {"files": "-f", "texts": "texts"}.get(name, flag(name))
-        raise OptionError(f"{shown} is only for refining; add --refine, or leave it out.")
+        if not refine:
+            shown = {"files": "-f", "texts": "texts"}.get(name, flag(name))
+            raise OptionError(f"{shown} is only for refining; add --refine, or leave it out.")
+        if name in _NOT_IN_WINDOWS:
+            raise OptionError(
+                f"--refine takes no {flag(name)}: it computes each chunk whole, on one device."
+            )

@@ -20,7 +20,7 @@ from imatrix.errors import OutputError
 from imatrix.formats.model import read_model
 from imatrix.pipeline import drivers
 from imatrix.pipeline.checkpoint import Checkpoint
-from imatrix.pipeline.session import ModelRunner
+from imatrix.pipeline.session import Session
 from imatrix.stages.collect import saver
 from tests.support import random_models as models
 from tests.support.runs import (
@@ -400,12 +400,12 @@ def test_a_non_finite_chunk_is_left_out_whole_and_named(streamed, poisoned, tmp_
 
 def test_tasks_of_several_chunks_give_the_same_sums(poisoned, tmp_path, monkeypatch):
     text, sizes = chunked_text(tmp_path / "text.txt", [21, 22, 30], 40), []
-    single, run = imatrix.collect(poisoned, text, **QUICK), ModelRunner.run
+    single, run = imatrix.collect(poisoned, text, **QUICK), Session.run
 
     def watch(self, tasks):
         return run(self, (sizes.append(len(task.chunks)) or task for task in tasks))
 
-    monkeypatch.setattr(ModelRunner, "run", watch)
+    monkeypatch.setattr(Session, "run", watch)
     monkeypatch.setattr(drivers, "_SMALL_SUMS", 0)
     monkeypatch.setattr(drivers, "_TRANSFER_RATE", 1)
     batched = imatrix.collect(poisoned, text, **QUICK)

@@ -3,7 +3,7 @@
 import pytest
 
 import imatrix
-from imatrix.options.run import RunOptions
+from imatrix.options.collect import CollectOptions
 from imatrix.pipeline.checkpoint import Checkpoint
 from imatrix.stages.collect.saver import Saver
 from imatrix.store.keys import Key
@@ -80,7 +80,11 @@ def test_a_chunk_longer_than_the_table_of_positions_is_refused(gpt2, text_file):
 
 
 def test_a_name_that_the_file_cannot_hold_is_refused_before_the_run(tmp_path):
-    given = RunOptions(output=tmp_path / "out.gguf"), Checkpoint(WorkDir(tmp_path), Key("")), None
+    given = (
+        CollectOptions(output=tmp_path / "out.gguf"),
+        Checkpoint(WorkDir(tmp_path), Key("")),
+        None,
+    )
     Saver(*given, imatrix.Imatrix, ["n" * 55])
     with pytest.raises(imatrix.OutputError, match="too long a name"):
         Saver(*given, imatrix.Imatrix, ["n" * 56])

@@ -172,7 +172,7 @@ def test_a_huge_vocabulary_costs_no_logits(tmp_path):
     model = models.dense(tmp_path / "m.gguf", vocabulary_size=50_000, tied=True, weight_type="F16")
     logits = 512 * 50_000 * 4
     surveys = [
-        Worker().survey(ModelSpec(read_model(model), RunOptions(ppl=ppl)).setup)
+        Worker().survey(ModelSpec(read_model(model), RunOptions(), logits=ppl).setup)
         for ppl in (False, True)
     ]
     assert surveys[0].buffers < logits / 10

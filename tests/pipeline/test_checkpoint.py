@@ -8,8 +8,7 @@ import pytest
 
 import imatrix
 from imatrix.matrix import Entry, Imatrix
-from imatrix.pipeline.checkpoint import Checkpoint
-from imatrix.pipeline.state import Pass, RunState
+from imatrix.pipeline.checkpoint import Checkpoint, Pass, RunState
 from imatrix.pipeline.stats import ChunkStats
 from imatrix.store import workdir
 from imatrix.store.keys import Key

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import imatrix
-from imatrix.encode import families
+from imatrix import families
 from imatrix.formats import sensitivities
 from imatrix.formats.model import read_model
+from imatrix.options.plan import Size
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
 from imatrix.stages.allocate.planner import Planner
-from imatrix.stages.allocate.sizes import Size
 from imatrix.workflows.batch import Request, quantize_all
 from tests.plan.test_run import QUICK_TYPES, followed, types
 from tests.quantize.test_refine import contents

@@ -10,8 +10,8 @@ import imatrix
 from imatrix.encode.jobs import FAILED, FEW_ROWS, NO_BLOCKS, NO_INPUT
 from imatrix.encode.writer import Writer
 from imatrix.errors import ModelError, OptionError, OutputError
-from imatrix.pipeline.drivers import Loop
-from imatrix.pipeline.session import ModelRunner
+from imatrix.pipeline.drivers import LayerDriver
+from imatrix.pipeline.session import Session
 from imatrix.stages.evaluate.run import evaluate
 from imatrix.workflows.quantize import quantize
 from tests.collect.test_architectures import add_nextn
@@ -346,18 +346,18 @@ def test_workers_are_let_go_if_what_the_chunks_carry_would_not_fit(
     moe_model, text_file, tmp_path, monkeypatch, caplog, carried, workers, warned
 ):
     """Five copies of two models' carry take 0.01, 1.2 and 4 GB for each worker."""
-    windows, through, seen = ModelRunner.windows, Loop._through, set()
+    windows, through, seen = Session.windows, LayerDriver._through, set()
 
     def heavy(self, start=0):
         return [(window, int(carried)) for window, _ in windows(self, start)]
 
     def counting(self, *arguments):
-        seen.add(len(self._runner.group.workers))
+        seen.add(len(self._session.group.workers))
         return through(self, *arguments)
 
-    monkeypatch.setattr(ModelRunner, "windows", heavy)
+    monkeypatch.setattr(Session, "windows", heavy)
     monkeypatch.setattr("imatrix.stages.refine.run.free_bytes", lambda path: 1 << 40)
-    monkeypatch.setattr(Loop, "_through", counting)
+    monkeypatch.setattr(LayerDriver, "_through", counting)
     options = QUICK | {"chunks": 9, "ctx_size": 16, "threads": 2, "max_memory": "2G"}
     quantize(moe_model, tmp_path / "out", "Q8_0", files=text_file, **options)
     assert (seen, "may take up to" in caplog.text) == ({workers}, warned)

@@ -22,7 +22,7 @@ from imatrix.errors import EngineError, MismatchError, ModelError, OptionError
 from imatrix.formats.model import read_model
 from imatrix.options.run import RunOptions
 from imatrix.pipeline.model import ModelSpec
-from imatrix.pipeline.session import ModelRunner
+from imatrix.pipeline.session import Session
 from imatrix.workers import cluster
 from imatrix.workers.machine import Machine
 from imatrix.workers.messages import Call
@@ -149,7 +149,7 @@ def test_a_node_without_the_model_is_named_before_work_starts(
 def test_all_nodes_stream_if_one_must_and_a_node_may_die_midway(
     head, second, moe_model, lines, single, monkeypatch, caplog
 ):
-    inspect, run = cluster.Cluster._inspect, ModelRunner.run
+    inspect, run = cluster.Cluster._inspect, Session.run
     windows = []
 
     def with_one_small_node(self, *args):
@@ -164,12 +164,10 @@ def test_all_nodes_stream_if_one_must_and_a_node_may_die_midway(
             yield result
 
     options = RunOptions(**SMALL, workers=1)
-    with contextlib.closing(
-        ModelRunner(ModelSpec(read_model(moe_model), options), options)
-    ) as runner:
+    with contextlib.closing(Session(ModelSpec(read_model(moe_model), options), options)) as runner:
         needs = runner.needs()
     monkeypatch.setattr(cluster.Cluster, "_inspect", with_one_small_node)
-    monkeypatch.setattr(ModelRunner, "run", killing_in_the_second_window)
+    monkeypatch.setattr(Session, "run", killing_in_the_second_window)
     assert_equal(imatrix.collect(moe_model, texts=lines, ray=head.address, **SMALL), single)
     assert windows[:3] == [2, 2, 1]
     assert caplog.text.count(f"lost node 127.0.0.1 ({second.id[:8]})") == 1
@@ -191,14 +189,14 @@ def test_a_node_with_gpus_gets_an_actor_for_each_and_may_die_while_loading(
 ):
     # Ray takes a node's word for its GPUs, and the engine runs on the CPU if it finds none.
     nodes = [Node(tmp_path, head.address, cpus=count, gpus=count) for count in (2, 1)]
-    load = ModelRunner.load
+    load = Session.load
 
     def after_a_loss(self):
         assert [len(engines(node)) for node in (head, *nodes)] == [0, 2, 1]
         nodes[0].kill()
         load(self)
 
-    monkeypatch.setattr(ModelRunner, "load", after_a_loss)
+    monkeypatch.setattr(Session, "load", after_a_loss)
     try:
         options = {"ray": head.address, "split_mode": "none", **SMALL}
         assert_equal(imatrix.collect(moe_model, texts=lines, **options), single)

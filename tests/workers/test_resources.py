@@ -6,7 +6,7 @@ from hypothesis import given, strategies as st
 from imatrix.errors import OptionError
 from imatrix.units import parse_size
 from imatrix.workers.machine import Machine
-from imatrix.workers.resources import Needs, Plan, plan, wanted_workers
+from imatrix.workers.resources import Needs, Share, share, wanted_workers
 
 GB = 1 << 30
 LARGE = Needs(
@@ -31,31 +31,31 @@ def test_workers_follow_the_cores_and_the_work(cores, chunks, workers):
 
 
 def test_less_memory_means_fewer_workers_with_more_threads():
-    assert plan(Machine(64, 256 * GB), LARGE, 16, False) == Plan(16, 4)
-    assert plan(Machine(64, 120 * GB), LARGE, 16, False) == Plan(4, 16)
+    assert share(Machine(64, 256 * GB), LARGE, 16, False) == Share(16, 4)
+    assert share(Machine(64, 120 * GB), LARGE, 16, False) == Share(4, 16)
 
 
 def test_a_model_that_does_not_fit_is_streamed():
     room = 64 * GB - LARGE.caller - 3 * GB - 16 * GB
-    assert plan(Machine(64, 64 * GB), LARGE, 16, False) == Plan(16, 4, room)
+    assert share(Machine(64, 64 * GB), LARGE, 16, False) == Share(16, 4, room)
 
 
 def test_fixed_windows_keep_their_size_on_any_machine():
     needs = dataclasses.replace(LARGE, fixed_windows=True, window_per_worker=GB)
-    assert plan(Machine(64, 999 * GB), needs, 16, False) == Plan(16, 4, 2 * GB)
-    assert plan(Machine(64, 9 * GB), needs, 16, False) == Plan(2, 32, 2 * GB)
+    assert share(Machine(64, 999 * GB), needs, 16, False) == Share(16, 4, 2 * GB)
+    assert share(Machine(64, 9 * GB), needs, 16, False) == Share(2, 32, 2 * GB)
 
 
 @given(st.integers(1, 128), st.integers(1, 300 * GB), st.booleans(), st.booleans())
 def test_a_plan_fits_or_the_refusal_names_a_budget_that_does(cores, memory, insist, fixed):
     asked = dataclasses.replace(LARGE, fixed_windows=fixed), wanted_workers(cores, None), insist
     try:
-        found = plan(Machine(cores, memory), *asked)
+        found = share(Machine(cores, memory), *asked)
     except OptionError as refusal:
         least = parse_size(str(refusal).split()[-1].rstrip("."))
         assert least > memory
-        found, memory = plan(Machine(cores, least), *asked), least
+        found, memory = share(Machine(cores, least), *asked), least
         with pytest.raises(OptionError):
-            plan(Machine(cores, least - GB), *asked)
+            share(Machine(cores, least - GB), *asked)
     assert 0.9 * cores <= found.workers * found.threads <= cores
     assert (found.room or LARGE.weights) + found.workers * LARGE.worker < memory

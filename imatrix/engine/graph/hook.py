@@ -13,7 +13,7 @@ from imatrix.engine.abi.tensor import COMPUTE, Tensor, at, fill, memory, rows
 from imatrix.engine.compute import attention, weighting
 from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.graph import routing
-from imatrix.engine.graph.plan import Step
+from imatrix.engine.graph.plan import NodeAction
 from imatrix.engine.graph.record import WeightUse
 from imatrix.errors import EngineError
 from imatrix.ggml_types import I32
@@ -30,7 +30,7 @@ Ask = Callable[[Tensor], tuple[bool, bool]]  # Whether the engine computes it, a
 class ForwardPass:
     """One batch's way through a plan. `carried` holds results by the index of their node."""
 
-    steps: list[Step]
+    steps: list[NodeAction]
     sink: Sink
     multiplier: Multiplier
     carried: dict[int, NDArray[np.uint8]]

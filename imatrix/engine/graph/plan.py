@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(slots=True)
-class Step:
+class NodeAction:
     op: int
     compute: bool = False  # By the engine.
     backend: str | None = None  # By us.
@@ -33,13 +33,13 @@ class Step:
         return bool(self.backend or self.spans is not None or self.weighting)
 
 
-class Planner:
+class NodePlan:
     def __init__(
         self, nodes: "list[Node]", wanted: Callable[[str, int], bool], scored_stage: int | None
     ) -> None:
         """Sums the weights that are `wanted` in a stage. `scored_stage` must yield its logits."""
         self.nodes = nodes
-        self._skipping = [Step(node.op) for node in nodes]
+        self._skipping = [NodeAction(node.op) for node in nodes]
         self._carried: dict[int, list[int]] = {}
         self.summed = {
             index: node.use
@@ -104,7 +104,7 @@ class Planner:
         backends: Mapping[str, str],
         tables: Mapping[str, tuple[int, int]],
         cut: int | None = None,
-    ) -> list[Step]:
+    ) -> list[NodeAction]:
         """With a `cut` inside the window, what is saved is what a chunk carries there.
 
         Only the window's own steps may be changed, since other plans share the rest.
@@ -114,7 +114,7 @@ class Planner:
         )
         steps, own = self._skipping.copy(), {*window, *restored, *saved}
         for index in own:
-            steps[index] = Step(self.nodes[index].op)
+            steps[index] = NodeAction(self.nodes[index].op)
         for index in window:
             step, node = steps[index], self.nodes[index]
             if (use := node.use) and self.live[index] and use.replaceable:

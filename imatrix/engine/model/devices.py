@@ -1,7 +1,6 @@
 """Which of the engine's devices a model will use."""
 
-from imatrix.engine.abi import library
-from imatrix.engine.abi.devices import CPU, GPU, INTEGRATED, Device, available
+from imatrix.engine.abi.devices import CPU, GPU, INTEGRATED, Device
 from imatrix.errors import OptionError
 from imatrix.options.engine import EngineOptions
 
@@ -64,15 +63,3 @@ def refuse_split_mode(sharing: list[Device], options: EngineOptions, hooked: boo
                 f"--split-mode row cannot work, since this build's {device.backend} backend does "
                 "not cut weights by rows; use layer."
             )
-
-
-class Listing:
-    """What --list-devices shows, for a worker to answer."""
-
-    def __init__(self) -> None:
-        library.start()
-
-    def lines(self, options: EngineOptions) -> list[str]:
-        found = besides_cpu(available(options.rpc))
-        described = [f"{device}, buffer {device.buffer}" for device in found]
-        return described or ["The engine sees no device but the CPU."]

@@ -27,7 +27,7 @@ class Fitter:
         summing: bool,
     ) -> None:
         self.sharing = sharing
-        self._copies = 2 if summing else 1  # Summing has intermediate results of its own.
+        self._copies = 2 if summing else 1  # Sums has intermediate results of its own.
         self.options = options
         blocks = measured.layers - 1
         cache = 0 if options.no_kv_offload else measured.cache // max(blocks, 1)

@@ -12,7 +12,6 @@ from imatrix.engine.model import devices, footprint
 from imatrix.engine.model.fitter import Fitter
 from imatrix.engine.model.footprint import Demand
 from imatrix.engine.placed import Placement, Windows
-from imatrix.options.catalog import OPTIONS
 from imatrix.options.engine import EngineOptions
 from imatrix.options.engine_values import ALL_LAYERS
 
@@ -105,7 +104,7 @@ class _Placer:
         )
 
         unasked = fitting and not options.tensor_rules() and layers < total
-        windows = self._windows(options, room, unasked) if asked and summing else None
+        windows = self._windows(options, room, unasked and summing) if asked else None
         # Even with no layers a device may hold single tensors, or multiply the CPU's weights.
         computing = any(measured.compute.get(device.buffer) for device in self.sharing)
         if not placed or not (layers or computing):
@@ -144,5 +143,5 @@ def _why_no_gpu(options: EngineOptions) -> tuple[str, ...]:
             f"Running on the CPU: this machine has {gpu}, but the engine does not see it. If "
             f"it was built without it, build it again: {llama.build.rebuilding(flag)}",
         )
-    asked = any(OPTIONS[name].panel == "GPU" for name in options.given())
+    asked = any(options.declarations()[name].panel == "GPU" for name in options.given())
     return ("Running on the CPU: the engine has no GPU.",) if asked else ()

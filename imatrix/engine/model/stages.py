@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from imatrix.engine.abi.context import Tokens
 from imatrix.engine.abi.library import llama
 from imatrix.engine.model.loading import Model
+from imatrix.errors import ModelError
 
 _EMBEDDING_POOLS = ("1", "2", "3")  # Mean, first token and last token, as a header has them.
 _MOST_SEQUENCES = 64
@@ -37,27 +38,71 @@ def without_logits(model: Model, nextn: bool, head: bool) -> dict[str, Any]:
     return {"embeddings": True, "pooling_type": pooling}
 
 
+def pooling(model: Model) -> int | None:
+    """How an embedding model pools a chunk's tokens. None for a model that predicts them."""
+    declared = model.setting("pooling_type")
+    ranks = declared == str(llama.LLAMA_POOLING_TYPE_RANK)
+    if _is_paired(model) or ranks or llama.llama_model_is_diffusion(model.pointer):
+        raise _cannot_be_scored(model)
+    if declared in _EMBEDDING_POOLS:
+        return int(declared)
+    return int(llama.LLAMA_POOLING_TYPE_MEAN) if model.is_encoder() else None
+
+
+def _cannot_be_scored(model: Model) -> ModelError:
+    return ModelError(
+        f"{model.path} predicts no next token and gives no embedding, so it has nothing that "
+        "evaluate can measure."
+    )
+
+
 class Stages:
     def __init__(
-        self, model: Model, nextn: Model | None, size: int, threads: int, head: bool, callback: Any
+        self,
+        model: Model,
+        size: int,
+        threads: int,
+        callback: Any,
+        *,
+        nextn: Model | None = None,
+        head: bool = True,
+        scored: bool = False,
     ) -> None:
-        """Without `head` the graph leaves the logits out, where the model allows that."""
-        self._model, self._paired = model.pointer, _is_paired(model)
+        """Without `head` the graph leaves the logits out, where the model allows that.
+
+        A model that is `scored` runs as in llama-perplexity, or else gives its embedding.
+        """
+        self._model = model.pointer
+        self._paired = _is_paired(model)
+        self._size = size
         self.main = int(self._paired)  # The stage that ends in the output head.
-        self.sequences = sequences(model, size, bool(nextn))
+        self.sequences = 1 if scored else sequences(model, size, bool(nextn))
         fields = without_logits(model, bool(nextn), head)
+        if scored and (pooled := pooling(model)) is not None:
+            fields = {"embeddings": True, "pooling_type": pooled}
         self.has_logits = not fields
+        # The last token's logits are not scored. Leaving them out would change how the engine
+        # groups the others, and so its rounding.
+        self._first_output = size // 2 if scored and self.has_logits else 0
         #: Up to this node, the graph is the same if only the last token's logits are asked for.
         #: The engine copies all that are asked for, even if the head was skipped.
         self.same_until = -1
-        self._context = model.new_context(size, threads, self.sequences, cb_eval=callback, **fields)
+        hooked = {"cb_eval": callback} if callback else {}
+        self._context = model.new_context(size, threads, self.sequences, **hooked, **fields)
         self._nextn = None
         if nextn:
             self._nextn = nextn.new_context(
-                size, threads, cb_eval=callback, ctx_type=llama.LLAMA_CONTEXT_TYPE_MTP
+                size, threads, ctx_type=llama.LLAMA_CONTEXT_TYPE_MTP, **hooked
             )
             self._context.keep_states()
         self._contexts = [self._context, *filter(None, [self._nextn])]
+        # Some architectures decide this without a word in the header.
+        asks = scored and self.has_logits and llama.has("llama_get_causal_attn")
+        if asks and not llama.llama_get_causal_attn(self._context.pointer):
+            raise _cannot_be_scored(model)
+
+    def use_threads(self, threads: int) -> None:
+        llama.llama_set_n_threads(self._context.pointer, threads, threads)
 
     def buffer_bytes(self) -> int:
         """Of the contexts' caches and intermediate results."""
@@ -77,7 +122,9 @@ class Stages:
             if start < 0:
                 start = llama.llama_vocab_bos(llama.llama_model_get_vocab(self._model))
             tokens = np.insert(tokens[:, :-1], 0, max(start, 0), axis=1)
-        first = tokens.size - 1 if stop is not None and stop <= self.same_until else 0
+        first = self._first_output
+        if stop is not None and stop <= self.same_until:
+            first = tokens.size - 1
         encode = not llama.llama_model_has_decoder(self._model)
         self._context.process(tokens, encode=encode, first_output=first)
         if self._nextn:
@@ -87,3 +134,10 @@ class Stages:
     def logits(self, first: int, count: int = 1) -> NDArray[np.float32]:
         """A row for each of these tokens of the last run: a view that the next run overwrites."""
         return self._context.logits(first, count)
+
+    def output(self) -> NDArray[np.float32]:
+        """Such a view of the logits that are scored, or else of the embedding."""
+        if not self.has_logits:
+            return self._context.embedding()
+        half = self._size // 2
+        return self.logits(half, self._size - half - 1)

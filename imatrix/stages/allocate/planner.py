@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from imatrix.encode import families
+from imatrix import families
 from imatrix.encode.targets import padded_size
 from imatrix.encode.tensor_types import at_the_ends, choose_types
 from imatrix.engine.choice import Choice
@@ -18,12 +18,12 @@ from imatrix.errors import OptionError
 from imatrix.formats.header import padded
 from imatrix.formats.model import ModelHeader
 from imatrix.formats.sensitivities import Costs, Sensitivities
+from imatrix.options.plan import Size
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import Launch
 from imatrix.stages.allocate import allocation, sizes
 from imatrix.stages.allocate.allocation import Option
 from imatrix.stages.allocate.plans import Estimate, Plan
-from imatrix.stages.allocate.sizes import Size
 from imatrix.units import format_size
 
 _FLOATS = ("F32", "F16", "BF16")
@@ -58,7 +58,9 @@ class Planner:
 
         `sources` is the most texts that the file's header may name.
         """
-        self._model, self._pins, self._types = model, pins, types
+        self._model = model
+        self._pins = pins
+        self._types = tuple(types)
         self._sources = sources
         self._header_bytes = sizes.header_bytes(model)
         self._weights = {name: math.prod(tensor.shape) for name, tensor in model.tensors.items()}
@@ -91,6 +93,11 @@ class Planner:
             return int(size.bits * sizes.weights(self._model) / 8)
         limit = self._limit(size)
         return bisect.bisect(range(min(limit, 1 << 60)), limit, key=self.file_bytes) - 1
+
+    def most_bytes(self, size: Size) -> int:
+        """Of the files of a plan that has not been made yet. A size too small is refused."""
+        self.require_reachable(size)
+        return self.file_bytes(min(self.budget(size), self._model.nbytes))
 
     def file_bytes(self, tensor_bytes: int) -> int:
         """At most, for all parts together."""
@@ -182,7 +189,8 @@ class Planner:
 
     def _choose(self, size: Size, costs: Costs) -> dict[str, str]:
         self.require_reachable(size, costs)
-        items, budget = self._items(costs), self.budget(size)
+        items = self._items(costs)
+        budget = self.budget(size)
         wanted = budget - int((1 - allocation.FILL) * self._limit(size))
         if size.bits is None:  # The header may take far less than is set aside for it.
             wanted += sizes.added_bytes(self._model, self._pins, self._sources, budget)

@@ -9,18 +9,16 @@ from imatrix.errors import OptionError, TextError, doing
 from imatrix.formats.model import read_model
 from imatrix.matrix import Imatrix
 from imatrix.options.catalog import accepted, documented
+from imatrix.options.collect import CollectOptions
 from imatrix.options.keywords import CollectorKeywords
-from imatrix.options.run import RunOptions
 from imatrix.options.values import FilePath
-from imatrix.pipeline import identity
-from imatrix.pipeline.checkpoint import Checkpoint
-from imatrix.pipeline.drivers import Consumer, Loop, non_finite
-from imatrix.pipeline.model import ModelSpec
-from imatrix.pipeline.session import ModelRunner
-from imatrix.pipeline.state import RunState
+from imatrix.pipeline.checkpoint import Checkpoint, RunState
+from imatrix.pipeline.drivers import Stage, drive, non_finite
+from imatrix.pipeline.session import Session
 from imatrix.pipeline.stats import numbered
 from imatrix.progress import Progress
 from imatrix.stages.collect.result import assemble, detached
+from imatrix.stages.collect.run import METHOD, launcher_for, model_for, open_model
 from imatrix.store.keys import Key
 from imatrix.text.cutter import Feed
 from imatrix.text.rendering import read_template
@@ -37,19 +35,20 @@ class Collector:
     @documented("Collector")
     def __init__(self, model: FilePath, **options: Unpack[CollectorKeywords]) -> None:
         """Takes the options of `collect` that concern the model and the machine."""
-        self._options = RunOptions.of(accepted(options, "Collector"))
+        self._options = CollectOptions.of(accepted(options, "Collector"))
         if template := self._options.text.chat_template_file:
             read_template(template)  # A bad one is refused before the model loads.
-        self._model = ModelSpec(read_model(model, self._options.progress), self._options)
+        self._model = model_for(read_model(model, self._options.progress), self._options)
         self._model.header.identity()  # Now, since the file may change once it is loaded.
         self._state = RunState()
-        self._adding, self._changing = threading.Lock(), threading.Lock()
-        self._runner: ModelRunner | None = None
+        self._adding = threading.Lock()
+        self._changing = threading.Lock()
+        self._session: Session | None = None
         self._closed = False
-        runner = self._loaded()
-        self._owners = runner.graph.owners
-        tokenizer = dataclasses.replace(runner.tokenizer, tokenize=self._tokenize)
-        self._cutter = Feed(tokenizer, self._model.size, runner.survey.encoder, self._options.text)
+        session = self._loaded()
+        self._owners = session.graph.owners
+        tokenizer = dataclasses.replace(session.tokenizer, tokenize=self._tokenize)
+        self._cutter = Feed(tokenizer, self._model.size, session.survey.encoder, self._options.text)
 
     def add_text(self, text: Any) -> None:
         """Adds a document, or a conversation. What does not fill a chunk waits for more."""
@@ -64,7 +63,7 @@ class Collector:
     def result(self) -> Imatrix:
         """A copy of the sums of the whole chunks so far."""
         model, total = self._model, self._state.total
-        settings = {**identity.choices(model, self._options), "chosen": self._state.settings}
+        settings = {**model.choices(), "chosen": self._state.settings}
         with self._changing:
             result = detached(
                 assemble(model, total, self._owners, ["texts"], {"settings": settings})
@@ -89,35 +88,36 @@ class Collector:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _loaded(self) -> ModelRunner:
+    def _loaded(self) -> Session:
         if self._closed:
             raise OptionError("This Collector is closed; make a new one.")
-        if not self._runner:
-            self._runner = ModelRunner(self._model, self._options, self._state.settings)
+        if not self._session:
+            launcher = launcher_for(self._model, self._options)
+            self._session = Session(self._options, self._state.settings, launcher)
             try:
-                self._runner.load()
+                open_model(self._session, self._model)
+                self._session.load()
             except BaseException:
                 self._unload()
                 raise
-            self._state.settings = self._runner.settings
-        return self._runner
+        return self._session
 
     def _tokenize(self, text: str, parse_special: bool) -> Tokens:
         with doing("tokenizing the added text"):
             return self._loaded().tokenizer.tokenize(text, parse_special)
 
     def _add(self, tokens: Iterator[Tokens]) -> None:
-        state, runner = self._state, self._loaded()
+        state = self._state
+        session = self._loaded()
         chunks = numbered(enumerate(tokens, state.total.taken), state.total.taken)
         state.pending = None
         try:
             with (
                 Progress(self._options.progress, "Collecting") as bar,
-                Checkpoint.of(None, Key("collect 1"), ()) as checkpoint,
+                Checkpoint.of(None, Key(METHOD), ()) as checkpoint,
             ):
-                consumer = _Watching(bar, self._model.size)
                 checkpoint.state = state
-                Loop(runner, checkpoint, consumer, self._changing).run(chunks)
+                drive(session, checkpoint, Stage(bar), chunks, self._changing)
         except TextError:
             raise
         except BaseException:
@@ -126,15 +126,7 @@ class Collector:
             raise
 
     def _unload(self) -> None:
-        runner, self._runner = self._runner, None
-        if runner:
-            runner.close()
-
-
-@dataclasses.dataclass
-class _Watching(Consumer):
-    bar: Progress
-    size: int
-
-    def advance(self, chunks: float) -> None:
-        self.bar.advance(round(chunks * self.size))
+        session = self._session
+        self._session = None
+        if session:
+            session.close()

@@ -11,25 +11,24 @@ from imatrix.formats import hub
 from imatrix.formats.imatrices import ImatrixSource, format_of, load
 from imatrix.formats.merge import merge, model_difference
 from imatrix.matrix import Imatrix
-from imatrix.options.run import RunOptions
+from imatrix.options.collect import CollectOptions
 from imatrix.options.values import FilePath
-from imatrix.pipeline.identity import opening_digest
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.stats import Chunk, ChunkStats
 from imatrix.stages.collect.result import tokens
-from imatrix.store import migrations
+from imatrix.store import digests, migrations
 from imatrix.store.keys import Key
 from imatrix.store.outputs import is_same_file
 
 log = logging.getLogger(__name__)
 
 
-def adds_to_own_output(options: RunOptions) -> bool:
+def adds_to_own_output(options: CollectOptions) -> bool:
     output = options.output
     return output is not None and any(is_same_file(path, output) for path in options.in_file)
 
 
-def refuse_counting_twice(options: RunOptions, names: Sequence[str]) -> None:
+def refuse_counting_twice(options: CollectOptions, names: Sequence[str]) -> None:
     """For a run without a checkpoint, which may be finished already. `names` are its texts'."""
     if options.output is None or options.resume is False or not adds_to_own_output(options):
         return
@@ -44,14 +43,14 @@ def refuse_counting_twice(options: RunOptions, names: Sequence[str]) -> None:
         )
 
 
-def digests_of(options: RunOptions) -> list[str | bool]:
+def digests_of(options: CollectOptions) -> list[str | bool]:
     """The output changes in the end, so of an --in-file that it replaces only that fact counts."""
     output = options.output is not None and Path(options.output).resolve()
     paths = [hub.resolve(path, error=FormatError).resolve() for path in options.in_file]
-    return [path == output or opening_digest([path]) for path in paths]
+    return [path == output or digests.of_openings([path]) for path in paths]
 
 
-def in_files(options: RunOptions, model: ModelSpec) -> Imatrix:
+def in_files(options: CollectOptions, model: ModelSpec) -> Imatrix:
     """Their sum. Whatever adding the result to it would refuse at the end is refused now."""
     sources: list[ImatrixSource] = []
     count = 0
@@ -68,7 +67,8 @@ def in_files(options: RunOptions, model: ModelSpec) -> Imatrix:
             raise MismatchError(
                 f"--in-file does not match {model.paths[0]}: {name} has another size."
             )
-    ours, theirs = model.header.identity(), total.metadata.get("model", {})
+    ours = model.header.identity()
+    theirs = total.metadata.get("model", {})
     if difference := model_difference(theirs, ours, ["architecture"]):
         raise MismatchError(f"--in-file does not match {model.paths[0]}: {difference}.")
     if difference := model_difference(theirs, ours):

@@ -1,5 +1,6 @@
 """A run's total as the imatrix that the user gets."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from imatrix.stages.collect import convergence
 def assemble(
     model: ModelSpec,
     total: ChunkStats,
-    owners: dict[str, str],
+    owners: Mapping[str, str],
     datasets: list[str],
     notes: dict[str, Any],
 ) -> Imatrix:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,19 +12,18 @@ from imatrix import interrupts
 from imatrix.errors import OptionError
 from imatrix.formats import file_kinds
 from imatrix.formats.imatrices import load
-from imatrix.formats.model import read_model
+from imatrix.formats.model import ModelHeader, read_model
 from imatrix.formats.shards import COMPLETE
 from imatrix.matrix import Imatrix
 from imatrix.options.catalog import accepted, documented
+from imatrix.options.collect import CollectOptions
 from imatrix.options.keywords import CollectKeywords
-from imatrix.options.run import RunOptions
+from imatrix.options.run import ENDLESS
 from imatrix.options.values import FilePath, as_paths
 from imatrix.pipeline.checkpoint import Checkpoint
-from imatrix.pipeline.drivers import Consumer, Loop, non_finite
-from imatrix.pipeline.identity import choices, run_key
+from imatrix.pipeline.drivers import Stage, drive, non_finite
 from imatrix.pipeline.model import ModelSpec
-from imatrix.pipeline.selection import how_many, select, sources_used
-from imatrix.pipeline.session import ModelRunner
+from imatrix.pipeline.session import Session
 from imatrix.pipeline.stats import Chunk
 from imatrix.progress import Progress
 from imatrix.stages.collect import advice, convergence, earlier
@@ -32,7 +32,7 @@ from imatrix.stages.collect.saver import Saver
 from imatrix.store.keys import Key
 from imatrix.store.outputs import claiming, spare_inputs
 from imatrix.text.chunks import Corpus
-from imatrix.text.rendering import SourceReport
+from imatrix.workers.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -51,92 +51,95 @@ def collect(
 
     The text is that of the files in `paths` and `files`, and of `texts`, which holds strings,
     conversations or records. With none of them it is the built-in corpus. With `output`, the result
-    is saved there as it grows, and a run that was cut short can go on with `resume=True`.
+    is saved there as it grows, and the same call goes on with a run that was cut short.
     """
-    run = Collecting(RunOptions.of(accepted(options, "collect")))
-    return run.execute(model, as_paths(*paths, files or ()), texts)
+    asked = CollectOptions.of(accepted(options, "collect"))
+    with claiming_output(asked):
+        corpus = Corpus(as_paths(*paths, files or ()), texts, asked.text)
+        return Collecting(read_model(model, asked.progress), corpus, asked).execute()
 
 
-def collecting_key(model: ModelSpec, corpus: Corpus, options: RunOptions) -> Key:
-    key = run_key(METHOD, model, corpus, options)
-    return key.extended({"imatrix to add to": earlier.digests_of(options)})
+def claiming_output(options: CollectOptions) -> contextlib.AbstractContextManager[None]:
+    """It comes before any download."""
+    if options.output is not None:
+        return claiming(options.output, file_kinds.IMATRIX)
+    if options.resume:
+        raise OptionError("resume needs an output to work with.")
+    return contextlib.nullcontext()
 
 
-class Collecting(Consumer):
-    def __init__(self, options: RunOptions, corpus: Corpus | None = None) -> None:
-        """A `corpus` takes the place of the text that `execute` is given."""
-        self._options, self._given = options, corpus
+def model_for(header: ModelHeader, options: CollectOptions) -> ModelSpec:
+    head, logits = options.process_output, options.ppl
+    return ModelSpec(header, options, head=head, logits=logits, draft=options.model_draft)
+
+
+def open_model(session: Session, model: ModelSpec) -> None:
+    model.advise()
+    session.open(model)
+    if model.setup.logits and not session.survey.predicts:
+        raise OptionError(
+            f"{model.paths[0]} does not predict the next token, so it has no perplexity; "
+            "leave out --ppl."
+        )
+
+
+def launcher_for(model: ModelSpec, options: CollectOptions) -> Cluster | None:
+    return None if options.ray is None else Cluster(model.headers, options)
+
+
+@dataclasses.dataclass
+class _Notes:
+    shards: str = ""  # What all shards of a run have in common.
+
+
+class Collecting(Stage):
+    def __init__(self, header: ModelHeader, corpus: Corpus, options: CollectOptions) -> None:
+        super().__init__(Progress(options.progress, "Collecting"))
+        self._options = options
+        self._corpus = corpus
+        self._model = model_for(header, options)
         self._earlier: Imatrix | None = None
         self._saver: Saver | None = None
         self.stopped: str | None = None
         self.result: Imatrix | None = None  # Of the finished chunks, even after an interruption.
 
-    def execute(
-        self, model: FilePath, files: Sequence[FilePath], texts: Iterable[Any] | None = None
-    ) -> Imatrix:
-        options = self._options
-        with contextlib.ExitStack() as stack:
-            self._open(stack, model, files, texts)
-            stack.enter_context(interrupts.deferred())
-            self._runner = ModelRunner(self._model, options, self._state.settings)
-            stack.callback(self._runner.close)
-            chunks = self._remaining(select(self._corpus, self._runner))
-            if self.result:
-                log.info("%s is finished already.", options.output)
-                return self.result
-            self._runner.load()
-            summed = self._state.total.matrix.keys()
-            if summed and summed != set(self._runner.graph.owners.values()):
-                difference = "an engine that multiplies by other weights"
-                raise self._checkpoint.refusal(difference)
-            self._state.settings = self._runner.settings
-            if options.output is not None:
-                names = [*self._runner.graph.owners, *self._runner.neutral]
-                self._saver = Saver(options, self._checkpoint, self._earlier, self._snapshot, names)
-            try:
-                self.stopped = self._consume(chunks)
-            except KeyboardInterrupt:
-                self.stopped = "signal"
-                raise
-            finally:
-                interrupts.uninterrupted(self._wind_up)  # Before anything else can go wrong.
+    @functools.cached_property
+    def key(self) -> Key:
+        key = self._model.key(METHOD, self._corpus)
+        return key.extended({"imatrix to add to": earlier.digests_of(self._options)})
+
+    def execute(self) -> Imatrix:
+        options, model = self._options, self._model
+        if options.output is not None:
+            spare_inputs(options.output, [*model.paths, *self._corpus.paths])
+        with Checkpoint.of(options.output, self.key, model.headers, options.resume) as checkpoint:
+            self._take_up(checkpoint)
+            with Session(options, self._state.settings, launcher_for(model, options)) as session:
+                self._session = session
+                open_model(session, model)
+                chunks = self._remaining(session.select(self._corpus))
+                if self.result:
+                    log.info("%s is finished already.", options.output)
+                    return self.result
+                session.load()
+                self._run(chunks)
         assert self.result is not None
         self._corpus.tell_losses()
         advice.warn(self.result, self._state.total, options)
         return self.result
 
-    @property
-    def reports(self) -> list[SourceReport]:
-        """What has been read of each source."""
-        return self._corpus.reports if hasattr(self, "_corpus") else []
-
-    def _open(
-        self,
-        stack: contextlib.ExitStack,
-        model: FilePath,
-        files: Sequence[FilePath],
-        texts: Iterable[Any] | None,
-    ) -> None:
+    def _take_up(self, checkpoint: Checkpoint) -> None:
         """All that can be done, or refused, without the engine."""
-        options, output = self._options, self._options.output
-        if output is None and options.resume:
-            raise OptionError("resume needs an output to work with.")
-        if output is not None:
-            stack.enter_context(claiming(output, file_kinds.IMATRIX))  # Before a download.
-        self._corpus = self._given or Corpus(files, texts, options.text)
-        self._model = ModelSpec(read_model(model, options.progress), options)
-        if output is not None:
-            spare_inputs(output, [*self._model.paths, *self._corpus.paths])
-        key = collecting_key(self._model, self._corpus, options)
-        opening = Checkpoint.of(output, key, self._model.headers, options.resume)
-        self._checkpoint = stack.enter_context(opening)
-        self._state = self._checkpoint.state
-        if not self._checkpoint.saved:
+        options = self._options
+        self._checkpoint = checkpoint
+        self._state = checkpoint.state
+        self._notes = checkpoint.notes(_Notes)
+        if not checkpoint.saved:
             earlier.refuse_counting_twice(options, self._corpus.names)
-        if options.shard:
-            self._state.notes.setdefault("shards", _shared_by_shards(key, self._corpus))
+        if options.shard and not self._notes.shards:
+            self._notes.shards = _shared_by_shards(self.key, self._corpus)
         if name := self._state.files.get("earlier"):
-            self._earlier = load(self._checkpoint.folder / name)
+            self._earlier = load(checkpoint.folder / name)
         elif options.in_file:
             self._earlier = earlier.in_files(options, self._model)
 
@@ -155,38 +158,54 @@ class Collecting(Consumer):
             found = earlier.own_output(options.output, self._checkpoint.key, self._model)
         if not found:
             return chunks
-        done, run = earlier.progress_of(found, self._model.size), found.metadata["run"]
+        done = earlier.progress_of(found, self._model.size)
+        run = found.metadata["run"]
         chunks, ahead = itertools.tee(chunks)
         if not earlier.skip(ahead, done):
             return chunks
-        converged = run["stopped"] == "converged" and run["error"] <= (
-            options.until_converged or -1
-        )
+        tolerance = options.until_converged
+        converged = run["stopped"] == "converged" and tolerance and run["error"] <= tolerance
         following = [] if converged else list(itertools.islice(ahead, 1))
         if not following and run["stopped"] in COMPLETE:
-            self.result, self.stopped = found, run["stopped"]
+            self.result = found
+            self.stopped = run["stopped"]
         else:
             log.info("Resuming after the %d chunks of %s.", done.taken, options.output)
-            self._earlier, state.total = found, done
-            self._runner.builds += found.metadata["settings"]["chosen"].get("builds", ())
+            self._earlier = found
+            state.total = done
+            self._session.builds += found.metadata["settings"]["chosen"].get("builds", ())
         return itertools.chain(following, ahead)
 
-    def _consume(self, chunks: Iterator[Chunk]) -> str:
-        options, total = self._options, self._state.total
+    def _run(self, chunks: Iterator[Chunk]) -> None:
+        options, session = self._options, self._session
+        total = self._state.total
+        if total.matrix and total.matrix.keys() != set(session.graph.owners.values()):
+            raise self._checkpoint.refusal("an engine that multiplies by other weights")
+        if options.output is not None:
+            names = [*session.graph.owners, *session.neutral]
+            self._saver = Saver(options, self._checkpoint, self._earlier, self._snapshot, names)
         self._taken_before = total.taken
-        with Progress(options.progress, "Collecting") as self._progress:
-            self.advance(0)
-            Loop(self._runner, self._checkpoint, self).run(chunks)
-        if not total.good:
-            raise non_finite(self._model, total.left_out)
-        if self.has_enough():
-            return "converged"
-        return "limit" if total.taken == how_many(options) else "end"
+        try:
+            with self.bar:
+                self.advance(0)
+                drive(session, self._checkpoint, self, chunks)
+            if not total.good:
+                raise non_finite(self._model, total.left_out)
+            self.stopped = "limit" if total.taken == len(options.chunk_numbers()) else "end"
+            if self.has_enough():
+                self.stopped = "converged"
+        except KeyboardInterrupt:
+            self.stopped = "signal"
+            raise
+        finally:
+            interrupts.uninterrupted(self._wind_up)  # Before anything else can go wrong.
 
-    def advance(self, chunks: float) -> None:
-        expected, size = how_many(self._options, self._corpus.estimate_chunks()), self._model.size
-        self._progress.total = expected and max(expected - self._taken_before, 0) * size
-        self._progress.advance(round(chunks * size))
+    def advance(self, tokens: int) -> None:
+        available = self._corpus.estimate_chunks()
+        if available or self._options.chunks:
+            expected = len(self._options.chunk_numbers(available or ENDLESS))
+            self.bar.total = max(expected - self._taken_before, 0) * self._model.size
+        self.bar.advance(tokens)
 
     def next_stop(self, position: int) -> int | None:
         stops = []
@@ -198,31 +217,33 @@ class Collecting(Consumer):
 
     def state_changed(self) -> None:
         if self._options.progress and not self._state.pending:
-            self._progress.show(advice.status(self._state.total))
+            self.bar.show(advice.status(self._state.total))
         if self._saver:
             self._saver.if_due()
 
     def has_enough(self) -> bool:
-        tolerance, total = self._options.until_converged, self._state.total
+        tolerance = self._options.until_converged
+        total = self._state.total
         return bool(tolerance and convergence.reached(total, tolerance, self._in_strides()))
 
     def _in_strides(self) -> bool:
         """Whether many chunks are finished together, in a pass or in a device's task."""
-        return self._runner.setup.streaming or bool(self._runner.graph.task_chunks)
+        return self._session.setup.streaming or bool(self._session.graph.task_chunks)
 
     def _snapshot(self) -> Imatrix:
-        state, total = self._state, self._state.total
+        total = self._state.total
         mark = self._checkpoint.key.without_text().digest()
         run = {"identity": mark, "taken": total.taken, "digest": total.digest}
         notes: dict[str, Any] = {
-            "settings": {**choices(self._model, self._options), "chosen": state.settings},
-            "run": {"stopped": self.stopped, "device_bytes": self._runner.device_bytes, **run},
+            "settings": {**self._model.choices(), "chosen": self._state.settings},
+            "run": {"stopped": self.stopped, "device_bytes": self._session.device_bytes, **run},
         }
         if shard := self._options.shard:
-            notes["shard"] = {"index": shard[0], "count": shard[1], "run": state.notes["shards"]}
-        notes["sources"] = sources_used(self._corpus, self._options, total.taken, total.left_out)
+            notes["shard"] = {"index": shard[0], "count": shard[1], "run": self._notes.shards}
+        taken = self._options.chunk_numbers()[: total.taken]
+        notes["sources"] = self._corpus.records(n for n in taken if n not in total.left_out)
         names = list(dict.fromkeys(source["name"] for source in notes["sources"]))
-        result = assemble(self._model, total, self._runner.graph.owners, names, notes)
+        result = assemble(self._model, total, self._session.graph.owners, names, notes)
         return result if self._earlier is None else added_to(self._earlier, result)
 
     def _wind_up(self) -> None:

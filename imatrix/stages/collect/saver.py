@@ -11,7 +11,7 @@ from imatrix.errors import ImatrixError, OutputError
 from imatrix.formats.gguf_file import MAX_NAME_BYTES
 from imatrix.formats.imatrices import format_of
 from imatrix.matrix import Imatrix
-from imatrix.options.run import RunOptions
+from imatrix.options.collect import CollectOptions
 from imatrix.pipeline.checkpoint import Checkpoint
 from imatrix.stages.collect.earlier import adds_to_own_output
 from imatrix.store.outputs import beside, scratch_folder
@@ -24,7 +24,7 @@ SHARE_OF_TIME = 0.02
 class Saver:
     def __init__(
         self,
-        options: RunOptions,
+        options: CollectOptions,
         checkpoint: Checkpoint,
         earlier: Imatrix | None,
         result: Callable[[], Imatrix],
@@ -32,13 +32,17 @@ class Saver:
     ) -> None:
         """The result's entries will have these `names`."""
         assert options.output is not None
-        self._options, self._state, self._result = options, checkpoint.state, result
+        self._options = options
+        self._state = checkpoint.state
+        self._result = result
         self._output = Path(options.output)
         self._format = format_of(options.output, options.output_format)
-        self._checkpoint, self._earlier = checkpoint, earlier
+        self._checkpoint = checkpoint
+        self._earlier = earlier
         # Started afresh, it would add its chunks to themselves.
         self._only_when_finished = adds_to_own_output(options)
-        if self._format == "gguf" and len((name := max(names, key=len)).encode()) > MAX_NAME_BYTES:
+        name = max(names, key=len)
+        if self._format == "gguf" and len(name.encode()) > MAX_NAME_BYTES:
             raise OutputError(f"{name} is too long a name for a GGUF imatrix; write a .dat file.")
         self._saved_at = self._copied_at = self._state.total.taken
         self._not_before = 0.0
@@ -70,13 +74,12 @@ class Saver:
         except ImatrixError as error:
             log.warning("%s", error)
         else:
-            where = (
-                f"{self._output} holds the {chunks} finished chunks; "
-                if chunks
-                else "The run is saved; "
-            )
-            where = f"{self._output} is as it was; " if self._only_when_finished else where
-            log.warning("%sthe same command goes on from here.", where)
+            where = f"{self._output} holds the {chunks} finished chunks"
+            if self._only_when_finished:
+                where = f"{self._output} is as it was"
+            elif not chunks:
+                where = "The run is saved"
+            log.warning("%s; the same command goes on from here.", where)
 
     def finished(self) -> None:
         with self._rescuing():
@@ -113,7 +116,9 @@ class Saver:
         try:
             yield
         except OutputError as error:
-            for parent in (scratch_folder(), Path.home()) if self._state.total.good else ():
+            if not self._state.total.good:
+                raise
+            for parent in (scratch_folder(), Path.home()):
                 with contextlib.suppress(OSError):
                     folder = Path(tempfile.mkdtemp(prefix="imatrix-rescued-", dir=parent))
                     try:

@@ -4,26 +4,25 @@ The base's outputs wait in a file. Where there is no room for all of them, the t
 """
 
 import contextlib
+import functools
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from imatrix.errors import FormatError, ModelError
-from imatrix.formats.model import ModelHeader
 from imatrix.options.run import RunOptions
 from imatrix.pipeline.model import ModelSpec
-from imatrix.progress import Progress
 from imatrix.stages.evaluate import bases, figures, subjects
 from imatrix.stages.evaluate.bases import Base, SavedBase
 from imatrix.stages.evaluate.figures import Values
 from imatrix.stages.evaluate.passages import Passages
 from imatrix.stages.evaluate.records import Records
-from imatrix.stages.evaluate.scorer import Scorer
+from imatrix.stages.evaluate.scorer import Comparing, Scorer, Sketching
 from imatrix.stages.evaluate.scores import Score
 from imatrix.stages.evaluate.subjects import Candidate, Reference
 from imatrix.stages.evaluate.workspace import Workspace
@@ -40,11 +39,9 @@ class Rounds:
     scorer: Scorer
     space: Workspace
     asked: RunOptions
-    bar: Progress
     on_score: Callable[[Score], object]
     save_base: Path | None
     scratch_bytes: int | None
-    resume: bool
     scores: list[Score] = field(default_factory=list)
     """The base's, and then each model's."""
     chunk_divergences: list[tuple[str, Values]] = field(default_factory=list)
@@ -54,8 +51,9 @@ class Rounds:
         columns = facts.width if facts.embeds else bases.scored(passages.size)
         self._shape = 1 if facts.embeds else len(figures.ROWS), columns
         self._own = self.space.journal(Key("own figures"), 4 * columns)
-        for error in filter(None, (candidate.error for candidate in candidates)):
-            log.warning("%s", error)
+        for candidate in candidates:
+            if candidate.error:
+                log.warning("%s", candidate.error)
         journals = [self._journal(candidate) for candidate in candidates]
         distinct = {journal.path: journal for journal in journals if journal}.values()
         self._expect(sum(len(passages) - journal.count for journal in distinct))
@@ -72,10 +70,11 @@ class Rounds:
             stop = min(offset + len(base.passages), len(passages))
             for index in range(self._own.count, stop):
                 self._own.append(base.own(index - offset).astype("<f4").tobytes())
-            if last := stop == len(passages):
+            last = stop == len(passages)
+            if last:
                 self._finish_base()
             for number, (candidate, journal) in enumerate(zip(candidates, journals, strict=True)):
-                self.bar.show(f"model {number + 1} of {len(candidates)}")
+                self.scorer.bar.show(f"model {number + 1} of {len(candidates)}")
                 if journal and not candidate.error and journal.count < stop:
                     with candidate.failing_alone():
                         self._compare(candidate, journal, base, offset, stop)
@@ -88,7 +87,7 @@ class Rounds:
     def _journal(self, candidate: Candidate) -> Records | None:
         if candidate.error or not candidate.header:
             return None
-        key = subjects.scoring_key(candidate.header, self.asked.engine, self.scorer.build())
+        key = subjects.scoring_key(candidate.header, self.asked.engine, self.scorer.build)
         return self.space.journal(key, 4 * math.prod(self._shape))
 
     def _base(self, start: int) -> Base:
@@ -113,13 +112,15 @@ class Rounds:
 
     def _saved(self, target: Path) -> Base:
         facts, passages = self.reference.facts, self.reference.passages
-        if self.resume and bases.is_sound(target):  # An interrupted run may have got so far.
+        if self.asked.resume is not False and bases.is_sound(
+            target
+        ):  # An interrupted run may have got so far.
             base = SavedBase.open(target)
             if base.facts == facts and base.passages.digest() == passages.digest():
                 self._expect(self._own.count - len(passages))
                 return base
         partial = beside(target, ".partial")
-        if not self.resume:
+        if self.asked.resume is False:
             with on_disk(target.parent):
                 partial.unlink(missing_ok=True)
         base = self._filled(partial, passages)
@@ -137,40 +138,42 @@ class Rounds:
             assert reference.model
             remedy = f"choose another {'--save-base' if self.save_base else '--scratch-dir'}"
             require_room(path.parent, left * self._chunk_bytes, "Keeping the predictions", remedy)
-            self.bar.show("base")
-            shape = passages.size, reference.facts.embeds, left
-            self.scorer.load(reference.model, reference.options, reference.backends, *shape)
-            self._append(base.file, self.scorer.record(base), reference.model)
+            self.scorer.bar.show("base")
+            reader = Sketching(reference.model.paths[0], reference.facts.width)
+            indices = range(base.file.count, len(passages))
+            self.scorer.score(
+                reference.model,
+                reference.backends,
+                reader,
+                base,
+                indices,
+                base.file,
+                self.space.work,
+            )
         return base
 
     def _compare(
         self, candidate: Candidate, journal: Records, base: Base, offset: int, stop: int
     ) -> None:
         assert candidate.header
-        indices, facts = range(journal.count - offset, stop - offset), self.reference.facts
-        shape = base.passages.size, facts.embeds, len(indices)
-        backends = self._backends(candidate)
-        kind = self.scorer.load(candidate.header, self.asked.engine, backends, *shape)
-        candidate.require(facts, self.reference.name, kind)
-        self._append(journal, self.scorer.compare(base, indices), candidate.header)
+        reference = self.reference
+        model = self.scorer.model(candidate.header, self.asked.engine, base.passages.size)
+        backends = self._backends(candidate, model)
+        reader = Comparing(base.path, isinstance(base, SavedBase))
+        indices = range(journal.count - offset, stop - offset)
+        accept = functools.partial(candidate.require, reference.facts, reference.name)
+        self.scorer.score(model, backends, reader, base, indices, journal, self.space.work, accept)
 
-    def _backends(self, candidate: Candidate) -> Mapping[str, str]:
+    def _backends(self, candidate: Candidate, model: ModelSpec) -> Mapping[str, str]:
         """The base itself runs as it did, so that only the options under test set the two apart."""
-        reference, header = self.reference, candidate.header
-        if not header or candidate.bytes != reference.facts.bytes:
+        reference = self.reference
+        if candidate.bytes != reference.facts.bytes:
             return {}
-        if not migrations.is_model(reference.facts.fingerprint, header):
+        if not migrations.is_model(reference.facts.fingerprint, model.header):
             return {}
         if reference.model:
             return reference.backends
-        spec = ModelSpec(header, replace(self.asked, ctx_size=reference.passages.size))
-        return self.scorer.backends(spec, reference.facts.matmul)
-
-    def _append(self, file: Records, records: Iterator[bytes], model: ModelHeader) -> None:
-        for record in records:
-            model.require_unchanged()
-            file.append(record)
-            self.bar.advance(self.reference.passages.size)
+        return self.scorer.backends(model, reference.facts.matmul)
 
     def _finish_base(self) -> None:
         reference = self.reference
@@ -206,7 +209,7 @@ class Rounds:
         return bases.record_bytes(self.reference.facts, self.reference.passages.size)
 
     def _expect(self, chunks: int) -> None:
-        self.bar.total = (self.bar.total or 0) + chunks * self.reference.passages.size
+        self.scorer.bar.total = (self.scorer.bar.total or 0) + chunks * self.reference.passages.size
 
 
 def _values(journal: Records) -> Values:

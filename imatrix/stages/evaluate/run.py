@@ -3,10 +3,11 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from imatrix.errors import ImatrixError, OptionError, OutputError
 from imatrix.formats import file_kinds, hub
@@ -14,8 +15,8 @@ from imatrix.formats.model import read_model
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import EvaluateKeywords
 from imatrix.options.run import RunOptions
+from imatrix.options.text import TextOptions
 from imatrix.options.values import FilePath, as_paths
-from imatrix.progress import Progress
 from imatrix.stages.evaluate import bases, figures, report
 from imatrix.stages.evaluate.passages import Text
 from imatrix.stages.evaluate.rounds import Rounds
@@ -24,11 +25,15 @@ from imatrix.stages.evaluate.scores import Evaluation, Score
 from imatrix.stages.evaluate.subjects import METHOD, Candidate, Reference
 from imatrix.stages.evaluate.workspace import scratch_root, workspace
 from imatrix.store.keys import Key
-from imatrix.store.outputs import beside, claiming_all, replacing
+from imatrix.store.outputs import Kind, beside, claiming_all, replacing
 
 log = logging.getLogger(__name__)
 
-Renderer = Callable[[Evaluation], str]
+
+class Report(NamedTuple):
+    path: FilePath
+    kind: Kind
+    render: Callable[[Evaluation], str]
 
 
 @documented("evaluate")
@@ -56,52 +61,69 @@ def evaluate(
     If a model or an output fails, the rest are still done. The first error is then raised, and has
     the result as its `evaluation`.
     """
-    started = time.monotonic()
     asked = RunOptions.of(accepted(options, "evaluate"))
-    name, *others = (os.fspath(each) for each in as_paths(base, *models))
-    root, path = scratch_root(scratch_dir), hub.resolve(name, asked.progress is True)
+    named = [(html, file_kinds.PAGE, report.page), (svg, file_kinds.CHART, report.chart_svg)]
+    named.append((markdown, file_kinds.MARKDOWN, report.markdown_table))
+    named.append((csv, file_kinds.CSV, report.csv_table))
+    return run_evaluation(
+        as_paths(base, *models),
+        Text(as_paths(files), texts, asked.text),
+        asked,
+        reports=[Report(path, kind, render) for path, kind, render in named if path is not None],
+        save_base=save_base,
+        on_score=on_score,
+        scratch_dir=scratch_dir,
+        scratch_bytes=scratch_bytes,
+    )
+
+
+def for_scoring(options: RunOptions, chunks: int | None, size: int | None) -> RunOptions:
+    """A workflow's options, without those that say how calibration text is read and run."""
+    apart: dict[str, Any] = {"from_chunk": 0, "matmul": "auto", "nextn": False, "sums": "auto"}
+    return replace(options, chunks=chunks, ctx_size=size, text=TextOptions(), **apart)
+
+
+def run_evaluation(
+    paths: Sequence[FilePath],
+    text: Text,
+    asked: RunOptions,
+    *,
+    reports: Sequence[Report] = (),
+    save_base: FilePath | None = None,
+    on_score: Callable[[Score], object] | None = None,
+    scratch_dir: FilePath | None = None,
+    scratch_bytes: int | None = None,
+) -> Evaluation:
+    """As `evaluate`. The first of the `paths` is the base."""
+    started = time.monotonic()
+    name, *others = (os.fspath(each) for each in paths)
+    root = scratch_root(scratch_dir)
+    path = hub.resolve(name, asked.progress is True)
     file = bases.open_base(path)
     if file and save_base is not None:
         raise OptionError(f"{name} is a saved base already; leave out --save-base.")
-    text = Text(as_paths(files), texts, asked.text)
-    renderers = report.page, report.chart_svg, report.markdown_table, report.csv_table
-    wanted = zip(renderers, (html, svg, markdown, csv), strict=True)
-    outputs: dict[Renderer, FilePath] = {
-        render: output for render, output in wanted if output is not None
-    }
 
     with ExitStack() as stack:
         scorer = stack.enter_context(Scorer(asked))
         header = None if file else read_model(path)
         candidates = [Candidate.named(other, asked.progress) for other in others]
         headers = filter(None, (header, *(candidate.header for candidate in candidates)))
-        inputs: list[FilePath] = [
-            path,
-            *others,
-            *text.corpus.paths,
-            *(p for each in headers for p in each.paths),
-        ]
-        claims = [
-            (html, file_kinds.PAGE),
-            (svg, file_kinds.CHART),
-            (markdown, file_kinds.MARKDOWN),
-            (csv, file_kinds.CSV),
-            (save_base, file_kinds.SAVED_BASE),
-            (save_base and beside(save_base, ".partial"), file_kinds.SAVED_BASE),
-        ]
+        parts = [part for each in headers for part in each.paths]
+        inputs: list[FilePath] = [path, *others, *text.corpus.paths, *parts]
+        claims = [(each.path, each.kind) for each in reports]
+        if save_base is not None:
+            claims.append((save_base, file_kinds.SAVED_BASE))
+            claims.append((beside(save_base, ".partial"), file_kinds.SAVED_BASE))
         stack.enter_context(claiming_all(claims, inputs))
         _require_one(candidates)
-        build = scorer.build()
         if file:
             reference = Reference.of_file(name, file, asked)
         else:
             assert header
             alone = not candidates and save_base is None
             reference = Reference.of_model(name, header, text, asked, scorer, alone)
-        reference.vet(candidates, scorer)
+        reference.vet(candidates, text, asked.engine, scorer)
         _require_one(candidates)
-        if file and text.given and candidates:
-            reference.require_text(text, scorer)
         facts, passages = reference.facts, reference.passages
         if asked.chunks and len(passages) < asked.chunks:
             log.info(
@@ -109,14 +131,11 @@ def evaluate(
             )
 
         key = Key(METHOD, facts.identity, text={"tokens": passages.digest()})
-        resume = asked.resume is not False
-        space = stack.enter_context(workspace(root, key, resume))
-        with Progress(asked.progress, "Evaluating") as bar:
-            target = None if save_base is None else Path(save_base)
-            tell = on_score or (lambda score: None)
-            rounds = Rounds(
-                reference, scorer, space, asked, bar, tell, target, scratch_bytes, resume
-            )
+        space = stack.enter_context(workspace(root, key, asked.resume is not False))
+        target = None if save_base is None else Path(save_base)
+        tell = on_score or (lambda score: None)
+        rounds = Rounds(reference, scorer, space, asked, tell, target, scratch_bytes)
+        with scorer.bar:
             rounds.run(candidates)
         result = Evaluation(
             base=rounds.scores[0],
@@ -131,11 +150,12 @@ def evaluate(
             embeddings=facts.embeds,
             cache_type_k=asked.engine.cache_type_k,
             cache_type_v=asked.engine.cache_type_v,
-            build=build,
+            build=scorer.build,
         )
-        errors = [*_write(result, outputs), *(each.error for each in candidates if each.error)]
+        errors = [*_write(result, reports), *(each.error for each in candidates if each.error)]
         if errors:
-            _raise_with(errors[0], result)
+            errors[0].evaluation = result  # type: ignore[attr-defined]
+            raise errors[0]
     return result
 
 
@@ -148,18 +168,13 @@ def _require_one(candidates: Sequence[Candidate]) -> None:
         raise errors[0]
 
 
-def _write(result: Evaluation, outputs: Mapping[Renderer, FilePath]) -> list[ImatrixError]:
+def _write(result: Evaluation, reports: Sequence[Report]) -> list[ImatrixError]:
     """Gives the errors of those that could not be written."""
     errors: list[ImatrixError] = []
-    for render, output in outputs.items():
+    for path, _, render in reports:
         try:
-            with replacing(output) as temporary:
+            with replacing(path) as temporary:
                 temporary.write_text(render(result), encoding="utf-8", newline="")
         except OutputError as error:
             errors.append(error)
     return errors
-
-
-def _raise_with(error: ImatrixError, result: Evaluation) -> NoReturn:
-    error.evaluation = result  # type: ignore[attr-defined]
-    raise error

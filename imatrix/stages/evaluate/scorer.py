@@ -1,89 +1,108 @@
-"""The caller's side of the worker that runs the models, and the messages between the two."""
+"""Runs an evaluation's models, one after another, and keeps a record of each chunk."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Self
 
-from imatrix.errors import doing
-from imatrix.formats.header import TensorInfo
+import numpy as np
+from numpy.typing import NDArray
+
+from imatrix.engine.placed import Traits
+from imatrix.errors import ModelError
 from imatrix.formats.model import ModelHeader
 from imatrix.ggml_types import BF16, F16, F32
 from imatrix.options.engine import EngineOptions
 from imatrix.options.run import RunOptions
+from imatrix.pipeline.checkpoint import Checkpoint
+from imatrix.pipeline.drivers import Stage, drive
+from imatrix.pipeline.messages import Purpose, Reader, Survey
 from imatrix.pipeline.model import ModelSpec
-from imatrix.stages.evaluate.bases import Base, SavedBase
-from imatrix.text.tokenizer import Tokenizer
-from imatrix.workers.machine import Machine
-from imatrix.workers.process import Remote
+from imatrix.pipeline.session import Session
+from imatrix.pipeline.stats import Chunk, numbered
+from imatrix.progress import Progress
+from imatrix.stages.evaluate import bases, divergence
+from imatrix.stages.evaluate.bases import Base, PerplexityBase, SavedBase
+from imatrix.stages.evaluate.records import Records
+from imatrix.store.keys import Key
+from imatrix.store.workdir import WorkDir
+from imatrix.workers.launchers import Local
 
 if TYPE_CHECKING:
-    from imatrix.stages.evaluate.worker import Worker
-
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-_LANES = 2  # Chunks side by side: the fewer threads share a graph, the less they wait.
+    from imatrix.engine.compute.softmax import Softmax
 
 
-class Kind(NamedTuple):
-    vocabulary: str
-    tokenizing: str
-    embeds: bool
+@dataclass
+class Sketching:
+    """A `Reader` that makes the records of a saved base."""
+
+    model: Path
+    width: int
+
+    def __call__(self, chunk: Chunk, output: "Softmax | NDArray[np.float32]") -> bytes:
+        if not np.isfinite(output if isinstance(output, np.ndarray) else output.log_totals).all():
+            raise ModelError(f"{self.model} predicts NaN or infinity, so it cannot be the base.")
+        if isinstance(output, np.ndarray):
+            return output.astype("<f4").tobytes()
+        return divergence.sketch(output, bases.targets(chunk.tokens), self.width).tobytes()
 
 
-class Job(NamedTuple):
-    """A model, and how it is to be run."""
+@dataclass
+class Comparing:
+    """A `Reader` that gives a model's values as `figures` takes them, against a base's file."""
 
     path: Path
-    options: EngineOptions
-    size: int
-    embeds: bool
-    threads: int
-    lanes: int
-    backends: Mapping[str, str]
-    tensors: Mapping[str, TensorInfo]
-    mirrored: bool  # Whether the engine's own arithmetic may be done in its place.
+    is_ours: bool
+
+    @functools.cached_property
+    def _base(self) -> Base:
+        return SavedBase.open(self.path) if self.is_ours else PerplexityBase(self.path)
+
+    def __call__(self, chunk: Chunk, output: "Softmax | NDArray[np.float32]") -> bytes:
+        if isinstance(output, np.ndarray):
+            return output.astype("<f4").tobytes()
+        with np.errstate(all="ignore"):  # A broken model's NaN is reported by name.
+            kld, tops = self._base.compare(chunk.number, output)
+            surprises = divergence.surprises(output, bases.targets(chunk.tokens))
+            return np.array([kld, surprises, tops == output.tops], "<f4").tobytes()
 
 
-class Loaded(NamedTuple):
-    kind: Kind
-    lanes: int
-    notes: tuple[str, ...]
-
-
-class Scorer:
-    """Whatever fails in the worker ends it, and the next model gets a new one."""
+class Scorer(Stage):
+    """Its models take turns in one session, until one fails or is streamed."""
 
     def __init__(self, options: RunOptions) -> None:
+        super().__init__(Progress(options.progress, "Evaluating"))
+        #: Of llama.cpp, once a model has been opened.
+        self.build = ""
         self._options = options
-        self._remote: Remote[Worker] | None = None
-        self._said: set[tuple[Path, str]] = set()
-        self._reading: Base | None = None
+        self._session: Session | None = None
+        self._surveys: dict[tuple[EngineOptions, int], Survey] = {}
 
     def __enter__(self) -> Self:
-        self._worker()  # It starts while the headers are read.
+        self._started()  # It starts while the headers are read.
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._remote:
-            self._remote.close()
-        self._remote = self._reading = None
+    def __exit__(self, *exception: object) -> None:
+        if self._session:
+            self._session.close()
+        self._session = None
 
-    def build(self) -> str:
-        return self._call("starting", lambda it: it.build())
+    def model(self, header: ModelHeader, engine: EngineOptions, size: int | None) -> ModelSpec:
+        return ModelSpec(
+            header, replace(self._options, engine=engine, ctx_size=size), Purpose.SCORE
+        )
 
-    def open(self, header: ModelHeader) -> Kind:
-        """Loads a model's vocabulary alone."""
-        self._path = path = header.paths[0]
-        return self._call(f"opening {path}", lambda it: it.open(path, self._options.engine))
-
-    def tokenizer(self) -> Tokenizer:
-        """Of the model last opened."""
-        facts = self._call(f"opening {self._path}", lambda it: it.vocabulary())
-        worker = self._worker()
-        return Tokenizer(lambda *words: worker.call(lambda it: it.tokenize(*words)), **facts)
+    def open(self, model: ModelSpec) -> tuple[Session, Traits]:
+        """The session then has its tokenizer."""
+        with self._failing_alone() as session:
+            session.open(model)
+            self.build = session.survey.build
+            # On the CPU, the survey holds for every quantization of the model.
+            if not (session.survey.placement.offloading or session.survey.placement.windows):
+                self._surveys[model.options.engine, model.size] = session.survey
+            return session, session.traits()
 
     def backends(self, model: ModelSpec, matmul: str, alone: bool = False) -> Mapping[str, str]:
         """Who multiplies a base's weights. Empty if that is left to the engine.
@@ -94,61 +113,54 @@ class Scorer:
         quantized = {tensor.type for tensor in model.tensors.values()} - {F32, F16, BF16}
         if matmul == "ggml" or (matmul == "auto" and (quantized or not alone)):
             return {}
-        samples = model.samples()
-        return self._call("timing products", lambda it: it.choose_matmul(samples, matmul))
+        with self._running(model) as session:
+            return session.choose_matmul(matmul)[0]
 
-    def load(
+    def score(
         self,
-        header: ModelHeader,
-        options: EngineOptions,
+        model: ModelSpec,
         backends: Mapping[str, str],
-        size: int,
-        embeds: bool,
-        chunks: int,
-    ) -> Kind:
-        self._path = path = header.paths[0]
-        threads = self._options.threads or Machine.here().cores
-        mirrored = self._options.matmul != "ggml"
-        lanes = min(_LANES, threads, chunks)
-        job = Job(path, options, size, embeds, threads, lanes, backends, header.tensors, mirrored)
-        kind, self._lanes, notes = self._call(f"loading {path}", lambda it: it.load(job))
-        for note in notes:
-            if (path, note) not in self._said:
-                self._said.add((path, note))
-                log.info("%s: %s", path.name, note)
-        return kind
+        reader: Reader,
+        base: Base,
+        indices: Sequence[int],
+        records: Records,
+        work: WorkDir,
+        accept: Callable[[Traits], None] | None = None,
+    ) -> None:
+        """Appends to `records` for these of the base's chunks, if the loaded model is accepted."""
+        self._records = records
+        tokens = base.passages.tokens[list(indices)]
+        with self._running(model) as session:
+            session.load_to_score(reader, backends, len(indices))
+            if accept:
+                accept(traits := session.traits())
+                if traits.bos is not None and not traits.embeds:
+                    tokens[:, 0] = traits.bos  # llama-perplexity's files lack it.
+            chunks = numbered(zip(indices, tokens, strict=True))
+            drive(session, Checkpoint(work, Key(""), resume=False), self, chunks)
+        if session.setup.streaming:  # A device may still hold its last window.
+            self.__exit__()
 
-    def record(self, base: SavedBase) -> Iterator[bytes]:
-        """The records that `base` lacks, from the loaded model."""
-        chunks, width = list(base.passages.tokens[base.file.count :]), base.facts.width
-        return self._in_lanes(chunks, lambda it, some: it.record(some, width))
+    def take_records(self, records: Iterable[bytes]) -> None:
+        for record in records:
+            self._records.append(record)
 
-    def compare(self, base: Base, indices: range) -> Iterator[bytes]:
-        """The loaded model's values for these of the base's chunks."""
-        if base is not self._reading:
-            ours = isinstance(base, SavedBase)
-            self._call(f"reading {base.path}", lambda it: it.read_base(base.path, ours))
-            self._reading = base
-        return self._in_lanes(indices, lambda it, some: it.compare(some))
+    def _started(self) -> Session:
+        if not self._session:
+            launcher = Local(self._options.launch, spinning=True)
+            self._session = Session(replace(self._options, workers=1), launcher=launcher)
+        return self._session
 
-    def _in_lanes(
-        self, items: Sequence[Any], request: Callable[["Worker", Sequence[Any]], list[bytes]]
-    ) -> Iterator[bytes]:
-        def run(some: Sequence[Any]) -> list[bytes]:
-            return self._call(f"running {self._path}", lambda it: request(it, some))
+    @contextlib.contextmanager
+    def _running(self, model: ModelSpec) -> Iterator[Session]:
+        with self._failing_alone() as session:
+            session.open(model, self._surveys.get((model.options.engine, model.size)))
+            yield session
 
-        for start in range(0, len(items), self._lanes):
-            yield from run(items[start : start + self._lanes])
-
-    def _worker(self) -> "Remote[Worker]":
-        if not self._remote:
-            self._remote = Remote("imatrix.stages.evaluate.worker:Worker", self._options.launch)
-        return self._remote
-
-    def _call(self, what: str, request: Callable[["Worker"], T]) -> T:
+    @contextlib.contextmanager
+    def _failing_alone(self) -> Iterator[Session]:
         try:
-            with doing(what):
-                return self._worker().call(request)
+            yield self._started()
         except Exception:
             self.__exit__()
             raise

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from imatrix.engine.placed import Traits
 from imatrix.errors import (
     EngineError,
     ImatrixError,
@@ -21,14 +22,15 @@ from imatrix.formats.model import ModelHeader, read_model
 from imatrix.options.declaring import flag
 from imatrix.options.engine import EngineOptions
 from imatrix.options.run import RunOptions
-from imatrix.pipeline.model import ModelSpec
+from imatrix.pipeline.model import ModelSpec, advise_on_size, require_scorable
 from imatrix.progress import Reporting
 from imatrix.stages.evaluate import bases, divergence
 from imatrix.stages.evaluate.bases import Base, Facts
 from imatrix.stages.evaluate.passages import Passages, Text
-from imatrix.stages.evaluate.scorer import Kind, Scorer
+from imatrix.stages.evaluate.scorer import Scorer
 from imatrix.store import digests
 from imatrix.store.keys import Key, as_flags
+from imatrix.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -64,23 +66,23 @@ class Candidate:
         except (ModelError, EngineError, MismatchError) as error:
             self.error = error
 
-    def require(self, facts: Facts, base: str, kind: Kind | None = None) -> None:
-        """Without its `kind`, which takes the engine to learn, the header alone is judged."""
+    def require(self, facts: Facts, base: str, traits: Traits | None = None) -> None:
+        """Without its `traits`, which take the engine to learn, the header alone is judged."""
         assert self.header
         same = self.header.array_lengths.get("tokenizer.ggml.tokens") == facts.vocabulary_size
-        if not same or (kind and facts.vocabulary not in ("", kind.vocabulary)):
+        if not same or (traits and facts.vocabulary not in ("", traits.vocabulary)):
             raise MismatchError(
                 f"{self.name} has another vocabulary than {base}, so the two cannot be compared; "
                 "give the model that it was quantized from as the base."
             )
-        if kind and facts.tokenizing not in ("", kind.tokenizing):
+        if traits and facts.tokenizing not in ("", traits.tokenizing):
             raise MismatchError(
-                f"{self.name} reads text with {kind.tokenizing}, and {base} with "
+                f"{self.name} reads text with {traits.tokenizing}, and {base} with "
                 f"{facts.tokenizing}, so no figure would hold for its users; mend the wrong one "
                 "with `imatrix quantize --type COPY --override-kv`."
             )
         longer = facts.embeds and _embedding_length(self.header) != facts.width
-        if longer or (kind and kind.embeds != facts.embeds):
+        if longer or (traits and traits.embeds != facts.embeds):
             raise MismatchError(
                 f"{self.name} and {base} do not give the same kind of output; give the model that "
                 "it was quantized from as the base."
@@ -95,8 +97,7 @@ class Reference:
     facts: Facts
     passages: Passages
     file: Base | None = None
-    model: ModelHeader | None = None
-    options: EngineOptions = field(default_factory=EngineOptions)
+    model: ModelSpec | None = None
     backends: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -110,46 +111,49 @@ class Reference:
         alone: bool,
     ) -> "Reference":
         """A model that is `alone` is itself under test, and only its perplexity is wanted."""
-        kind = scorer.open(header)
-        if kind.embeds and alone:
+        options = asked.engine if alone else _uncompressed(asked.engine)
+        model = scorer.model(header, options, asked.ctx_size)
+        session, traits = scorer.open(model)
+        if traits.embeds and alone:
             raise ModelError(
                 f"{name} predicts no next token, so it has no perplexity; name a quantized model "
                 "after it, and their embeddings are compared."
             )
-        size = asked.ctx_size or (EMBEDDING_CHUNK if kind.embeds else None)
-        spec = ModelSpec(header, replace(asked, ctx_size=size, ppl=not kind.embeds))
-        spec.advise()
-        tokenizer = scorer.tokenizer()
-        passages = text.cut(tokenizer, spec.size, kind.embeds, asked.from_chunk, asked.chunks)
-        options = asked.engine if alone else _uncompressed(asked.engine)
-        backends, build = scorer.backends(spec, asked.matmul, alone), scorer.build()
-        width = _embedding_length(header) if kind.embeds else divergence.width(tokenizer.size)
-        key = scoring_key(header, options, build).extended({"kernels": backends, "alone": alone})
+        model = scorer.model(header, options, chunk_size(model, traits))
+        advise_on_size(header, model.size if traits.embeds else asked.ctx_size)
+        tokenizer = session.tokenizer
+        passages = text.cut(tokenizer, model.size, traits.embeds, asked.from_chunk, asked.chunks)
+        backends = scorer.backends(model, asked.matmul, alone)
+        width = _embedding_length(header) if traits.embeds else divergence.width(tokenizer.size)
+        key = scoring_key(header, options, scorer.build)
+        key = key.extended({"kernels": backends, "alone": alone})
         facts = Facts(
             identity=key.digest(),
             vocabulary_size=tokenizer.size,
-            embeds=kind.embeds,
+            embeds=traits.embeds,
             width=0 if alone else width,
-            vocabulary=kind.vocabulary,
-            tokenizing=kind.tokenizing,
+            vocabulary=traits.vocabulary,
+            tokenizing=traits.tokenizing,
             name=header.paths[0].name,
             bytes=_file_bytes(header),
             fingerprint=header.fingerprint,
-            build=build,
+            build=scorer.build,
             options=options.affecting_results(),
             matmul=asked.matmul if backends else "ggml",
         )
-        return cls(name, facts, passages, None, header, options, backends)
+        return cls(name, facts, passages, None, model, backends)
 
     @classmethod
     def of_file(cls, name: str, file: Base, asked: RunOptions) -> "Reference":
         """`--from-chunk` and `--chunks` choose among the file's chunks."""
-        held, first = file.passages, asked.from_chunk
+        held = file.passages
+        first = asked.from_chunk
         if asked.ctx_size not in (None, held.size):
             raise OptionError(f"{name} has chunks of {held.size} tokens; leave out --ctx-size.")
         if first >= len(held):
             raise TextError(f"{name} ends before chunk {first + 1}; lower --from-chunk.")
-        before, now = file.facts.options, _uncompressed(asked.engine).affecting_results()
+        before = file.facts.options
+        now = _uncompressed(asked.engine).affecting_results()
         changed = [key for key in sorted({*before, *now}) if before.get(key) != now.get(key)]
         if changed and file.facts.fingerprint:
             raise MismatchError(
@@ -158,27 +162,44 @@ class Reference:
             )
         return cls(name, file.facts, held.part(first, asked.chunks and first + asked.chunks), file)
 
-    def vet(self, candidates: Sequence[Candidate], scorer: Scorer) -> None:
+    def vet(
+        self, candidates: Sequence[Candidate], text: Text, engine: EngineOptions, scorer: Scorer
+    ) -> None:
         """Opens models until one is fit, so that the base never runs in vain."""
         found = False
         for candidate in candidates:
-            if header := candidate.header:
-                with candidate.failing_alone():
-                    candidate.require(self.facts, self.name)
-                    if not found:
-                        candidate.require(self.facts, self.name, scorer.open(header))
-                        found = True
-                    candidate.calibrated_on = _calibrated_on(header, self.passages)
+            if not candidate.header:
+                continue
+            tokenizer = None
+            with candidate.failing_alone():
+                candidate.require(self.facts, self.name)
+                if not found:
+                    model = scorer.model(candidate.header, engine, self.passages.size)
+                    session, traits = scorer.open(model)
+                    candidate.require(self.facts, self.name, traits)
+                    tokenizer = session.tokenizer
+                    found = True
+                candidate.calibrated_on = _calibrated_on(candidate.header, self.passages)
+            if tokenizer and self.file and text.given:
+                self._require_text(text, tokenizer)
 
-    def require_text(self, text: Text, scorer: Scorer) -> None:
-        """A text that is given beside a file must be the file's. Needs an open vocabulary."""
+    def _require_text(self, text: Text, tokenizer: Tokenizer) -> None:
+        """A text that is given beside a file must be the file's."""
         held = self.passages
-        given = text.cut(scorer.tokenizer(), held.size, self.facts.embeds, held.first, len(held))
+        given = text.cut(tokenizer, held.size, self.facts.embeds, held.first, len(held))
         if not np.array_equal(given.tokens[:, 1:], held.tokens[:, 1:]):  # BOS may be missing.
             raise MismatchError(
                 f"{self.name} was saved from another text than the one given; leave out -f, or "
                 "give the base model in the file's place."
             )
+
+
+def chunk_size(model: ModelSpec, traits: Traits) -> int:
+    """Of a base, once the engine has told what it gives."""
+    if traits.embeds:
+        return model.options.ctx_size or min(EMBEDDING_CHUNK, model.size)
+    require_scorable(model.size)
+    return model.size
 
 
 def scoring_key(header: ModelHeader, options: EngineOptions, build: str) -> Key:

@@ -39,7 +39,7 @@ class Workspace:
     """Runs with one base and one text share a work folder, in which each model has a journal."""
 
     def __init__(self, work: WorkDir, resume: bool) -> None:
-        self._work = work
+        self.work = work
         self._resume = resume
         self._begun: set[str] = set()
         self._journals: dict[str, Records] = {}
@@ -48,13 +48,13 @@ class Workspace:
         """For records, which have checksums of their own. It lasts until `finish`."""
         name = key.digest()
         if name not in self._begun and not self._resume:
-            self._work.commit(name, None)
+            self.work.commit(name, None)
         self._begun.add(name)
-        if name not in self._work.records:
-            path = self._work.new_file("predictions")
-            self._work.commit(name, Record(key, files={path.name: Checksums(0, [])}))
-        [file] = self._work.records[name].files
-        return self._work.folder / file
+        if name not in self.work.records:
+            path = self.work.new_file("predictions")
+            self.work.commit(name, Record(key, files={path.name: Checksums(0, [])}))
+        [file] = self.work.records[name].files
+        return self.work.folder / file
 
     def journal(self, key: Key, record_bytes: int) -> Records:
         if (name := key.digest()) not in self._journals:
@@ -63,7 +63,7 @@ class Workspace:
 
     def finish(self) -> None:
         for name in self._begun:
-            self._work.commit(name, None)
+            self.work.commit(name, None)
 
 
 @contextlib.contextmanager

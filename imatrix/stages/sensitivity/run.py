@@ -1,4 +1,4 @@
-"""The loop's consumer that measures how much each tensor's error moves the model's output.
+"""Measures how much each tensor's error moves the model's output.
 
 In each window, every weight gets a probe: a copy of it in one fixed type. Each probe is first run
 alone as far as the residual stream, which ranks a tensor among its neighbours. Then the probes go
@@ -6,7 +6,6 @@ on in groups, by kind of block and band of layers, each group in a stream of its
 The number of groups is fixed, so the cost grows only with the model's size.
 """
 
-import contextlib
 import dataclasses
 import logging
 import math
@@ -16,32 +15,33 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from imatrix import interrupts
-from imatrix.encode import families
+from imatrix import families
 from imatrix.encode.jobs import Conversion, Job, fitting_bytes
 from imatrix.encode.writer import Writer, importances_of
-from imatrix.errors import ModelError, doing
+from imatrix.errors import ModelError, OptionError, doing
 from imatrix.formats.model import ModelHeader
 from imatrix.formats.sensitivities import Sensitivities
 from imatrix.ggml_types import TENSOR_TYPES
 from imatrix.matrix import Place
-from imatrix.options.run import RunOptions
+from imatrix.options.run import Launch, RunOptions
 from imatrix.pipeline import memory
 from imatrix.pipeline.checkpoint import Checkpoint
-from imatrix.pipeline.drivers import Consumer, Loop, Passage
-from imatrix.pipeline.identity import run_key
-from imatrix.pipeline.messages import Copy, Trial
+from imatrix.pipeline.drivers import Stage, drive
+from imatrix.pipeline.messages import Copy, Purpose
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.observations import Observations
-from imatrix.pipeline.selection import select
-from imatrix.pipeline.session import ModelRunner
+from imatrix.pipeline.session import Session
 from imatrix.pipeline.stats import ChunkStats
+from imatrix.pipeline.streams import Visit
 from imatrix.progress import Progress
 from imatrix.stages.sensitivity import errors
 from imatrix.stages.sensitivity.errors import EVERYTHING, Subject, Use
 from imatrix.store.keys import Key
 from imatrix.text.chunks import Corpus
 from imatrix.workers.process import Remote
+
+if TYPE_CHECKING:
+    pass
 
 if TYPE_CHECKING:
     from imatrix.stages.sensitivity.sampler import Sampler
@@ -53,130 +53,142 @@ CHUNKS = 16
 _BANDS = 4  # Beside the first and the last layer, which are unlike the others.
 
 
-def measuring_options(options: RunOptions) -> RunOptions:
-    chunks = min(options.chunks or CHUNKS, CHUNKS)
-    return dataclasses.replace(options, chunks=chunks, process_output=True, ppl=True)
-
-
 def measuring_key(header: ModelHeader, corpus: Corpus, options: RunOptions) -> Key:
-    options = measuring_options(options)
-    key = run_key(METHOD, ModelSpec(header, options), corpus, options)
+    key = _model_for(header, options).key(METHOD, corpus)
     text = {**key.text, "piped text": corpus.content_digest() or None}
     return dataclasses.replace(key, text=text).extended({"list of types": families.ALL})
 
 
-class Measuring(Consumer):
-    """Its notes hold the `uses` so far, and its files what each stream carries."""
+def require_predictions(session: Session) -> None:
+    if not session.survey.predicts:
+        raise OptionError(
+            f"{session.model.paths[0]} does not predict the next token, which is what a plan is "
+            "measured by; quantize it with --type."
+        )
 
+
+def _sampler(launch: Launch) -> "Remote[Sampler]":
+    return Remote("imatrix.stages.sensitivity.sampler:Sampler", launch)
+
+
+def _model_for(header: ModelHeader, options: RunOptions) -> ModelSpec:
+    options = dataclasses.replace(options, chunks=min(options.chunks or CHUNKS, CHUNKS))
+    return ModelSpec(header, options, Purpose.REPLAY, head=True, logits=True)
+
+
+@dataclasses.dataclass
+class _Notes:
+    uses: list[Use] = dataclasses.field(default_factory=list)
+    divergences: dict[str, float] = dataclasses.field(default_factory=dict)  # By stream.
+
+
+class Measuring(Stage):
     def __init__(
         self,
         header: ModelHeader,
         names: Sequence[str],
-        types: Sequence[str],
         corpus: Corpus,
         options: RunOptions,
         checkpoint: Checkpoint,
     ) -> None:
-        """Measures the tensors with these `names`, in these `types`."""
-        options = measuring_options(options)
-        self._names, self._types, self._corpus, self._options = names, types, corpus, options
-        self._checkpoint, self._model = checkpoint, ModelSpec(header, options)
-        self._state = checkpoint.state
+        """Measures the tensors with these `names`."""
+        super().__init__(Progress(options.progress, "Measuring tensors"))
+        self._model = _model_for(header, options)
+        self._names = names
+        self._corpus = corpus
+        self._checkpoint = checkpoint
+        self._notes = checkpoint.notes(_Notes)
         self._layers = max((Place.of(name).layer or 0 for name in names), default=0) + 1
-        self._bar = Progress(options.progress, "Measuring tensors")
-        self._tokens = 0.0
 
     def execute(self) -> Sensitivities:
-        options, state = self._options, self._state
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(interrupts.deferred())
-            self._runner = runner = ModelRunner(
-                self._model, options, state.settings, consumer_bytes=self._own_bytes
-            )
-            stack.callback(runner.close)
-            self._writer = stack.enter_context(
-                Writer(self._model.header, runner.cores, options.launch, lambda _: None)
-            )
-            self._sampler: Remote[Sampler] = stack.enter_context(
-                Remote("imatrix.stages.sensitivity.sampler:Sampler", options.launch)
-            )
-            chunks = list(select(self._corpus, runner))
-            runner.load()
-            state.settings = runner.settings
-            del state.settings["threads"]
-            if done := state.pending or (state.total if state.total.taken else None):
-                if done.digest != chunks[-1].digest:
-                    raise self._checkpoint.refusal()
-                log.info("Resuming after %d measurements.", len(state.notes["uses"]))
+        model, checkpoint = self._model, self._checkpoint
+        state, launch = checkpoint.state, model.options.launch
+        with (
+            Session(model.options, state.settings) as session,
+            Writer(model.header, session.cores, launch, lambda _: None) as writer,
+            _sampler(launch) as sampler,
+        ):
+            self._session = session
+            self._writer = writer
+            self._sampler = sampler
+            model.advise()
+            session.open(model)
+            require_predictions(session)
+            chunks = list(session.select(self._corpus))
+            largest = max(fitting_bytes(model.tensors[name]) for name in self._names)
+            session.load(2 * (memory.PROCESS + largest))
+            checkpoint.require_same_pass(chunks[-1].digest, session.graph.digest)
+            if state.total.taken or (state.pending and state.pending.cut):
+                log.info("Resuming after %d measurements.", len(self._notes.uses))
+            else:
+                self.forget_pass({})
             if not state.total.taken:
-                pending = state.pending
-                if not pending or not pending.cut or pending.graph != runner.graph.digest:
-                    self.forget_pass({})
-                self._bar.total = len(chunks) * self._model.size
-                with self._bar:
-                    Loop(runner, self._checkpoint, self).run(iter(chunks))
+                self.bar.total = len(chunks) * model.size
+                with self.bar:
+                    drive(session, checkpoint, self, chunks)
+        standard, refined = errors.costs(self._notes.uses, self._notes.divergences)
         return Sensitivities(
-            self._checkpoint.key,
-            self._model.header.identity(),
-            list(self._corpus.names),
-            *(state.total.good, self._model.size, runner.builds[0]),
-            *errors.costs(state.notes["uses"], state.notes["divergences"]),
+            key=checkpoint.key,
+            model=model.header.identity(),
+            datasets=list(self._corpus.names),
+            chunks=state.total.good,
+            chunk_size=model.size,
+            build=session.builds[0],
+            standard=standard,
+            refined=refined,
         )
 
-    def _own_bytes(self, cores: int) -> int:
-        largest = max(fitting_bytes(self._model.tensors[name]) for name in self._names)
-        return 2 * (memory.PROCESS + largest)
-
-    def advance(self, chunks: float) -> None:
-        before, self._tokens = self._tokens, self._tokens + chunks * self._model.size
-        self._bar.advance(round(self._tokens) - round(before))
-
     def forget_pass(self, left_out: Mapping[int, str]) -> None:
-        self._state.pending, self._state.files, self._state.notes = None, {}, {"uses": []}
+        self._checkpoint.state.pending = None
+        self._checkpoint.state.files = {}
+        self._notes.uses = []
 
     def state_changed(self) -> None:
         self._checkpoint.save()
 
-    def take_window(self, passage: Passage, stats: ChunkStats) -> None:
-        graph, window = self._runner.graph, passage.window
-        uses: list[Use] = self._state.notes["uses"]
+    def take_window(self, visit: Visit, stats: ChunkStats) -> None:
+        graph, window = self._session.graph, visit.window
+        uses = self._notes.uses
         here = [name for name in self._names if any(n in window for n in graph.reads.get(name, ()))]
-        probes, first = self._probes(here), len(uses)
-        uses += self._sampled(passage, stats, here)
+        probes = self._probes(here)
+        first = len(uses)
+        uses += self._sampled(visit, stats, here)
         stats.drop_sums()
 
         # A stream is named by its group, or by the index of the use that it carries alone.
-        streams: dict[str, dict[str, Copy]] = {role: {} for role in self._state.files}
+        streams: dict[str, dict[str, Copy]] = {name: {} for name in self._checkpoint.state.files}
+        will_join = any(join >= window.stop - 1 for join in graph.joins)
         for index, use in enumerate(uses[first:], first):
-            alone = use["group"] != _own_group(use) and graph.joins[-1:] >= [window.stop - 1]
-            for role in (EVERYTHING, use["group"], *[str(index)] * alone):
-                streams.setdefault(role, {})[use["name"]] = probes[use["name"]]
-        self._advance(passage, streams)
+            names = [EVERYTHING, use["group"]]
+            if will_join and use["group"] != _own_group(use):
+                names.append(str(index))
+            for name in names:
+                streams.setdefault(name, {})[use["name"]] = probes[use["name"]]
+        self._advance_streams(visit, streams)
 
-    def _advance(self, passage: Passage, streams: Mapping[str, Mapping[str, Copy]]) -> None:
-        """Takes each stream through the window, with these probes in it."""
-        graph, window, files = self._runner.graph, passage.window, self._state.files
-        last, joined = window.stop == graph.nodes, window.stop - 1 in graph.joins
-        trials = [Trial(window, passage.source)] * last
-        for role, probes in streams.items():
-            source = self._checkpoint.folder / files.pop(role) if role in files else passage.source
-            if role.isdecimal() and joined:
-                trials.append(Trial(window, source, probes, original=passage.target))
-            elif last:
-                trials.append(Trial(window, source, probes))
+    def _advance_streams(self, visit: Visit, streams: Mapping[str, Mapping[str, Copy]]) -> None:
+        """Takes each through the window, with these probes in it."""
+        graph, end = self._session.graph, visit.window.stop
+        is_last = end == graph.nodes
+        joining = {name for name in streams if name.isdecimal() and end - 1 in graph.joins}
+        trials = {"original": visit.stream().trial(end)} if is_last else {}
+        for name, probes in streams.items():
+            stream = visit.stream(name)
+            trials[name] = stream.trial(end, probes)
+            if name in joining:
+                trials[name] = trials[name]._replace(original=visit.target)
+            if name in joining or is_last:
+                stream.end()
             else:
-                trials.append(
-                    Trial(window, source, probes, target := self._checkpoint.new_file("carry"))
-                )
-                files[role] = target.name
-        effects = self._runner.replay(passage.chunks, window, trials)
-        for role, *found in zip(streams, *(each[last:] for each in effects), strict=True):
-            if role.isdecimal() and joined:
-                self._state.notes["uses"][int(role)]["drift"] = self._mean([e.drift for e in found])
-            elif last:
-                divergences = self._state.notes.setdefault("divergences", {})
-                divergences[role] = self._mean([effect.divergence for effect in found])
-                assert divergences[role] is not None  # The last window ends in the logits.
+                trials[name] = stream.advance(trials[name])
+        by_chunk = visit.run(*trials.values())
+        for name, *effects in zip(trials, *by_chunk, strict=True):
+            if name in joining:
+                self._notes.uses[int(name)]["drift"] = self._mean([e.drift for e in effects])
+            elif is_last and name in streams:
+                divergence = self._mean([effect.divergence for effect in effects])
+                assert divergence is not None  # The last window ends in the logits.
+                self._notes.divergences[name] = divergence
 
     def _mean(self, values: Sequence[float | None]) -> float | None:
         """Over the chunks that tell. One that is not finite would pass for a harmless probe."""
@@ -197,18 +209,17 @@ class Measuring(Consumer):
         )
         return probes
 
-    def _sampled(self, passage: Passage, stats: ChunkStats, names: Sequence[str]) -> list[Use]:
+    def _sampled(self, visit: Visit, stats: ChunkStats, names: Sequence[str]) -> list[Use]:
         """A use for each weight that the window multiplies by, and for each table that it reads."""
-        graph, tensors = self._runner.graph, self._model.tensors
+        graph, tensors = self._session.graph, self._model.tensors
         multiplied = {n for n in names if graph.owners.get(n) in stats.matrix}
         sharing: dict[str, list[str]] = {}
         for name in sorted(multiplied):
             sharing.setdefault(graph.owners[name], []).append(name)
-        sites = [s for s in graph.sites if s.node in passage.window and s.weight in sharing]
+        sites = [s for s in graph.sites if s.node in visit.window and s.weight in sharing]
         rows: dict[int, Path] = {site.node: self._checkpoint.new_file("inputs") for site in sites}
         if rows:
-            trial = Trial(range(passage.window.start, max(rows)), passage.source, watched=rows)
-            self._runner.replay(passage.chunks, passage.window, [trial])
+            visit.run(visit.stream().trial(max(rows))._replace(watched=rows))
         batches = [
             [Subject(tensors[n])] for n in names if n in graph.tables and n not in multiplied
         ]
@@ -219,13 +230,13 @@ class Measuring(Consumer):
         return [use for subjects in batches for use in self._uses(subjects)]
 
     def _uses(self, subjects: Sequence[Subject]) -> list[Use]:
-        how = self._types, self._runner.setup.offloading, self._runner.cores
+        on_gpu, threads = self._session.setup.offloading, self._session.cores
         with doing(f"sampling {subjects[0].tensor.name}"):
-            found = self._sampler.call(lambda it: it.errors(subjects, *how))
+            found = self._sampler.call(lambda it: it.errors(subjects, on_gpu, threads))
         uses = []
         for subject, each in zip(subjects, found, strict=True):
-            name, table = subject.tensor.name, subject.inputs is None
-            use = Use(name=name, group="", table=table, drift=None, errors=each)
+            table = subject.inputs is None
+            use = Use(name=subject.tensor.name, group="", table=table, drift=None, errors=each)
             use["group"] = self._group(use)
             uses.append(use)
         return uses
@@ -240,4 +251,4 @@ class Measuring(Consumer):
 
 
 def _own_group(use: Use) -> str:
-    return f"{'rows of ' * use['table']}{use['name']}"
+    return f"rows of {use['name']}" if use["table"] else use["name"]

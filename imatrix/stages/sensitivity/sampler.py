@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from imatrix import families
 from imatrix.analysis.coverage import RARE_ROWS
-from imatrix.encode import families, gptq
+from imatrix.encode import gptq
 from imatrix.encode.jobs import Floats
 from imatrix.engine.abi import library
 from imatrix.engine.abi.blocks import Blocks
@@ -38,12 +39,11 @@ class Sampler:
     def __init__(self) -> None:
         library.start()
 
-    def errors(
-        self, subjects: Sequence[Subject], types: Sequence[str], on_gpu: bool, threads: int
-    ) -> list[Errors]:
+    def errors(self, subjects: Sequence[Subject], on_gpu: bool, threads: int) -> list[Errors]:
         """For tensors that share an input."""
-        first, gram = subjects[0], Gram(map, "narrow")
-        types = [kind for kind in types if families.fits(kind, first.tensor.shape[0])]
+        first = subjects[0]
+        gram = Gram(map, "narrow")
+        types = [kind for kind in families.ALL if families.fits(kind, first.tensor.shape[0])]
         sizes = {Blocks(TENSOR_TYPES[kind]).size for kind in types}
         counts = [
             first.inputs.count(m) if first.inputs else 1 for m in range(first.tensor.matrices)

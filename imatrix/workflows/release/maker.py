@@ -1,30 +1,30 @@
 """Does the steps of a release that are not done: each by the function that has that job alone."""
 
+import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from imatrix.encode import families
 from imatrix.errors import ModelError
-from imatrix.formats import imatrices, names
+from imatrix.formats import imatrices, names, sensitivities
+from imatrix.formats.sensitivities import Sensitivities
 from imatrix.pipeline.checkpoint import Checkpoint
-from imatrix.stages.allocate.planner import Planner
-from imatrix.stages.allocate.plans import PLANNED
 from imatrix.stages.collect.run import Collecting
 from imatrix.stages.evaluate import bases
-from imatrix.stages.evaluate.run import evaluate
+from imatrix.stages.evaluate.run import run_evaluation
 from imatrix.stages.evaluate.scores import Evaluation, Score
 from imatrix.stages.sensitivity.run import Measuring, measuring_key
 from imatrix.store import migrations
 from imatrix.store.outputs import on_disk, replacing
 from imatrix.store.workdir import Record
 from imatrix.workflows.batch import Request, quantize_all
-from imatrix.workflows.plan import plan
 from imatrix.workflows.release.inventory import Inventory, Step
 from imatrix.workflows.release.order import Order
 from imatrix.workflows.release.steps import ModelSteps, Steps
+
+log = logging.getLogger(__name__)
 
 
 class Maker:
@@ -49,6 +49,9 @@ class Maker:
                 self._measure(model)
             if model.planning and not steps.is_done(model.planning):
                 self._plan(model, model.planning)
+        wanted_at = self._order.planning.sensitivities
+        if wanted_at is not None and not steps.measured:
+            self._sensitivities().save(Path(wanted_at))
         missing = [model for model in steps.models if not steps.is_done(model.making)]
         standard = [model for model in missing if not model.wanted.refined]
         self._quantize([model for model in standard if not model.quantizes])
@@ -60,7 +63,8 @@ class Maker:
 
     def evaluation(self) -> Evaluation:
         """Of all the models, whichever runs measured them."""
-        inventory, models = self._inventory, []
+        inventory = self._inventory
+        models = []
         for model in self._steps.models:
             score = Score.from_json(inventory.facts(model.scoring))
             models.append(_at(score, inventory.paths(model.making)[0]))
@@ -81,12 +85,8 @@ class Maker:
                 if bases.is_sound(work.folder / name):
                     return work.folder / name
         staged = self._inventory.workspace(step) / "predictions"
-        found = evaluate(
-            self._model,
-            files=order.test_files,
-            save_base=staged,
-            scratch_dir=staged.parent,
-            **order.testing(),
+        found = run_evaluation(
+            [self._model], order.test, order.scoring, save_base=staged, scratch_dir=staged.parent
         )
         self._steps.require_unchanged()
         with on_disk(work.folder):
@@ -108,53 +108,51 @@ class Maker:
     def _collect(self) -> None:
         output = self._staged(self._steps.imatrix)
         options = replace(self._steps.collecting, output=output, resume=True)
-        Collecting(options, self._order.corpus).execute(self._model, ())
+        Collecting(self._steps.header, self._order.corpus, options).execute()
         self._publish(self._steps.imatrix, [output], {"head": options.process_output})
 
     def _measure(self, model: ModelSteps) -> None:
+        order, steps = self._order, self._steps
+        output = self._staged(steps.sensitivities)
+        key = measuring_key(steps.header, order.corpus, order.run)
+        with Checkpoint.of(output, key, [steps.header]) as checkpoint:
+            names = order.planner(steps.header, model.recipe).measurable
+            measuring = Measuring(steps.header, names, order.corpus, order.run, checkpoint)
+            (steps.measured or measuring.execute()).save(output)
+            self._publish(steps.sensitivities, [output], {})
+
+    def _sensitivities(self) -> Sensitivities:
         order, header = self._order, self._steps.header
-        output = self._staged(self._steps.sensitivities)
-        planner = Planner(header, model.recipe, families.ALL, [], order.run.launch)
+        [path] = self._inventory.paths(self._steps.sensitivities)
         key = measuring_key(header, order.corpus, order.run)
-        with Checkpoint.of(output, key, [header]) as checkpoint:
-            measuring = Measuring(
-                header, planner.measurable, families.ALL, order.corpus, order.run, checkpoint
-            )
-            measuring.execute().save(output)
-            self._publish(self._steps.sensitivities, [output], {})
+        return sensitivities.load(path, header, key, order.corpus.names)
 
     def _plan(self, model: ModelSteps, step: Step) -> None:
         assert model.wanted.size
-        recipe = self._staged(step)
-        options = self._order.keywords_for("plan", model.recipe)
-        found = plan(
-            self._model,
-            recipe,
-            model.wanted.size.label,
-            sensitivities=self._inventory.paths(self._steps.sensitivities)[0],
-            refine=model.wanted.refined,
-            check=False,  # Every file is measured anyway.
-            files=self._order.files,
-            texts=self._order.texts,
-            **options,
-        )
-        self._publish(step, [recipe], {"type": found.type})
+        planner = self._order.planner(self._steps.header, model.recipe)
+        plan = planner.plan(model.wanted.size, self._sensitivities(), model.wanted.refined)
+        for warning in plan.warnings():
+            log.warning("%s", warning)
+        with replacing(recipe := self._staged(step)) as file:
+            file.write_text(plan.text, "ascii", newline="")
+        self._publish(step, [recipe], {"type": plan.type, "keys": plan.keys})
 
     def _request(self, model: ModelSteps) -> Request:
         name = names.file_name(self._steps.name, model.wanted.tag)
         output = self._inventory.workspace(model.making) / name
-        if not (model.planning and model.wanted.size):
+        if not model.planning:
             return Request(model.recipe, output)
-        kind = self._inventory.facts(model.planning)["type"]
+        facts = self._inventory.facts(model.planning)
         rules = self._inventory.paths(model.planning)
-        recipe = replace(model.recipe, type=kind, tensor_type=(), tensor_type_file=rules)
-        return Request(recipe, output, {PLANNED: model.wanted.size.label})
+        recipe = replace(model.recipe, type=facts["type"], tensor_type=(), tensor_type_file=rules)
+        return Request(recipe, output, facts["keys"])
 
     def _quantize(self, models: Sequence[ModelSteps]) -> None:
         """The models are alike in how they are calibrated."""
         if not models:
             return
-        order, refined = self._order, models[0].wanted.refined
+        order = self._order
+        refined = models[0].wanted.refined
         made = quantize_all(
             self._steps.header,
             list(map(self._request, models)),
@@ -168,7 +166,8 @@ class Maker:
     def _score(self, models: Sequence[ModelSteps]) -> None:
         if not models:
             return
-        base, inventory = self._save_base(), self._inventory
+        order, inventory = self._order, self._inventory
+        base = self._save_base()
         by_path = {str(inventory.paths(model.making)[0].absolute()): model for model in models}
 
         def keep(score: Score) -> None:
@@ -179,7 +178,9 @@ class Maker:
 
         scratch = inventory.workspace(self._steps.base)
         try:
-            evaluate(base, *by_path, on_score=keep, scratch_dir=scratch, **self._order.testing())
+            run_evaluation(
+                [base, *by_path], order.test, order.scoring, on_score=keep, scratch_dir=scratch
+            )
         except ModelError as error:
             raise ModelError(
                 f"{str(error).rstrip('.')}; it must not be published, so name only the other types."

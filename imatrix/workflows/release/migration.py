@@ -116,6 +116,7 @@ def _reopen_plan(model: ModelSteps, steps: Steps, inventory: Inventory) -> None:
         with contextlib.suppress(Damaged), documents.trusting():
             [run] = (migrations.checkpoint(begun, Key(""), []) or {}).values()
             record.facts["type"] = run.key.options["--type"]
+            record.facts["keys"] = {PLANNED: model.wanted.label.removesuffix("_planned")}
         if "type" not in record.facts:
             work.records[model.planning.name] = dataclasses.replace(record, key=Key(_METHOD))
     record = work.records.get(steps.imatrix.name)
@@ -141,7 +142,7 @@ class _OldInputs:
     def each(self) -> Iterator[tuple[Step, str]]:
         order, steps = self._order, self._steps
         options = order.test_chunks, order.run.ctx_size, order.run.engine.affecting_results()
-        testing = [self._origin, steps.header.paths[0].name, self._text(order.test_corpus), options]
+        testing = [self._origin, steps.header.paths[0].name, self._text(order.test.corpus), options]
         base = _digest(steps.base.name, testing)
         yield steps.base, base
         imatrix = _digest(steps.imatrix.name, self._calibration)

@@ -10,18 +10,22 @@ from typing import Any, NamedTuple
 from imatrix import builds
 from imatrix.encode.tensor_types import require_types
 from imatrix.errors import EngineError, FormatError, OptionError, TextError
-from imatrix.formats import hub
-from imatrix.options.catalog import OPTIONS
+from imatrix.formats import hub, imatrices, sensitivities
+from imatrix.formats.model import ModelHeader
+from imatrix.formats.sensitivities import Sensitivities
+from imatrix.options.collect import CollectOptions, LengthOptions, SumOptions
+from imatrix.options.declaring import Group, flag
+from imatrix.options.plan import NOT_WITH_A_SIZE, PlanOptions, Size
 from imatrix.options.recipe import Recipe
-from imatrix.options.run import Launch, RunOptions
+from imatrix.options.run import CommonOptions, Launch, RunOptions
 from imatrix.options.text import TextOptions
 from imatrix.options.values import FilePath, as_paths, integer
-from imatrix.stages.allocate.sizes import Size
+from imatrix.stages.allocate.planner import Planner
 from imatrix.stages.evaluate.passages import Text
-from imatrix.stages.refine.run import refining_options
+from imatrix.stages.evaluate.run import for_scoring
+from imatrix.stages.refine.run import NOT_WHEN_REFINING
+from imatrix.stages.sensitivity.run import measuring_key
 from imatrix.text.chunks import Corpus
-from imatrix.workflows.batch import Request, require_refinable
-from imatrix.workflows.planning import Wish
 from imatrix.workflows.release.converter import Converter
 
 log = logging.getLogger(__name__)
@@ -71,22 +75,35 @@ class Order:
     corpus: Corpus
     test_files: Sequence[FilePath]
     test_chunks: int | None
-    test_corpus: Corpus
+    test: Text
     run: RunOptions
     converting: Launch
     """Where the script that converts safetensors is looked for."""
-    keywords: dict[str, Any]
+    collecting: CollectOptions
+    planning: PlanOptions
 
-    def keywords_for(self, use: str, recipe: Recipe | None = None) -> dict[str, Any]:
-        """Those that one function takes, of the run's and of the recipe's."""
-        given = self.keywords | {n: getattr(recipe, n) for n in (recipe.given() if recipe else ())}
-        return {name: value for name, value in given.items() if OPTIONS[name].serves(use)}
+    @property
+    def scoring(self) -> RunOptions:
+        return for_scoring(self.run, self.test_chunks, self.run.ctx_size)
 
-    def testing(self) -> dict[str, Any]:
-        """`evaluate`'s keywords. Those on how calibration text is read and run are not for it."""
-        apart = "from_chunk", "matmul", *dict(TextOptions.declarations())
-        shared = {n: value for n, value in self.keywords_for("evaluate").items() if n not in apart}
-        return shared | {"chunks": self.test_chunks}
+    @property
+    def sizes(self) -> list[Size]:
+        return [each.size for each in self.wanted if each.size]
+
+    def known_sensitivities(self, header: ModelHeader) -> Sensitivities | None:
+        path = self.planning.sensitivities
+        if path is None or not os.path.lexists(path):
+            return None
+        key = measuring_key(header, self.corpus, self.run)
+        return sensitivities.load(Path(path), header, key, self.corpus.names)
+
+    def planner(self, header: ModelHeader, recipe: Recipe) -> Planner:
+        sources = len(self.corpus.names)
+        if self.imatrix:
+            sources = max(sources, len(imatrices.load(self.imatrix).datasets))
+        return Planner(
+            header, recipe, self.planning.only_types, self.sizes, self.run.launch, sources
+        )
 
 
 def take_order(
@@ -101,31 +118,37 @@ def take_order(
     test_files: FilePath | Sequence[FilePath] | None,
     test_chunks: int | None,
 ) -> Order:
-    # Not "auto", which would let the clock decide the bytes of the imatrix and of every model.
-    keywords = {"matmul": "narrow", **keywords}
     resume = keywords.pop("resume", None) is not False
     if not keywords.get("keep_split"):
         keywords.setdefault("split_max_size", SPLIT_MAX_SIZE)
-    sizes = _listed(sizes)
-    for size in sizes:  # For its refusals.
-        Wish.of(size, None, refine, None, keywords)
-    common = Recipe.take(keywords, type="Q8_0")
-    keywords["override_kv"] = common.override_kv  # The model is run as it will be.
-    converting = refining_options(keywords).launch
+    common = Recipe.of(keywords, type="Q8_0")
+    common.refuse({"prune_layers": "prune with `imatrix quantize --type COPY` first"}, "A release")
+    converting = CommonOptions.of(keywords).launch
     if _only_converts(converting):
         del keywords["llama_cpp"]
-    run = refining_options(keywords)
+    run = RunOptions.for_recipe(keywords, common)
+    sizes = _listed(sizes)
+    if sizes:
+        common.refuse(NOT_WITH_A_SIZE, "--size")
+    else:
+        _refuse_given(PlanOptions.of(keywords), "is only for --size")
+    if refine:
+        common.refuse(NOT_WHEN_REFINING, "--refine")
+    if sizes or refine:
+        run.engine.require_windows()
+    if imatrix is not None:
+        for group in (SumOptions, LengthOptions):
+            _refuse_given(group.of(keywords), "is for collecting, which --imatrix replaces")
     wanted = _wanted(common, _listed(types), sizes, refine)
     for each in wanted:
         require_types(each.recipe, run.launch)
-    if refine:
-        require_refinable([Request(common, None)])
     try:
         test_chunks = None if test_chunks is None else integer(1).read(test_chunks)
     except ValueError as expected:
         raise OptionError(f"--test-chunks takes {expected}, not {test_chunks!r:.80}.") from None
 
-    calibration, test = as_paths(files or ()), as_paths(test_files or ())
+    calibration = as_paths(files or ())
+    test = as_paths(test_files or ())
     _refuse_pipes([*calibration, *test])
     listed: Any = list(texts) if isinstance(texts, Iterator) else texts
     return Order(
@@ -138,16 +161,23 @@ def take_order(
         corpus=Corpus(calibration, listed, run.text),
         test_files=test,
         test_chunks=test_chunks,
-        test_corpus=Text(test, None, TextOptions()).corpus,
+        test=Text(test, None, TextOptions()),
         run=run,
         converting=converting,
-        keywords=keywords,
+        collecting=CollectOptions.for_recipe(keywords, common),
+        planning=PlanOptions.of(keywords),
     )
 
 
+def _refuse_given(group: Group, why: str) -> None:
+    if given := list(group.given()):
+        raise OptionError(f"{flag(given[0])} {why}; leave it out.")
+
+
 def _listed(given: Any) -> list[Any]:
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    return list(given) if several else [] if given is None else [given]
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list(given)
+    return [] if given is None else [given]
 
 
 def _wanted(
@@ -159,7 +189,7 @@ def _wanted(
         for recipe in recipes
     }
     planned = [
-        Wanted(size.label + "_planned" * (size.label in stock), common, size, refine)
+        Wanted(tagged(size.label, size.label in stock, False), common, size, refine)
         for size in dict.fromkeys(map(Size.of, sizes))
     ]
     return [*stock.values(), *planned]

@@ -4,32 +4,27 @@ The checks are those of the steps themselves. They get the model if it is at han
 stand-in: a sparse file with the model's header.
 """
 
+import collections
 import itertools
 import tempfile
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from imatrix.analysis import entry_shapes
 from imatrix.encode import validate
-from imatrix.errors import ImatrixError, MismatchError, ModelError, OptionError, TextError, doing
+from imatrix.errors import ImatrixError, MismatchError, ModelError, OptionError
 from imatrix.formats import imatrices
-from imatrix.formats.model import ModelHeader
-from imatrix.options.text import TextOptions
-from imatrix.pipeline.model import ModelSpec, chunk_size
-from imatrix.stages.evaluate.passages import Text
-from imatrix.stages.evaluate.subjects import EMBEDDING_CHUNK
+from imatrix.formats.model import ModelHeader, read_model
+from imatrix.pipeline.messages import Purpose
+from imatrix.pipeline.model import ModelSpec
+from imatrix.pipeline.session import Session
+from imatrix.stages.evaluate.subjects import chunk_size
+from imatrix.stages.sensitivity.run import require_predictions
 from imatrix.store.outputs import scratch_folder
 from imatrix.store.workdir import WorkDir
-from imatrix.text.tokenizer import Tokenizer
-from imatrix.workers.process import Remote
 from imatrix.workflows.batch import Request, foresee
-from imatrix.workflows.plan import foreseen_bytes
 from imatrix.workflows.release.order import Order
 from imatrix.workflows.release.sources import Source
-
-if TYPE_CHECKING:
-    from imatrix.engine.examination import Examination
 
 _MOST_TOKENS_READ = 1 << 21  # Of the calibration text, which may be a dataset without an end.
 
@@ -49,66 +44,46 @@ def refuse_early(order: Order, source: Source, work: WorkDir) -> None:
             f"{source.name} is quantized already ({config.quantization}); use the model that it "
             "was made from, or --allow-requantize."
         )
-    scoring = replace(order.run, ppl=True)
     if source.is_at_hand(work):  # The types are then judged as the steps are listed.
-        _require_runnable(order, ModelSpec(source.obtain(work).model, scoring))
+        _require_runnable(order, read_model(source.obtain(work).model))
         return
     with tempfile.TemporaryDirectory(prefix="imatrix-", dir=scratch_folder()) as folder:
         if not (path := source.stand_in(Path(folder))):
             return
         try:
-            model = ModelSpec(path, scoring)
+            model = read_model(path)
             _require_runnable(order, model)
-            header = {each.name: getattr(model.header, each.name) for each in fields(ModelHeader)}
+            header = {each.name: getattr(model, each.name) for each in fields(ModelHeader)}
             _require_quantizable(order, _StandIn(**header))
         except ImatrixError as error:
             raise type(error)(str(error).replace(str(path), source.name)) from None
 
 
-def _require_runnable(order: Order, model: ModelSpec) -> None:
-    run, path = order.run, model.header.paths[0]
+def _require_runnable(order: Order, header: ModelHeader) -> None:
     # The converter marks few rerankers as such, and the others would pass for embedding models.
-    pools = f"{model.header.architecture}.pooling_type" in model.header.metadata
-    if not pools and model.tensors.keys() & {"cls.weight", "cls.output.weight"}:
+    pools = f"{header.architecture}.pooling_type" in header.metadata
+    if not pools and header.tensors.keys() & {"cls.weight", "cls.output.weight"}:
         raise ModelError(
-            f"{path} is a reranker or a classifier, whose scores a release cannot measure; "
-            "make its files with `imatrix collect` and `imatrix quantize`."
+            f"{header.paths[0]} is a reranker or a classifier, whose scores a release cannot "
+            "measure; make its files with `imatrix collect` and `imatrix quantize`."
         )
-    engine: Remote[Examination] = Remote("imatrix.engine.examination:Examination", run.launch)
-    with engine, doing(f"opening {path}"):
-        opened = engine.call(lambda it: it.open(path, run.engine, model.size))
-        if not opened["predicts"] and any(each.size for each in order.wanted):
-            raise OptionError(
-                f"{path} does not predict the next token, which is what a plan is measured by; "
-                "quantize it with --type."
-            )
-        tokenizer = Tokenizer(
-            lambda *words: engine.call(lambda it: it.tokenize(*words)), **opened["vocabulary"]
-        )
-        size = model.size
-        if opened["embeds"] and not run.ctx_size:
-            size = chunk_size(model.header, EMBEDDING_CHUNK, scoring=False)
-        test = Text(order.test_files, None, TextOptions())
-        test.cut(tokenizer, size, opened["embeds"], 0, order.test_chunks if test.given else 1)
-        if not order.imatrix or order.refine or any(each.size for each in order.wanted):
-            _require_calibration_text(order, tokenizer, model.size, opened["encoder"])
-
-
-def _require_calibration_text(order: Order, tokenizer: Tokenizer, size: int, framed: bool) -> None:
-    first, corpus = order.run.from_chunk, order.corpus
-    count = min(order.run.chunks or _MOST_TOKENS_READ, _MOST_TOKENS_READ // size)
-    if not order.files and order.texts is None:
-        count = 1  # The built-in corpus is sound to its end.
-    chunks = itertools.islice(corpus.chunks(tokenizer, size, framed=framed), first, first + count)
-    if not sum(1 for _ in chunks):
-        raise TextError(
-            f"--from-chunk leaves none of the {corpus.estimate_chunks()} chunks of "
-            f"{', '.join(corpus.names)}; lower that, or give more text."
-        )
+    model = ModelSpec(header, order.scoring, Purpose.SCORE)
+    with Session(replace(order.run, workers=1)) as session:
+        session.open(model)
+        if order.sizes:
+            require_predictions(session)
+        traits = session.traits()
+        count = order.test_chunks if order.test.given else 1
+        order.test.cut(session.tokenizer, chunk_size(model, traits), traits.embeds, 0, count)
+        if not order.imatrix or order.refine or order.sizes:
+            chunks = session.select(order.corpus)
+            if order.files or order.texts is not None:  # The built-in corpus is sound to its end.
+                collections.deque(itertools.islice(chunks, _MOST_TOKENS_READ // model.size), 0)
 
 
 def _require_quantizable(order: Order, model: ModelHeader) -> None:
-    launch, label = order.run.launch, str(order.imatrix)
+    launch = order.run.launch
+    label = str(order.imatrix)
     given = imatrices.load(order.imatrix) if order.imatrix else None
     if given is not None and (why := entry_shapes.foreign_by_shapes(given, model)):
         raise MismatchError(f"{label} is not for {model.paths[0]}: {why}; leave out --imatrix.")
@@ -117,5 +92,6 @@ def _require_quantizable(order: Order, model: ModelHeader) -> None:
     targets = foresee(model, requests, with_imatrix=True, launch=launch)
     for request, target in zip(requests, targets, strict=True):
         validate.vet(model, request.recipe, target.tensors, guide, label, refine=guide is None)
-    if sizes := [each.size.label for each in order.wanted if each.size]:
-        foreseen_bytes(model, sizes, launch)
+    for each in order.wanted:
+        if each.size:
+            order.planner(model, each.recipe).require_reachable(each.size)

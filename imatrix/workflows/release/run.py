@@ -2,17 +2,18 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
 from imatrix.errors import OutputError
-from imatrix.formats import splits
+from imatrix.formats import file_kinds, splits
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import ReleaseKeywords
 from imatrix.options.values import FilePath, as_paths
-from imatrix.store.outputs import is_same_file, output_folder
+from imatrix.store.outputs import claiming, is_same_file, output_folder
 from imatrix.store.workdir import WorkDir
 from imatrix.workflows.release import migration, preflight, schedules, summary
 from imatrix.workflows.release.inventory import PRIVATE, Inventory
@@ -53,7 +54,8 @@ def release(
     run stops there and writes nothing. Calling again does only what is missing or out of date.
     """
     started = time.monotonic()
-    model, folder = as_paths(model)[0], Path(as_paths(output)[0])
+    model, output = as_paths(model, output)
+    folder = Path(output)
     schedules.require_writable(folder)
     order = take_order(
         accepted(options, "release"),
@@ -67,11 +69,16 @@ def release(
         test_chunks=test_chunks,
     )
     _refuse_reading_itself(order, folder)
-    source, private = find_source(model, order.converting), folder / PRIVATE
+    source = find_source(model, order.converting)
+    private = folder / PRIVATE
     preflight.refuse_early(order, source, WorkDir(private, migration.records))
-    name, tell = source.name, on_schedule or (lambda schedule: None)
+    name = source.name
+    tell = on_schedule or (lambda schedule: None)
 
     with contextlib.ExitStack() as stack:
+        wanted_at = order.planning.sensitivities
+        if wanted_at is not None and not (dry_run or os.path.lexists(wanted_at)):
+            stack.enter_context(claiming(wanted_at, file_kinds.SENSITIVITIES))
         if dry_run:
             inventory = Inventory(WorkDir(private, migration.records), order.run.progress)
         else:
@@ -117,7 +124,8 @@ def release(
         log.warning(
             "%s also holds %s, which this command did not ask for; the card and the upload "
             "command leave that out.",
-            *(folder, ", ".join(left)),
+            folder,
+            ", ".join(left),
         )
     upload = summary.upload_command(name, folder, own, card)
     seconds = time.monotonic() - started

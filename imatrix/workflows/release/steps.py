@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,12 +11,12 @@ from imatrix.encode import validate
 from imatrix.errors import MismatchError, OutputError
 from imatrix.formats import imatrices, names
 from imatrix.formats.model import ModelHeader, read_model
+from imatrix.options.collect import CollectOptions
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
-from imatrix.pipeline.identity import run_key
 from imatrix.pipeline.model import CHUNK_SIZE, ModelSpec
 from imatrix.stages.allocate import sizes
-from imatrix.stages.collect.run import collecting_key
+from imatrix.stages.collect.run import Collecting
 from imatrix.stages.evaluate import bases, divergence, subjects
 from imatrix.stages.refine.run import refining_key
 from imatrix.stages.sensitivity.run import measuring_key
@@ -27,16 +27,15 @@ from imatrix.store.outputs import is_same_file, spare_inputs
 from imatrix.text.chunks import Corpus
 from imatrix.workers.process import Remote
 from imatrix.workflows.batch import Request, foresee
-from imatrix.workflows.plan import foreseen_bytes
 from imatrix.workflows.release.inventory import Inventory, Step
 from imatrix.workflows.release.order import Order, Wanted
 from imatrix.workflows.release.sources import Obtained
 
 if TYPE_CHECKING:
-    from imatrix.engine.examination import Examination
+    from imatrix.engine.inspector import Inspector
 
-_EXAMINATION = "imatrix.engine.examination:Examination"
-_LEAST_BYTES_A_TOKEN, _MOST_BYTES_A_TOKEN = 2, 6  # Of a file of text.
+_LEAST_BYTES_A_TOKEN = 2  # Of a file of text.
+_MOST_BYTES_A_TOKEN = 6
 _BYTES_A_TENSOR = {"sensitivities": 2000, "recipe": 50}
 
 
@@ -59,7 +58,7 @@ class Steps:
         self.name = name
         self._inventory = inventory
         self.header: ModelHeader = read_model(source.model, order.run.progress)
-        others = [*order.corpus.paths, *order.test_corpus.paths, *source.projectors]
+        others = [*order.corpus.paths, *order.test.corpus.paths, *source.projectors]
         self._stamps = {path: Stamp.of(path) for path in others}
         self.given = imatrices.load(order.imatrix) if order.imatrix else None
         #: The files that go into the release as they are.
@@ -68,14 +67,16 @@ class Steps:
             for path in source.projectors
         }
         self.imatrix = self._imatrix()
+        #: The sensitivities that the user has from an earlier run.
+        self.measured = order.known_sensitivities(self.header)
         self.base = Step(f"{name} base", self._testing_key, nbytes=self._base_bytes())
         self.sensitivities = Step(
             f"{name} sensitivities",
-            lambda: self._calibrated(measuring_key(self.header, order.corpus, order.run)),
+            self._measuring_key,
             [sensitivities_name(name)],
             _BYTES_A_TENSOR["sensitivities"] * len(self.header.tensors),
         )
-        engine: Remote[Examination] = Remote(_EXAMINATION, order.run.launch)
+        engine: Remote[Inspector] = Remote("imatrix.engine.inspector:Inspector", order.run.launch)
         with engine:  # It starts while the types are chosen.
             self.models = [*self._stock(), *self._planned()]
             self.build = engine.call(lambda it: it.build_name())
@@ -115,7 +116,7 @@ class Steps:
     def require_free_names(self) -> None:
         """Refuses any output that would replace a file of the user's, or of another kind."""
         order, inventory = self._order, self._inventory
-        inputs = [*self.header.paths, *order.corpus.paths, *order.test_corpus.paths]
+        inputs = [*self.header.paths, *order.corpus.paths, *order.test.corpus.paths]
         for step in (*(step for _, step in self.with_files()), self.chart):
             if self.is_in_place(step):
                 continue
@@ -138,19 +139,23 @@ class Steps:
         return min(limits, default=1) * size * 4 * (4 * min(widths) + 3 * max(widths))
 
     @cached_property
-    def collecting(self) -> RunOptions:
+    def collecting(self) -> CollectOptions:
         """A plan counts on an entry for the head. An imatrix that has one stays without a plan."""
         record = self._inventory.work.records.get(self.imatrix.name)
-        with_head = replace(self._order.run, process_output=True)
-        if any(each.size for each in self._order.wanted):
+        with_head = replace(self._order.collecting, process_output=True)
+        if self._order.sizes or (record and record.key == self._collecting_key(with_head)):
             return with_head
-        if record and record.key == self._collecting_key(with_head):
-            return with_head
-        return self._order.run
+        return self._order.collecting
 
-    def _collecting_key(self, options: RunOptions) -> Key:
-        model = ModelSpec(self.header, options)
-        return self._calibrated(collecting_key(model, self._order.corpus, options))
+    def _collecting_key(self, options: CollectOptions) -> Key:
+        return self._calibrated(Collecting(self.header, self._order.corpus, options).key)
+
+    def _measuring_key(self) -> Key:
+        """With --sensitivities, that file is the measurement, and the release has a copy."""
+        key = measuring_key(self.header, self._order.corpus, self._order.run)
+        if self.measured and self.measured.key != key:
+            return Key("copy 1", digests.of_value(asdict(self.measured)))
+        return self._calibrated(key)
 
     def _copying(self, name: str, source: Path, file: str) -> Step:
         def key() -> Key:
@@ -186,13 +191,10 @@ class Steps:
             yield self._model(wanted, files, target.nbytes + sizes.overhead(header), quantizes)
 
     def _planned(self) -> Iterator[ModelSteps]:
-        planned = {each: each.size for each in self._order.wanted if each.size}
-        if not planned:
-            return
-        bounds = foreseen_bytes(
-            self.header, [s.label for s in planned.values()], self._order.run.launch
-        )
-        for wanted, nbytes in zip(planned, bounds, strict=True):
+        for wanted in self._order.wanted:
+            if not wanted.size:
+                continue
+            nbytes = self._order.planner(self.header, wanted.recipe).most_bytes(wanted.size)
             planning = Step(
                 f"{self.name} recipe {wanted.tag}",
                 partial(self._planning_key, wanted),
@@ -205,6 +207,7 @@ class Steps:
     def _planning_key(self, wanted: Wanted) -> Key:
         facts = as_flags(replace(wanted.recipe, split_max_size=None).affecting_results())
         facts["--size"] = wanted.size
+        facts["--only-types"] = self._order.planning.given().get("only_types")
         facts["--refine"] = wanted.refined
         facts["measurement"] = self.sensitivities.key.digest()
         return Key("plan 1", self.header.fingerprint, facts)
@@ -224,8 +227,7 @@ class Steps:
         def making_key() -> Key:
             facts = {"files": files, "plan": planning and planning.key.digest()} | self._engine
             if wanted.refined:
-                model = ModelSpec(self.header, order.run)
-                key = self._calibrated(refining_key(model, order.corpus, order.run, recipe))
+                key = self._calibrated(refining_key(self.header, order.corpus, order.run, recipe))
                 return key.extended(facts)
             if quantizes:
                 facts["imatrix"] = self.imatrix.key.digest()
@@ -264,16 +266,17 @@ class Steps:
         order = self._order
         run = order.run
         options = RunOptions(chunks=order.test_chunks, ctx_size=run.ctx_size, engine=run.engine)
-        key = run_key(subjects.METHOD, ModelSpec(self.header, options), order.test_corpus, options)
-        facts = self._whole_text(order.test_corpus) | self._engine
+        key = ModelSpec(self.header, options).key(subjects.METHOD, order.test.corpus)
+        facts = self._whole_text(order.test.corpus) | self._engine
         return key.extended(facts | {"file's name": self.header.paths[0].name})
 
     def _base_bytes(self) -> int:
         """The predictions of the model before quantizing, which are kept for later runs."""
-        order, size = self._order, self._order.run.ctx_size or CHUNK_SIZE
+        order = self._order
+        size = order.run.ctx_size or CHUNK_SIZE
         vocabulary = self.header.array_lengths.get("tokenizer.ggml.tokens", 1)
         facts = bases.Facts("", vocabulary, width=divergence.width(vocabulary))
-        text = sum(path.stat().st_size for path in order.test_corpus.paths)
+        text = sum(path.stat().st_size for path in order.test.corpus.paths)
         limits = filter(None, [order.test_chunks, text // _LEAST_BYTES_A_TOKEN // size])
         return min(limits, default=1) * bases.record_bytes(facts, size)
 

@@ -64,7 +64,10 @@ def warn_of_poor_plans(models: Sequence[ReleasedModel]) -> None:
             log.warning(
                 "%s measures worse than %s, which is no larger (%.4g against %.4g); consider "
                 "leaving that --size out.",
-                *(planned.path, Path(best.path).name, loss(planned), loss(best)),
+                planned.path,
+                Path(best.path).name,
+                loss(planned),
+                loss(best),
             )
 
 

@@ -1,4 +1,4 @@
-from imatrix.engine.graph.plan import Planner
+from imatrix.engine.graph.plan import NodePlan
 from imatrix.engine.graph.record import Node, WeightUse
 
 
@@ -9,7 +9,7 @@ def chain(*steps):
         use = WeightUse(f"w{index}", "F16", False, True, (0,), (index,))
         nodes.append(Node(1, 0, {index - 1}, index, size, weights={use.weight}, use=use))
     costs = {f"w{index}": cost for index, (cost, _) in enumerate(steps)}
-    return Planner(nodes, lambda name, stage: True, None), costs
+    return NodePlan(nodes, lambda name, stage: True, None), costs
 
 
 def test_windows_fall_into_step_with_the_layers_though_that_takes_a_short_one():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from imatrix.engine.abi.tensor import COMPUTE
-from imatrix.engine.graph.plan import Planner
+from imatrix.engine.graph.plan import NodePlan
 from imatrix.engine.graph.record import Recorder
 from imatrix.ggml_types import F32
 from tests.support.tensors import Workshop
@@ -21,5 +21,5 @@ def test_what_reaches_another_backend_through_a_view_is_computed_in_any_order(or
         for name in order.split():
             nodes[name].flags |= COMPUTE
             recorder.record(nodes[name])
-    steps = Planner(recorder.nodes, lambda *_: True, None).steps(range(3), {}, {})
+    steps = NodePlan(recorder.nodes, lambda *_: True, None).steps(range(3), {}, {})
     assert steps[0].compute

@@ -1,4 +1,3 @@
-import contextlib
 import logging
 import re
 import sys
@@ -8,12 +7,12 @@ import pytest
 
 import imatrix
 from imatrix.formats.model import read_model
-from imatrix.options.run import RunOptions
+from imatrix.options.collect import CollectOptions
 from imatrix.pipeline import drivers
 from imatrix.pipeline.checkpoint import Checkpoint
 from imatrix.pipeline.model import ModelSpec
-from imatrix.pipeline.selection import select
-from imatrix.pipeline.session import ModelRunner
+from imatrix.pipeline.session import Session
+from imatrix.progress import Progress
 from imatrix.store.keys import Key
 from imatrix.store.workdir import WorkDir
 from imatrix.text.chunks import Corpus
@@ -38,13 +37,13 @@ def budget(mla_model, text_file):
 def test_each_window_runs_once_a_pass(whole, budget, mla_model, text_file, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     monkeypatch.setattr(drivers, "PASS_CHUNKS", 2)
-    visits, through = [], drivers.Loop._through
+    visits, through = [], drivers.LayerDriver._through
 
-    def watch(self, window, chunks, *files):
-        visits.append(([chunk.number for chunk in chunks], window.start))
-        return through(self, window, chunks, *files)
+    def watch(self, visit):
+        visits.append(([chunk.number for chunk in visit.chunks], visit.window.start))
+        return through(self, visit)
 
-    monkeypatch.setattr(drivers.Loop, "_through", watch)
+    monkeypatch.setattr(drivers.LayerDriver, "_through", watch)
     found = imatrix.collect(mla_model, text_file, max_memory=budget, **OPTIONS)
     assert_same(found, whole, 1e-12)
     for key in ("perplexity", "error"):
@@ -90,7 +89,7 @@ def test_an_unmapped_model_cannot_be_streamed(budget, mla_model, text_file):
 @pytest.mark.skipif(sys.platform != "linux", reason="Reads the size of a mapping.")
 def test_only_a_window_of_the_weights_stays_mapped(text_file, tmp_path, monkeypatch):
     model = models.dense(tmp_path / "deep.gguf", layers=24)
-    resident, run = [], ModelRunner.run
+    resident, run = [], Session.run
 
     def watch(self, tasks):
         yield from run(self, tasks)
@@ -98,30 +97,29 @@ def test_only_a_window_of_the_weights_stays_mapped(text_file, tmp_path, monkeypa
         resident.append(sum(each.rss for each in maps if each.path == str(model)))
 
     budget = parse_size(smallest_budget(model, text_file, **QUICK)) + (4 << 20)
-    monkeypatch.setattr(ModelRunner, "run", watch)
+    monkeypatch.setattr(Session, "run", watch)
     imatrix.collect(model, text_file, chunks=1, max_memory=budget, **QUICK)
     assert 0 < max(resident) < model.stat().st_size / 4
 
 
-def test_a_consumer_gets_each_weights_sums_in_one_window(
+def test_a_stage_gets_each_weights_sums_in_one_window(
     whole, budget, mla_model, text_file, tmp_path
 ):
-    class Keeping(drivers.Consumer):
-        def take_window(self, passage, stats):
+    class Keeping(drivers.Stage):
+        def take_window(self, visit, stats):
             taken.append(dict(stats.matrix.items()))
             stats.drop_sums()
 
-    options, taken = RunOptions.of(OPTIONS | {"max_memory": budget}), []
+    options, taken = CollectOptions.of(OPTIONS | {"max_memory": budget}), []
     checkpoint = Checkpoint(WorkDir(tmp_path), Key(""))
     state = checkpoint.state
-    with contextlib.closing(
-        ModelRunner(ModelSpec(read_model(mla_model), options), options)
-    ) as runner:
-        chunks = select(Corpus([text_file], None, options.text), runner)
-        runner.load()
-        drivers.Loop(runner, checkpoint, Keeping()).run(chunks)
+    with Session(options) as session:
+        session.open(ModelSpec(read_model(mla_model), options, head=True, logits=True))
+        chunks = session.select(Corpus([text_file], None, options.text))
+        session.load()
+        drivers.drive(session, checkpoint, Keeping(Progress(False, "")), chunks)
     assert (len(taken) > 2, state.total.taken, len(state.total.matrix)) == (True, 5, 0)
     names = [name for window in taken for name in window]
-    assert sorted(names) == sorted(set(runner.graph.owners.values()))
+    assert sorted(names) == sorted(set(session.graph.owners.values()))
     for name, entry in (item for window in taken for item in window.items()):
         assert entry.squares == pytest.approx(whole[name].squares, 1e-12)

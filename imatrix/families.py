@@ -1,9 +1,8 @@
 """The types that a plan chooses from, and the stock mixtures that it is held against."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from imatrix.errors import OptionError
 from imatrix.ggml_types import BLOCKS, FILE_TYPES, TENSOR_TYPES
 
 PROBE = "Q4_0"  # Quick to encode, and its blocks of 32 fit nearly every row.
@@ -16,7 +15,7 @@ NEEDING_ENTRIES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
 CODEBOOKS = (*NEEDING_ENTRIES, "IQ3_S")
 _I = (*CODEBOOKS, "IQ4_XS", "IQ4_NL")
 ALL = (*_LEGACY, *_K, *_I)
-_FAMILIES = {"K-QUANTS": (*_K, *_LEGACY), "I-QUANTS": (*_I, "Q8_0"), "LEGACY": _LEGACY}
+BY_NAME = {"K-QUANTS": (*_K, *_LEGACY), "I-QUANTS": (*_I, "Q8_0"), "LEGACY": _LEGACY}
 
 MIXTURES = (
     "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "Q2_K_S", "Q2_K", "IQ3_XXS", "IQ3_XS",
@@ -25,20 +24,6 @@ MIXTURES = (
 )  # fmt: skip
 
 _NEAR = 1.15  # Q4_K_M has up to about so many times the bits of Q4_K.
-
-
-def allowed(names: str | Iterable[str] | None) -> tuple[str, ...]:
-    """From --only-types: families and types, with commas between them. By default all."""
-    given = ",".join([names] if isinstance(names, str) else map(str, names or ()))
-    wanted: set[str] = set()
-    for name in filter(None, given.upper().replace(",", " ").split()):
-        if name not in ALL and name not in _FAMILIES:
-            raise OptionError(
-                f"--only-types takes K-quants, I-quants, legacy, or any of {', '.join(ALL)}; "
-                f"not {name!r:.40}."
-            )
-        wanted.update(_FAMILIES.get(name, [name]))
-    return tuple(kind for kind in ALL if kind in wanted) or ALL
 
 
 def fits(kind: str, columns: int) -> bool:
