@@ -12,7 +12,6 @@ import typer
 
 import imatrix
 from imatrix.cli import app
-from imatrix.options.catalog import accepted
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 
@@ -35,12 +34,7 @@ def test_every_released_flag_is_there(command):
 def test_every_released_keyword_is_taken_and_shown_by_help(name):
     function, keywords = getattr(imatrix, name), RELEASED["keywords"][name].split()
     documented = function.__init__ if name == "Collector" else function
-    hidden = set(keywords) - inspect.signature(function).parameters.keys()
-    assert hidden <= {"allow_requantize", "keep_split"}
-    assert (
-        accepted(dict.fromkeys(hidden, 1), name, *["refine"] * (name == "quantize")).keys()
-        == hidden
-    )
+    assert set(keywords) <= inspect.signature(function).parameters.keys()
     assert "verbose: Show llama.cpp's log." in documented.__doc__
 
 
@@ -56,3 +50,16 @@ def test_a_type_checker_sees_the_keywords(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent.parent)
     errors = [line.split(":")[1] for line in done.stdout.splitlines() if ": error:" in line]
     assert errors == ["3", "4"], done.stdout
+
+
+@pytest.mark.parametrize("step", ["plan", "quantize", "evaluate"])
+def test_a_release_has_every_flag_of_its_steps(step):
+    commands = typer.main.get_command(app).commands
+    release, own = (
+        {flag for p in commands[n].params for flag in p.opts} for n in ("release", step)
+    )
+    for_one_output = "--check --html --svg --markdown --csv --save-base --scratch-dir"
+    assert {flag for flag in own - release if flag[0] == "-"} <= {
+        *for_one_output.split(),
+        "--list-devices",
+    }

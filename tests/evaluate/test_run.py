@@ -221,3 +221,18 @@ def test_a_model_that_reads_text_otherwise_than_its_base_is_refused(dense_model,
     quantize(dense_model, other, "COPY", override_kv={"tokenizer.ggml.add_bos_token": False})
     with pytest.raises(MismatchError, match=r"other\.gguf reads text with no BOS"):
         evaluate(dense_model, other, **SMALL)
+
+
+def test_a_model_that_does_not_fit_is_scored_in_windows(dense_model, quantized, text_file, caplog):
+    caplog.set_level("INFO")
+    options = SMALL | {"files": text_file}
+    with pytest.raises(OptionError, match="smallest --max-memory") as refusal:
+        evaluate(dense_model, dense_model, max_memory="1M", **options)
+    least = re.search(r"works is (\w+)", str(refusal.value))[1]
+    whole = evaluate(dense_model, quantized[0], **options)
+    assert "does not fit" not in caplog.text
+    streamed = evaluate(dense_model, quantized[0], max_memory=least, **options)
+    assert "does not fit" in caplog.text
+    assert streamed.base.perplexity == pytest.approx(whole.base.perplexity, rel=1e-6)
+    # Weights that are not repacked are multiplied in another order.
+    assert streamed.models[0].kld == pytest.approx(whole.models[0].kld, rel=0.02)

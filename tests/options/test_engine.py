@@ -89,7 +89,5 @@ def test_only_what_changes_the_computation_counts_as_affecting_results():
     assert options.affecting_results() == {"rope_freq_base": 5.0, "override_kv": [["a", 1]]}
 
 
-def test_taking_the_options_leaves_the_other_keywords():
-    keywords = {"chunks": 3, "cpu_moe": True}
-    assert EngineOptions.take(keywords) == EngineOptions(cpu_moe=True)
-    assert keywords == {"chunks": 3}
+def test_a_group_takes_only_its_own_keywords():
+    assert EngineOptions.of({"cpu_moe": True, "chunks": 3}) == EngineOptions(cpu_moe=True)

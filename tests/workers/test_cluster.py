@@ -20,6 +20,7 @@ import pytest
 import imatrix
 from imatrix.errors import EngineError, MismatchError, ModelError, OptionError
 from imatrix.formats.model import read_model
+from imatrix.options.collect import CollectOptions
 from imatrix.options.run import RunOptions
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.session import Session
@@ -164,8 +165,9 @@ def test_all_nodes_stream_if_one_must_and_a_node_may_die_midway(
             yield result
 
     options = RunOptions(**SMALL, workers=1)
-    with contextlib.closing(Session(ModelSpec(read_model(moe_model), options), options)) as runner:
-        needs = runner.needs()
+    with Session(options) as session:
+        session.open(ModelSpec(read_model(moe_model), options))
+        needs = session.needs()
     monkeypatch.setattr(cluster.Cluster, "_inspect", with_one_small_node)
     monkeypatch.setattr(Session, "run", killing_in_the_second_window)
     assert_equal(imatrix.collect(moe_model, texts=lines, ray=head.address, **SMALL), single)
@@ -307,7 +309,7 @@ def test_rays_threads_of_one_core_count_as_one(head, moe_model, monkeypatch):
     monkeypatch.setattr(cluster.Cluster, "ask", with_two_threads_a_core)
     node = Node(head.folder, head.address, cpus=8)
     try:
-        with contextlib.closing(cluster.Cluster([], RunOptions(ray=head.address))) as found:
+        with contextlib.closing(cluster.Cluster([], CollectOptions(ray=head.address))) as found:
             assert max(machine.cores for machine in found.machines) == 4
     finally:
         node.kill()
