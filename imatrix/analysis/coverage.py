@@ -37,7 +37,8 @@ def expert_rows(matrix: Imatrix) -> dict[tuple[str, int], NDArray[np.int64]]:
     layers: dict[tuple[str, int], NDArray[np.int64]] = {}
     names = {name for name, entry in matrix.items() if entry.has_experts} - matrix.neutral
     for name in in_model_order(names):
-        place, counts = Place.of(name), matrix[name].counts
+        place = Place.of(name)
+        counts = matrix[name].counts
         key = name if place.layer is None else f"{place.stack}blk.{place.layer}", len(counts)
         layers[key] = np.minimum(layers.get(key, counts), counts)
     return layers

@@ -54,10 +54,12 @@ def statistics(matrix: Imatrix) -> Statistics:
             tensors[name] = figures | _likeness([])
             if not elements[name] or name not in labels:
                 continue
-            label, place = labels[name], Place.of(name)
+            label = labels[name]
+            place = Place.of(name)
             energies[label] = energies.get(label, 0) + figures["energy"]
             series = place.stack, place.kind, label.startswith("mtp")
-            before, latest[series] = latest.get(series), name
+            before = latest.get(series)
+            latest[series] = name
             if before is None:
                 continue
             energy = figures["energy"], tensors[before]["energy"]

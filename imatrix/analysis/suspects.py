@@ -54,10 +54,11 @@ def _bad_values(entry: Entry) -> Iterator[tuple[str, str]]:
     if count := int((finite & (importance < 0)).sum()):
         yield "negative", f"{count} {values} negative, which no sum of squares is; collect again"
     zeros = importance == 0
+    dead = np.flatnonzero(zeros.all(axis=1)).tolist()
     if zeros.all():
         yield "zeros", "all values are zero, which leaves the quantizer blind; collect again"
-    elif (dead := np.flatnonzero(zeros.all(axis=1))).size:
-        yield "zeros", f"{_which(entry, dead.tolist())} all zero; collect again"
+    elif dead:
+        yield "zeros", f"{_which(entry, dead)} all zero; collect again"
     elif count := int(zeros.sum()):
         yield "zeros", f"{count} {values} zero, so those columns are quantized without care"
 
@@ -79,4 +80,5 @@ def _thin_data(entry: Entry) -> Iterator[tuple[str, str]]:
 def _which(entry: Entry, rows: Sequence[int]) -> str:
     listed = ", ".join(map(str, rows[:6])) + (", ..." if len(rows) > 6 else "")
     things = "heads" if entry.per_head else "experts"
-    return f"{len(rows)} of {entry.matrices} {things} ({listed}) {'are' if rows[1:] else 'is'}"
+    verb = "is" if len(rows) == 1 else "are"
+    return f"{len(rows)} of {entry.matrices} {things} ({listed}) {verb}"

@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from imatrix.report.tables import Table, TerminalLayout
+from imatrix.report.text import counted as counted, figure as figure, printable as printable
+
 if TYPE_CHECKING:
     from imatrix.matrix import Imatrix
 
@@ -43,21 +46,13 @@ DatChunkSize = Annotated[
 ]
 
 
-def printable(text: object) -> str:
-    """`text` with control codes, line ends and other invisible characters spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-
-
 def say(text: object = "", *, indent: int | None = None) -> None:
     """Print one line of a result. With `indent`, it wraps at the terminal's edge."""
-    line, width = printable(text), terminal_width()
+    line = printable(text)
+    width = terminal_width()
     if indent is not None and width and width > 2 * indent:
         line = textwrap.fill(line, width, subsequent_indent=" " * indent, break_on_hyphens=False)
     print(line)
-
-
-def counted(count: int, one: str, many: str | None = None) -> str:
-    return f"{count} {one if count == 1 else many or one + 's'}"
 
 
 def report_saved(
@@ -87,15 +82,6 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def figure(value: float | None, digits: int = 4) -> str:
-    """A number to so many significant digits, or a dash where it is undefined."""
-    if value is None or math.isnan(value):
-        return "-"
-    if 10**digits <= abs(value) < 10 ** (digits + 3):
-        return f"{value:.0f}"
-    return f"{value:.{digits}g}"
-
-
 def terminal_width() -> int | None:
     """None where output goes to a file or a pipe, which has room for everything."""
     if sys.stdout.isatty() or "COLUMNS" in os.environ:
@@ -115,30 +101,9 @@ def print_table(
     Columns after the first `keep` are dropped from the right until the table fits the terminal.
     Returns the headers of those.
     """
-    from rich.cells import cell_len
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    cells = [[_cell(value) for value in row] for row in rows]
-    widths = [max(map(cell_len, column)) + 2 for column in zip(headers, *cells, strict=True)]
-    room = terminal_width() or sum(widths)
-    shown = len(headers)
-    while keep is not None and shown > keep and sum(widths[:shown]) - 2 > room:
-        shown -= 1
-    table = Table(box=None, pad_edge=False)
-    for index, header in enumerate(headers[:shown]):
-        text = index < left
-        table.add_column(
-            Text(header), justify="left" if text else "right", no_wrap=not text, overflow="fold"
-        )
-    for row in cells:
-        table.add_row(*map(Text, row[:shown]))  # A Text is never read as markup.
-    # Text may fold, but a figure is never cut. Without a height, rich may assume 80 columns.
-    least = sum(min(width, 12) for width in widths[:left]) + sum(widths[left:shown]) - 2
-    Console(width=max(room, least), height=25, highlight=False).print(table)
-    return list(headers[shown:])
-
-
-def _cell(value: object) -> str:
-    return figure(value) if value is None or isinstance(value, float) else printable(value)
+    table = Table(headers, list(rows), left)
+    ranks = [0 if keep is None or index < keep else index + 2 for index in range(len(headers))]
+    layout = TerminalLayout(table, ranks, terminal_width())
+    for row in (headers, *table.rows):
+        print(layout.line(row))
+    return layout.hidden

@@ -36,12 +36,12 @@ def compare(
     )
     for path, names in ((first, result.only_in_first), (second, result.only_in_second)):
         if names:
-            more = f" and {len(names) - _NAMED} more" if names[_NAMED:] else ""
+            more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
             say(f"Only in {path}: {', '.join(names[:_NAMED])}{more}.")
     odd = [entry for entry in result.entries if entry.note]
     for entry in odd[: top or None]:
         say(f"{entry.name} cannot be compared: {entry.note}.")
-    if top and odd[top:]:
+    if 0 < top < len(odd):
         say(f"Nor can {len(odd) - top} more.")
     different = [entry for entry in result.entries if entry.distance and not entry.note]
     if different:
@@ -53,5 +53,5 @@ def compare(
                 for e in different[: top or None]
             ],
         )
-        if top and different[top:]:
+        if 0 < top < len(different):
             say(f"{len(different) - top} more differ less; --top 0 lists all.")

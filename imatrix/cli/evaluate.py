@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from imatrix.cli.common import Json, counted, print_json, printable, say, terminal_width
+from imatrix.cli.common import Json, counted, print_json, say, terminal_width
 from imatrix.cli.flags import ListDevices, with_options
 from imatrix.errors import ImatrixError, OutputError
+from imatrix.report.tables import Table, TerminalLayout
 
 if TYPE_CHECKING:
-    from imatrix.stages.evaluate.columns import Column
     from imatrix.stages.evaluate.scores import Evaluation, Score
 
 _MATMUL = (
@@ -104,46 +104,29 @@ class _Table:
     """Prints each row as it comes, so the columns' widths are settled before any figure."""
 
     def __init__(self, names: Sequence[str], stream: TextIO) -> None:
-        self._names, self._stream = names, stream
-        self._columns: list[Column] = []
-        self._width = 0
+        self._names = names
+        self._stream = stream
+        self._layout: TerminalLayout | None = None
 
     def add(self, score: "Score") -> None:
-        from imatrix.stages.evaluate.columns import MISSING, parts
-
-        if is_base := not self._columns:
-            self._begin(score)
-        self._line(score.path, [column.cell(score, is_base) for column in self._columns])
-        for part in parts(score):
-            cells = [column.cell(part, is_base) for column in self._columns]
-            self._line(f"  {part.source}", [MISSING, *cells[1:]])
-
-    def _begin(self, base: "Score") -> None:
-        from rich.cells import cell_len
+        from tqdm import tqdm
 
         from imatrix.stages.evaluate.columns import columns, parts
 
-        names = ["Model", *self._names, *(f"  {part.source}" for part in parts(base))]
-        self._width = max(cell_len(printable(name)) for name in names)
-        self._columns = shown = columns(base.cosine is not None, len(self._names) > 1)
-        if room := terminal_width():
-            if self._width + sum(c.width + 2 for c in shown if c.rank < 2) > room:
-                self._width = len("Model")  # Each name gets a line of its own.
-            while self._width + sum(c.width + 2 for c in shown) > room:
-                if not (spare := max(shown, key=lambda column: column.rank)).rank:
-                    break
-                shown.remove(spare)
-        self._line("Model", [column.header for column in shown])
-
-    def _line(self, name: str, cells: Sequence[str]) -> None:
-        from rich.cells import cell_len
-        from tqdm import tqdm
-
-        name = printable(name)
-        gap = self._width - cell_len(name)
-        start = name + " " * gap if gap >= 0 else f"{name}\n{' ' * self._width}"
-        figures = (cell.rjust(c.width) for cell, c in zip(cells, self._columns, strict=True))
-        tqdm.write("  ".join([start, *figures]), file=self._stream)
+        is_base = self._layout is None
+        if self._layout is None:
+            self._columns = columns(score.cosine is not None, len(self._names) > 1)
+            names = [*self._names, *(f"  {part.source}" for part in parts(score))]
+            headers = ["Model", *(column.header for column in self._columns)]
+            blanks = [" " * column.width for column in self._columns]
+            ranks = [0, *(column.rank for column in self._columns)]
+            table = Table(headers, [[name, *blanks] for name in names])
+            self._layout = TerminalLayout(table, ranks, terminal_width())
+            tqdm.write(self._layout.line(headers), file=self._stream)
+        for each in (score, *parts(score)):
+            name = score.path if each is score else f"  {each.source}"
+            cells = [column.cell(each, is_base) for column in self._columns]
+            tqdm.write(self._layout.line([name, *cells]), file=self._stream)
 
 
 def _finish(result: "Evaluation", outputs: dict[str, Path | None], as_json: bool) -> None:

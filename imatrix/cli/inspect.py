@@ -62,20 +62,18 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show an imatrix's origin, statistics and anything suspect."""
+    from imatrix.formats.file_kinds import PAGE
     from imatrix.formats.imatrices import load
     from imatrix.store.outputs import claiming, replacing
-    from imatrix.tools.inspect import origin
+    from imatrix.tools.inspect import origin, page
 
     if sort not in _SORTS:
         raise typer.BadParameter(f"choose from {', '.join(_SORTS)}", param_hint="--sort")
     matrix = load(file)
     report = imatrix.inspect(matrix)
     if html:
-        from imatrix.formats.file_kinds import PAGE
-        from imatrix.report.page import imatrix_page
-
         with claiming(html, PAGE, [file]), replacing(html) as temporary:
-            temporary.write_text(imatrix_page(matrix, file.name, report), encoding="utf-8")
+            temporary.write_text(page(matrix, file.name, report), encoding="utf-8")
     entries = [entry for entry in report["entries"] if _matches(entry["name"], pattern)]
     report["entries"] = _sorted(entries, sort, reverse)[:top]
     shown = {None, *(entry["name"] for entry in entries)}
@@ -136,12 +134,9 @@ def _print_tensors(entries: list[Row], sort: str) -> None:
 
 
 def _shape(entry: Row) -> str:
-    columns, matrices = entry["columns"], entry["matrices"]
-    return (
-        f"{matrices}{'h' if entry['per_head'] else 'e'} x {columns}"
-        if matrices > 1
-        else f"{columns}"
-    )
+    if entry["matrices"] == 1:
+        return f"{entry['columns']}"
+    return f"{entry['matrices']}{'h' if entry['per_head'] else 'e'} x {entry['columns']}"
 
 
 def _rows(entry: Row) -> str:

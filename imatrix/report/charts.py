@@ -1,203 +1,165 @@
-"""Plotly figures, as plain data: what the pages draw."""
+"""Heat maps and bars, as the plain data that a page draws."""
 
-import html
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from imatrix.analysis.coverage import RARE_ROWS, expert_rows
 from imatrix.analysis.statistics import layer_labels
 from imatrix.matrix import Imatrix, Place, in_model_order
-from imatrix.report.labels import visible
+from imatrix.report.text import figure
 
-Figure = dict[str, Any]
-
-MAX_LAYERS = 512
-MAX_CELLS_A_LAYER = 2048
+MAX_ROWS = 512
+MAX_COLUMNS = 2048
 STRONGEST = 15
 _BLOCK = 64  # Stands in for a head where their number is unknown.
+_VIRIDIS = np.array([(68, 1, 84), (59, 82, 139), (33, 145, 140), (94, 201, 98), (253, 231, 37)])
+_UNSEEN = "#d62728"
+_RARE = "#ff9d2e"
+
+Position = tuple[str, object]
+"""The labels of a row and a column."""
 
 
-@dataclass
-class Chart:
+class Cell(NamedTuple):
+    colour: str
+    text: str
+
+
+class HeatMap:
+    """Values as colours, with rows and columns in the order in which `values` first has them."""
+
+    def __init__(
+        self, title: str, note: str, across: str, values: Mapping[Position, float], log: bool = True
+    ) -> None:
+        self.title = title
+        self.note = note
+        self.across = across
+        self.rows = list(dict.fromkeys(row for row, _ in values))[:MAX_ROWS]
+        self.columns = list(dict.fromkeys(column for _, column in values))[:MAX_COLUMNS]
+        self.step = 2 ** (max(len(self.columns) - 1, 0) // 8).bit_length()  # Between labels.
+        finite = {position: value for position, value in values.items() if math.isfinite(value)}
+        scaled = [value for value in finite.values() if value > 0 or not log] or [1]
+        spaced = np.geomspace if log else np.linspace
+        levels = spaced(min(scaled), max(scaled), 65)
+        anchors = np.linspace(0, 64, len(_VIRIDIS))
+        shades = np.transpose([np.interp(range(65), anchors, part) for part in _VIRIDIS.T])
+        colours = [f"#{bytes(shade).hex()}" for shade in shades.astype(int).tolist()]
+        indices = levels.searchsorted(list(finite.values())).clip(max=64)
+        self.cells = {
+            position: Cell(colours[index], figure(value))
+            for (position, value), index in zip(finite.items(), indices, strict=True)
+        }
+        self.legend: dict[str, str] = {}
+        for level, colour in zip(levels[::16], colours[::16], strict=True):
+            self.legend.setdefault(figure(level, 3), colour)
+
+
+class Bars(NamedTuple):
     title: str
     note: str
-    views: dict[str, Figure] = field(default_factory=dict)
-    """By name; the reader chooses among several. With none, the chart is left out."""
+    bars: list[tuple[float, str, str]]
+    """Each one's share, name and detail, the longest first."""
 
 
-def tensor_map(report: Mapping[str, Any]) -> Chart:
-    chart = Chart(
-        "Layers × tensors", "What each weight is multiplied by. Blank cells have no data."
-    )
+def tensor_map(report: Mapping[str, Any]) -> list[HeatMap]:
     entries = [entry for entry in report["entries"] if entry["layer"] is not None]
-    kinds = sorted({Place.of(entry["name"]).kind for entry in entries})[:MAX_CELLS_A_LAYER]
-    layers = list(dict.fromkeys(entry["layer"] for entry in entries))[:MAX_LAYERS]
-    rows, columns = {kind: i for i, kind in enumerate(kinds)}, {x: i for i, x in enumerate(layers)}
-    for view, key in {"Mean importance": "importance", "Entropy, %": "entropy"}.items():
-        grid = np.full((len(kinds), len(layers)), np.nan)
-        for entry in entries:
-            row, column = rows.get(Place.of(entry["name"]).kind), columns.get(entry["layer"])
-            if row is not None and column is not None:
-                grid[row, column] = entry[key]
-        if entries:
-            figure = _heat_map(grid, ("layer", layers), ("", kinds), log=key == "importance")
-            chart.views[view] = figure
-    return chart
+
+    def values(key: str) -> dict[Position, float]:
+        return {(Place.of(entry["name"]).kind, entry["layer"]): entry[key] for entry in entries}
+
+    means = "The mean square of what each weight is multiplied by. Blank cells have no data."
+    spread = "100 if the energy is spread evenly over a tensor's columns, and 0 if it is in one."
+    return [
+        HeatMap("Mean importance", means, "layer", values("importance")),
+        HeatMap("Entropy, %", spread, "layer", values("entropy"), log=False),
+    ]
 
 
-def type_map(types: Mapping[str, tuple[str, float]]) -> Chart:
+def by_layer(values: Mapping[str, Any]) -> dict[Position, Any]:
+    """From tensors' names to their kinds and layers. Those outside the layers are left out."""
+    places = {Place.of(name): values[name] for name in in_model_order(values)}
+    return {(p.stack + p.kind, p.layer): v for p, v in places.items() if p.layer is not None}
+
+
+def type_map(types: Mapping[str, tuple[str, float]]) -> HeatMap:
     """From each tensor's type and its bits per weight."""
-    chart = Chart("Layers × tensors", "Bits per weight. Point at a cell for its type.")
-    places = {name: place for name in types if (place := Place.of(name)).layer is not None}
-    cells = {(p.stack + p.kind, p.layer or 0): types[name] for name, p in places.items()}
-    kinds = sorted({kind for kind, _ in cells})[:MAX_CELLS_A_LAYER]
-    layers = sorted({layer for _, layer in cells})[:MAX_LAYERS]
-    if cells:
-        grid = [[cells.get((kind, layer), ("", np.nan)) for layer in layers] for kind in kinds]
-        bits = np.array([[bits for _, bits in row] for row in grid])
-        figure = chart.views["Bits"] = _heat_map(bits, ("layer", layers), ("", kinds), log=False)
-        figure["data"][0] |= {
-            "text": [[_text(name) for name, _ in row] for row in grid],
-            "hovertemplate": "%{y}, layer %{x}: %{text}, %{customdata} bits<extra></extra>",
-        }
+    placed = by_layer(types)
+    values = {position: bits for position, (_, bits) in placed.items()}
+    chart = HeatMap("Types", "Each tensor's type, and its bits per weight.", "layer", values)
+    for position, (name, bits) in placed.items():
+        chart.cells[position] = Cell(chart.cells[position].colour, f"{name} ({bits:.2f})")
     return chart
 
 
-def expert_map(matrix: Imatrix) -> Chart:
-    note = f"Rows that each expert saw. Red: never seen. Orange: under {RARE_ROWS} rows."
-    chart = Chart("Layers × experts", note)
-    if layers := expert_rows(matrix):
-        # A layer with two sets of experts has two rows, which need two labels.
-        several = len({name for name, _ in layers}) < len(layers)
-        rows = {f"{name} ({n})" if several else name: row for (name, n), row in layers.items()}
-        figure, grid = _by_layer(rows, "expert")
-        for colour, cells in (("#d62728", grid == 0), ("#ff9d2e", (grid > 0) & (grid < RARE_ROWS))):
-            if cells.any():
-                figure["data"].append(
-                    {key: figure["data"][0][key] for key in ("type", "x", "y")}
-                    | {"z": _numbers(np.where(cells, 1, np.nan)), "hoverinfo": "skip"}
-                    | {"colorscale": [[0, colour], [1, colour]], "showscale": False}
-                )
-        chart.views["Rows"] = figure
+def expert_map(matrix: Imatrix) -> HeatMap:
+    layers = expert_rows(matrix)
+    # A layer with two sets of experts has two rows, which need two labels.
+    several = len({name for name, _ in layers}) < len(layers)
+    values: dict[Position, float] = {}
+    for (name, experts), counts in layers.items():
+        row = f"{name} ({experts})" if several else name
+        values |= {(row, i): count for i, count in enumerate(counts[:MAX_COLUMNS].tolist())}
+    chart = HeatMap("Experts", "The rows of input that each expert saw.", "expert", values)
+    for position, count in values.items():
+        if count < RARE_ROWS:
+            chart.cells[position] = Cell(_RARE if count else _UNSEEN, figure(count))
+    chart.legend = {"never seen": _UNSEEN, f"under {RARE_ROWS}": _RARE} | chart.legend
     return chart
 
 
-def head_map(matrix: Imatrix) -> Chart:
-    chart = Chart("Attention heads", "Each head's mean importance over that of its layer.")
+def head_map(matrix: Imatrix) -> list[HeatMap]:
     known = int(matrix.metadata.get("model", {}).get("heads") or 0)
     known = known or next((entry.matrices for entry in matrix.values() if entry.per_head), 0)
-    views: dict[tuple[str, str], dict[str, NDArray[Any]]] = {}
+    maps: dict[tuple[str, str], dict[Position, float]] = {}
     labels = layer_labels(matrix)
     for name in in_model_order(labels):
-        entry, kind, unit = matrix[name], Place.of(name).kind, "head"
+        entry = matrix[name]
+        kind = Place.of(name).kind
+        unit = "head"
         if entry.per_head:
             heads = entry.matrices
-        elif kind in ("attn_output", "attn_o") and entry.matrices == 1:
-            # Its input is the heads' results, end to end.
-            heads = known
-            if not known or entry.columns % known:
-                heads, unit = entry.columns // _BLOCK, f"block of {_BLOCK} columns"
-        else:
+        elif kind not in ("attn_output", "attn_o") or entry.matrices > 1:
             continue
+        elif known and entry.columns % known == 0:
+            heads = known  # Its input is the heads' results, end to end.
+        else:
+            heads = entry.columns // _BLOCK
+            unit = "block"
         if heads and entry.squares.size % heads == 0 and entry.counts.any():
             means = entry.importance.reshape(heads, -1).mean(axis=1)
-            views.setdefault((kind, unit), {})[labels[name]] = means / means.mean()
-    for (kind, unit), rows in views.items():
-        chart.views[f"{kind}, by {unit}"] = _by_layer(rows, unit)[0]
-    if any(unit != "head" for _, unit in views):
-        chart.note += " This file does not record the number of heads, so blocks stand in."
-    return chart
+            shares = enumerate((means / means.mean())[:MAX_COLUMNS].tolist())
+            cells = {(f"layer {labels[name]}", head): share for head, share in shares}
+            maps.setdefault((kind, unit), {}).update(cells.items())
+    notes = {
+        "head": "Each head's mean importance over that of its layer.",
+        "block": f"The mean importance of each block of {_BLOCK} columns over that of its layer. "
+        "This file does not record the number of heads, so blocks stand in.",
+    }
+    return [
+        HeatMap(f"Attention heads: {kind}", notes[unit], unit, values)
+        for (kind, unit), values in maps.items()
+    ]
 
 
-def strongest_columns(matrix: Imatrix) -> Chart:
-    chart = Chart("Strongest columns", "The share of a tensor's input energy in its top column.")
+def strongest_columns(matrix: Imatrix) -> Bars:
     found: dict[tuple[object, ...], tuple[float, list[str], str]] = {}
     for name in in_model_order(matrix):
-        entry, place = matrix[name], Place.of(name)
+        entry = matrix[name]
+        place = Place.of(name)
         row, column = divmod(int(entry.squares.argmax()), entry.columns)
         share = float(entry.squares[row, column] / entry.squares.sum())
         if 0 < share <= 1:
-            where = f"{'head' if entry.per_head else 'expert'} {row}, " * (entry.matrices > 1)
+            where = f"column {column}"
+            if entry.matrices > 1:
+                where = f"{'head' if entry.per_head else 'expert'} {row}, {where}"
             # Tensors that share their input, as q, k and v do, share a bar.
             key = place.stack, place.layer, row, column, round(share, 6)
-            names = found.setdefault(key, (share, [], f"{where}column {column}"))[1]
+            names = found.setdefault(key, (share, [], where))[1]
             names.append(place.kind if names else name.removesuffix(".weight"))
     top = sorted(found.values(), key=lambda bar: -bar[0])[:STRONGEST]
-    if top:
-        bars = {
-            "type": "bar",
-            "orientation": "h",
-            "x": [share for share, _, _ in top],
-            "y": [_text(", ".join(names[:3])) for _, names, _ in top],
-            "text": [where for _, _, where in top],
-            "constraintext": "none",
-            "textfont": {"size": 11},
-            "textangle": 0,
-            "marker": {"color": "#31688e"},
-            "hovertemplate": "%{y}, %{text}: %{x:.1%}<extra></extra>",
-        }
-        layout = _layout(len(top)) | {"xaxis": {"tickformat": ".0%"}, "bargap": 0.1}
-        chart.views["Share"] = {"data": [bars], "layout": layout}
-    return chart
-
-
-def _by_layer(rows: Mapping[str, NDArray[Any]], unit: str) -> tuple[Figure, NDArray[Any]]:
-    layers = list(rows)[:MAX_LAYERS]
-    width = min(max(len(rows[layer]) for layer in layers), MAX_CELLS_A_LAYER)
-    grid = np.full((len(layers), width), np.nan)
-    for cells, layer in zip(grid, layers, strict=True):
-        cells[: len(rows[layer])] = rows[layer][:width]
-    names = [layer.replace("blk.", "", 1) for layer in layers]
-    return _heat_map(grid, (unit, range(width)), ("layer", names), log=True), grid
-
-
-def _heat_map(
-    grid: NDArray[Any], x: tuple[str, Sequence[Any]], y: tuple[str, Sequence[Any]], *, log: bool
-) -> Figure:
-    shades = np.log10(np.where(grid > 0, grid, np.nan)) if log else grid
-    colour_bar: dict[str, Any] = {"thickness": 12, "outlinewidth": 0}
-    if log and (finite := shades[np.isfinite(shades)]).size:
-        ticks = np.unique(np.linspace(finite.min(), finite.max(), 5))
-        labels = [f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.3g}" for value in 10**ticks]
-        colour_bar |= {"tickvals": ticks.tolist(), "ticktext": labels}
-    trace = {
-        "type": "heatmap",
-        "x": [_text(label) for label in x[1]],
-        "y": [_text(label) for label in y[1]],
-        "z": _numbers(shades),
-        "customdata": _numbers(grid),
-        "colorscale": "Viridis",
-        "colorbar": colour_bar,
-        "hovertemplate": f"{y[0]} %{{y}}, {x[0]} %{{x}}: %{{customdata}}<extra></extra>",
-    }
-    layout = _layout(len(grid))
-    layout["xaxis"] = {"type": "category", "automargin": True, "title": {"text": x[0]}}
-    layout["xaxis"] |= {"showgrid": False, "nticks": 17, "tickangle": 0}
-    layout["yaxis"] |= {"title": {"text": y[0]}} | ({} if y[0] else {"dtick": 1})
-    if not y[0]:  # Every tensor's name needs its line.
-        layout["height"] = max(layout["height"], 60 + 16 * len(grid))
-    return {"data": [trace], "layout": layout}
-
-
-def _layout(rows: int) -> dict[str, Any]:
-    return {
-        "height": max(330, min(60 + 9 * rows, 700)),
-        "margin": {"t": 10, "r": 10, "b": 40, "l": 40},
-        "yaxis": {"type": "category", "autorange": "reversed", "automargin": True}
-        | {"showgrid": False, "ticksuffix": " "},
-    }
-
-
-def _numbers(grid: NDArray[Any]) -> list[list[float | None]]:
-    """Short, and valid as JSON."""
-    return [[float(f"{x:.6g}") if math.isfinite(x) else None for x in row] for row in grid.tolist()]
-
-
-def _text(label: object) -> str:
-    """Plotly reads tags and entities in every label."""
-    return html.escape(visible(str(label)), quote=False)
+    bars = [(share, ", ".join(names[:3]), where) for share, names, where in top]
+    note = "The share of a tensor's input energy in its top column."
+    return Bars("Strongest columns", note, bars)

@@ -5,15 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from imatrix.formats import splits
+from imatrix.report.text import printable
 
 # A type such as Q4_K_M is one word, so that Q4_K_M and Q4_K_S never become M and S.
 _WORD = re.compile(r"(?i)[it]?q\d(?:_[a-z0-9]{1,3}(?![a-z0-9]))*|\d+\.\d+[a-z]*|[^\W_]+|.", re.S)
 _SEPARATORS = "-_. "
-
-
-def visible(text: str) -> str:
-    """With line ends, control codes and bytes that are no Unicode spelled out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def file_names(paths: Sequence[str]) -> list[str]:
@@ -53,9 +49,9 @@ def _told_apart(names: Sequence[str], paths: Sequence[str]) -> list[str]:
             here = ["".join(folders[index][depth : depth + 1]) for index in indices]
             if len(set(here)) > 1:
                 for index, folder in zip(indices, here, strict=True):
-                    # The Hub's cache calls a folder models--OWNER--REPOSITORY.
-                    leads[index] += [folder.removeprefix("models--").split("--")[0]] * bool(folder)
-    joined = [visible("/".join([*lead, name])) for lead, name in zip(leads, names, strict=True)]
+                    if folder:  # The Hub's cache calls one models--OWNER--REPOSITORY.
+                        leads[index].append(folder.removeprefix("models--").split("--")[0])
+    joined = [printable("/".join([*lead, name])) for lead, name in zip(leads, names, strict=True)]
     seen: Counter[str] = Counter()
     found = []
     for name in joined:

@@ -46,9 +46,10 @@ def distance(a: Entry, b: Entry) -> float:
 
 def compare(first: ImatrixSource, second: ImatrixSource) -> Comparison:
     """How far each entry of `first` is from that of `second`, which is the reference."""
-    (a, _), (b, _) = both = given(first, "the first"), given(second, "the second")
-    for matrix, label in both:
-        warn_if_unfinished(matrix, label)
+    a, first_label = given(first, "the first")
+    b, second_label = given(second, "the second")
+    warn_if_unfinished(a, first_label)
+    warn_if_unfinished(b, second_label)
     entries = [_difference(name, a[name], b[name]) for name in in_model_order(a.keys() & b.keys())]
     entries.sort(key=lambda entry: -math.inf if math.isnan(entry.distance) else -entry.distance)
     distances = [entry.distance for entry in entries if not math.isnan(entry.distance)]
@@ -65,7 +66,8 @@ def _difference(name: str, a: Entry, b: Entry) -> Difference:
     if not a.fits(b):
         return Difference(name, math.nan, note=f"{a.describe_shape()} against {b.describe_shape()}")
     matrices = max(a.matrices, b.matrices)
-    first, second = a.importance.reshape(matrices, -1), b.importance.reshape(matrices, -1)
+    first = a.importance.reshape(matrices, -1)
+    second = b.importance.reshape(matrices, -1)
     if not (np.isfinite(first).all() and np.isfinite(second).all()):
         return Difference(name, math.nan, note="values that are not finite")
     gaps = np.abs(first - second)

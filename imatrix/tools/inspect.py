@@ -1,21 +1,30 @@
 """All that can be said of an imatrix without its model."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
+
+import numpy as np
 
 from imatrix.analysis import suspects
 from imatrix.analysis.coverage import coverage
 from imatrix.analysis.statistics import layer_labels, statistics
 from imatrix.formats.imatrices import ImatrixSource, given
 from imatrix.formats.shards import missing_shards
-from imatrix.matrix import Entry
+from imatrix.matrix import Entry, Imatrix
+from imatrix.report import charts, page as pages
+from imatrix.report.tables import Table
+
+_MOST_PROBLEMS = 200
 
 
 def inspect(source: ImatrixSource) -> dict[str, Any]:
     """The report that `imatrix inspect --json` prints, with NaN for an undefined figure."""
     matrix, _ = given(source)
-    figures, labels, neutral = statistics(matrix), layer_labels(matrix), matrix.neutral
+    figures = statistics(matrix)
+    labels = layer_labels(matrix)
+    neutral = matrix.neutral
     experts = coverage(matrix)
     return {
         "format": matrix.format,
@@ -26,7 +35,7 @@ def inspect(source: ImatrixSource) -> dict[str, Any]:
         "settings": matrix.metadata.get("settings"),
         "shard": matrix.metadata.get("shard"),
         "missing_shards": missing_shards(matrix.metadata),
-        "coverage": experts and asdict(experts) | {"summary": experts.summary()},
+        "coverage": asdict(experts) | {"summary": experts.summary()} if experts else None,
         "entries": [
             {"name": name, "layer": labels.get(name), "neutral": name in neutral}
             | _describe(matrix[name])
@@ -40,18 +49,39 @@ def inspect(source: ImatrixSource) -> dict[str, Any]:
 
 def origin(report: Mapping[str, Any]) -> dict[str, str]:
     """Where the imatrix of a report came from, as labelled lines."""
-    model, shard, experts = report["model"] or {}, report["shard"], report["coverage"]
+    model = report["model"] or {}
     assumed = " (an assumed size: .dat does not record it)" if report["format"] == "dat" else ""
-    share = shard and "{index}/{count} of a run".format_map(shard)
     facts = {
         "Model": ", ".join(filter(None, map(model.get, ("name", "architecture")))),
         "Datasets": ", ".join(report["datasets"]),
         "Chunks": f"{report['chunk_count']} of {report['chunk_size']} tokens{assumed}",
         "Settings": _settings(report["settings"] or {}),
-        "Shards": share or "; ".join(report["missing_shards"]),
-        "Experts": experts and "{summary}; fewest rows {fewest_rows}".format_map(experts),
+        "Shards": "; ".join(report["missing_shards"]),
     }
+    if report["shard"]:
+        facts["Shards"] = "{index}/{count} of a run".format_map(report["shard"])
+    if report["coverage"]:
+        facts["Experts"] = "{summary}; fewest rows {fewest_rows}".format_map(report["coverage"])
     return {label: text for label, text in facts.items() if text}
+
+
+def page(matrix: Imatrix, title: str, report: Mapping[str, Any]) -> str:
+    """Charts of an imatrix, with the origin and the findings from its report."""
+    with np.errstate(all="ignore"):
+        drawn = [
+            *charts.tensor_map(report),
+            charts.expert_map(matrix),
+            *charts.head_map(matrix),
+            charts.strongest_columns(matrix),
+        ]
+    problems = sorted(report["problems"], key=lambda problem: problem["severity"] != "error")
+    kinds = Counter(problem["kind"] for problem in problems)
+    suspect = ", ".join(f"{kind}: {count}" for kind, count in kinds.items()) or "nothing"
+    if len(problems) > _MOST_PROBLEMS:
+        suspect += f" (the first {_MOST_PROBLEMS} are listed below)"
+    rows = [[p["tensor"], p["severity"], p["message"]] for p in problems[:_MOST_PROBLEMS]]
+    table = Table(["Tensor", "Severity", "Finding"], rows, left=3)
+    return pages.page(title, origin(report) | {"Suspect": suspect}, drawn, table)
 
 
 def _settings(settings: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from hypothesis import given, settings, strategies as st
 from markdown_it import MarkdownIt
 
 from imatrix.cli.common import print_json
-from imatrix.report.labels import visible
+from imatrix.report.text import printable
 from imatrix.stages.evaluate import report
 from imatrix.stages.evaluate.scores import Evaluation, Score
 from tests.evaluate.results import evaluation
@@ -24,8 +24,8 @@ def test_a_name_stays_text_in_markdown(name):
     cells = [token.children for token in tokens if token.type == "inline"]
     assert {child.type for cell in cells for child in cell} == {"text"}
     texts = [cell[0].content for cell in cells]
-    assert texts[24:27] == [visible(name), "4.0 MB", "0.25 ± 0.013"]
-    assert f"on {visible(name)};" in texts[-1]
+    assert texts[24:27] == [printable(name), "4.0 MB", "0.25 ± 0.013"]
+    assert f"on {printable(name)};" in texts[-1]
 
 
 def test_the_csv_has_a_row_for_each_source_and_no_formula():

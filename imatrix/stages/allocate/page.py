@@ -5,10 +5,13 @@ import math
 from imatrix.formats.model import ModelHeader
 from imatrix.formats.sensitivities import Sensitivities
 from imatrix.matrix import Place
-from imatrix.report import charts, scatter
-from imatrix.report.page import plan_page
+from imatrix.report import charts, page as pages
+from imatrix.report.scatter import Point, Scatter
+from imatrix.report.tables import Table
+from imatrix.report.text import counted, decimal
 from imatrix.stages.allocate.planner import Planner
 from imatrix.stages.allocate.plans import Plan
+from imatrix.units import byte_size
 
 
 def page(model: ModelHeader, plan: Plan, planner: Planner, measured: Sensitivities) -> str:
@@ -17,7 +20,7 @@ def page(model: ModelHeader, plan: Plan, planner: Planner, measured: Sensitiviti
         for name in planner.measurable
     }
     points = [
-        scatter.Point(name, file_bytes, kld)
+        Point(name, file_bytes, kld)
         for name, file_bytes, kld in (
             ("THIS PLAN", plan.file_bytes, plan.predicted_kld),
             *planner.curve(measured, plan.refined),
@@ -25,22 +28,21 @@ def page(model: ModelHeader, plan: Plan, planner: Planner, measured: Sensitiviti
         )
         if kld is not None
     ]
-    text = f"{measured.chunks} chunks of {', '.join(measured.datasets)}"
     facts = {
-        "Size": f"{plan.file_bytes / 1e6:,.1f} MB, {plan.bits_per_weight:.2f} bits per weight",
-        "Measured on": text,
+        "Size": f"{byte_size(plan.file_bytes)}, {plan.bits_per_weight:.2f} bits per weight",
+        "Measured on": f"{counted(measured.chunks, 'chunk')} of {', '.join(measured.datasets)}",
         "Encoding": "refined" if plan.refined else "standard, with an imatrix",
     }
     if plan.predicted_kld is not None:
-        facts["Predicted divergence"] = scatter.decimal(plan.predicted_kld, 3)
-    if check := plan.check:
-        planned, stock = (scatter.decimal(kld, 3) for kld in (check.kld, check.stock_kld))
-        facts["On held-out text"] = f"{planned}, against {stock} for {plan.stock.name}"
-    caption = "Plans are labelled with their bits per weight, and stock mixtures with their names."
-    return plan_page(
+        facts["Predicted divergence"] = decimal(plan.predicted_kld, 3)
+    if plan.check:
+        stock = f"{decimal(plan.check.stock_kld, 3)} for {plan.stock.name}"
+        facts["On held-out text"] = f"{decimal(plan.check.kld, 3)}, against {stock}"
+    note = "Lower and further left is better. Plans are labelled with their bits per weight."
+    others = [[n, kind, f"{b:.2f}"] for n, (kind, b) in bits.items() if Place.of(n).layer is None]
+    return pages.page(
         f"{model.paths[0].name} planned for {plan.size}",
         facts,
-        charts.type_map(bits),
-        scatter.chart(points, "Predicted KL divergence", caption),
-        [[n, kind, f"{b:.2f}"] for n, (kind, b) in bits.items() if Place.of(n).layer is None],
+        [charts.type_map(bits), Scatter(points, "Predicted KL divergence", note)],
+        Table(["Tensor", "Type", "Bits per weight"], others, left=2),
     )

@@ -4,10 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from imatrix.report.scatter import decimal
+from imatrix.report.text import MISSING as MISSING, decimal
 from imatrix.stages.evaluate.scores import Score
-
-MISSING = "-"
 
 
 class Column(NamedTuple):
@@ -23,9 +21,12 @@ class Column(NamedTuple):
     """Whether it says how a model differs from the base, and so is empty for the base."""
 
     def cell(self, score: Score, is_base: bool = False) -> str:
-        value, error = getattr(score, self.key), self.error and getattr(score, self.error)
+        value = getattr(score, self.key)
         if value is None or math.isnan(value) or (is_base and self.comparing):
             return MISSING
+        if self.key == "bytes" and score.source is not None:
+            return MISSING
+        error = getattr(score, self.error) if self.error else None
         return with_error(self.spell(value), error or None)
 
 

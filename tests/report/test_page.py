@@ -6,12 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
-from plotly.offline import get_plotlyjs
 
 from imatrix.matrix import Imatrix
-from imatrix.report import charts, scatter
-from imatrix.report.page import imatrix_page, plan_page
+from imatrix.report import charts, page as pages
+from imatrix.report.scatter import Point, Scatter
+from imatrix.report.tables import Table
 from imatrix.stages.evaluate import report
+from imatrix.tools import inspect
 from tests.evaluate.results import evaluation, ladder
 from tests.support.imatrices import EXPERTS, Q, entry, full
 
@@ -34,7 +35,8 @@ def browser():
 @pytest.fixture
 def show(browser, tmp_path):
     """Opens a page offline. An error, or a request for anything else, fails the test."""
-    page, trouble = browser.new_page(offline=True), []
+    page = browser.new_page(offline=True)
+    trouble = []
     page.on("pageerror", trouble.append)
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
     page.on("request", lambda sent: sent.url.startswith(("file:", "data:")) or trouble.append(sent))
@@ -42,7 +44,6 @@ def show(browser, tmp_path):
     def open_page(html):
         (tmp_path / "page.html").write_text(html, encoding="utf-8")
         page.goto((tmp_path / "page.html").as_uri())
-        page.wait_for_selector("body[data-drawn]", state="attached")
         return page
 
     yield open_page
@@ -50,10 +51,22 @@ def show(browser, tmp_path):
     assert trouble == []
 
 
-def plotted(page, title, field, trace=0):
-    chart = page.locator("section", has_text=title).locator(".chart")
-    assert chart.locator("svg .hm image, svg .point").count()
-    return chart.evaluate(f"chart => chart.data[{trace}].{field}")
+def imatrix_page(matrix, title):
+    return inspect.page(matrix, title, inspect.inspect(matrix))
+
+
+def section(page, title):
+    return page.locator("section", has=page.locator("h2", has_text=title))
+
+
+def on_hovering(page, title):
+    """What a heat map says of each cell, by the cell's place."""
+    texts = section(page, title).locator("[title]").evaluate_all("all => all.map(a => a.title)")
+    return dict(text.rsplit(": ", 1) for text in texts)
+
+
+def colour(locator):
+    return locator.evaluate("one => getComputedStyle(one).backgroundColor")
 
 
 def test_the_charts_show_the_files_figures(show):
@@ -61,15 +74,15 @@ def test_the_charts_show_the_files_figures(show):
     matrix.metadata["model"]["heads"] = 2
     matrix.entries["blk.0.attn_output.weight"] = entry([1, 1, 2, 16], 128)
     page = show(imatrix_page(matrix, "tiny.gguf"))
-    kinds, means = (plotted(page, "Layers × tensors", field) for field in ("y", "customdata"))
-    assert dict(zip(kinds, means, strict=True))["attn_output"] == [5]
-    assert plotted(page, "Layers × experts", "customdata") == [[100, 0, 28]]
-    assert plotted(page, "Layers × experts", "z", trace=1) == [[None, 1, None]]
-    assert plotted(page, "Strongest columns", "x")[0] == 0.8
-    assert plotted(page, "Strongest columns", "text")[0] == "column 3"
-    assert plotted(page, "Attention heads", "customdata") == [[0.6, 1.4]]
-    page.locator("section", has_text="Attention heads").locator("select").select_option(index=1)
-    assert plotted(page, "Attention heads", "customdata") == [[0.2, 1.8]]
+    assert on_hovering(page, "Mean importance")["attn_output, layer mtp0"] == "5"
+    assert list(on_hovering(page, "Experts").values()) == ["100", "0", "28"]
+    experts = section(page, "Experts")
+    for expert, meaning in enumerate(["100", "never seen", "under 64"]):
+        key = experts.locator("li", has_text=meaning).locator("i")
+        assert colour(experts.locator(f"[title*='expert {expert}']")) == colour(key)
+    assert page.locator(".bar").first.inner_text().split()[-3:] == ["column", "3", "80.0%"]
+    assert list(on_hovering(page, "heads: attn_k_b").values()) == ["0.6", "1.4"]
+    assert list(on_hovering(page, "heads: attn_output").values()) == ["0.2", "1.8"]
     assert "neutral entry" in page.inner_text("table")
 
 
@@ -82,9 +95,10 @@ def test_names_stay_text_and_bad_values_leave_the_page_whole(show):
     page = show(imatrix_page(Imatrix(entries, datasets=[MARKUP]), MARKUP))
     assert page.title() == page.inner_text("h1") == MARKUP
     assert MARKUP in page.inner_text("dl") and MARKUP in page.inner_text("table")
-    ticks = [tick.strip() for tick in page.locator(".ytick text").all_text_contents()]
-    assert MARKUP in ticks and f"blk.0.{MARKUP}" in ticks
-    assert page.locator("b, svg a").count() == 0
+    assert MARKUP in page.locator(".row").all_text_contents()
+    assert f"{MARKUP}, layer 0" in on_hovering(page, "Mean importance")
+    assert f"blk.0.{MARKUP}" in page.inner_text(".bar")
+    assert page.locator("b, a, script").count() == 0
 
 
 def test_the_evaluation_page_says_what_was_measured_and_keeps_names_as_text(show):
@@ -120,8 +134,8 @@ def test_the_labels_of_25_models_cover_nothing(show, heaped):
 def test_control_characters_are_spelled_out_in_every_part_of_a_page():
     raw, spelled = "a\x1b[2J\x00\x9b\u202e", r"a\x1b[2J\x00\x9b\u202e"
     types = charts.type_map({f"blk.0.{raw}.weight": (raw, 4.5)})
-    svg = scatter.chart([scatter.Point(raw, 10**6, 0.1)], raw, raw)
-    page = plan_page(raw, {raw: raw}, types, svg, [[raw, raw, raw]]).replace(get_plotlyjs(), "")
-    assert page.replace("\n", "").isprintable()
+    scatter = Scatter([Point(raw, 10**6, 0.1)], raw, raw)
+    page = pages.page(raw, {raw: raw}, [types, scatter], Table([raw], [[raw]]))
+    assert (page + scatter.svg(raw)).replace("\n", "").isprintable()
     assert f"<h1>{spelled}</h1>" in page
-    assert types.views["Bits"]["data"][0]["y"] == [spelled]
+    assert f'"row">{spelled}<' in page
