@@ -5,7 +5,7 @@ Whatever comes from a model or from a file's name is escaped, so it can add no m
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -13,9 +13,9 @@ from urllib.parse import quote
 from huggingface_hub import ModelCard, ModelCardData
 
 from imatrix.report import scatter
+from imatrix.report.tables import Table, markdown_text
 from imatrix.stages.evaluate import report
 from imatrix.stages.evaluate.columns import MISSING, Column, columns
-from imatrix.stages.evaluate.report import markdown_text
 from imatrix.stages.evaluate.scores import Evaluation
 from imatrix.text.sources import BUILT_IN
 from imatrix.workflows.release.credits import Credits
@@ -108,7 +108,8 @@ def _files(contents: Contents) -> Iterator[str]:
     base = [column.cell(evaluation.base, is_base=True) for column in (size, *rest)]
     rows.append(["Before quantizing", MISSING, base[0], MISSING, *base[1:]])
     yield "## Files"
-    yield _table(["File", "Method", "Size", "Bits per weight", *(c.header for c in rest)], rows, 2)
+    headers = ["File", "Method", "Size", "Bits per weight", *(column.header for column in rest)]
+    yield Table(headers, rows, left=2).markdown()
     meaning = (
         "The cosine compares a file's embeddings with those of the model before quantizing, and "
         "higher is better."
@@ -137,7 +138,7 @@ def _choosing(contents: Contents) -> Iterator[str]:
         "the last row that fits in the rest."
     )
     rows = [[f"{size.cell(model)} or more", _linked(model)] for model in best]
-    yield _table(["Memory for the weights", "Take"], rows, 2)
+    yield Table(["Memory for the weights", "Take"], rows, left=2).markdown()
     if beaten := [markdown_text(model.label) for model in contents.models if model not in best]:
         yield (
             f"This leaves out {_listed(beaten)}, since a file that is no larger measured as well "
@@ -175,7 +176,8 @@ def _other_files(contents: Contents) -> Iterator[str]:
         "projector": "The projector for images or sound, for llama.cpp's `--mmproj`",
     }
     yield "## Other files"
-    yield _table(["File", "Use"], [[_link(name), uses[kind]] for kind, name in contents.others], 2)
+    rows = [[_link(name), uses[kind]] for kind, name in contents.others]
+    yield Table(["File", "Use"], rows, left=2).markdown()
 
 
 def _how(model: ReleasedModel) -> str:
@@ -202,8 +204,3 @@ def _linked(model: ReleasedModel) -> str:
 
 def _listed(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
-
-
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int) -> str:
-    rule = [":--" if index < left else "--:" for index in range(len(headers))]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (headers, rule, *rows))
