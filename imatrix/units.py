@@ -28,5 +28,6 @@ def byte_size(nbytes: float) -> str:
     """For people, in decimal units."""
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= size:
-            return f"{nbytes / size:.1f} {unit}"
+            digits = 2 if size >= 1e9 else 1  # Models' types can differ by less than 0.1 GB.
+            return f"{nbytes / size:.{digits}f} {unit}"
     return f"{nbytes:.0f} B"

@@ -7,8 +7,8 @@ import pytest
 
 import imatrix
 from imatrix.errors import OptionError, OutputError
-from tests.analysis import test_page
 from tests.quantize.test_refine import contents
+from tests.report import test_page
 from tests.support import random_models as models
 
 browser, show = test_page.browser, test_page.show
@@ -188,9 +188,12 @@ def test_the_commands(cli, measured, matrix, show, tmp_path):
     assert cli("quantize", *given, "--type", "Q4_0", "--dry-run").returncode == 2
 
     shown = show(page.read_text("utf-8"))
-    kinds, cells = (test_page.plotted(shown, "Layers × tensors", field) for field in ("y", "text"))
+    cells = test_page.on_hovering(shown, "Types")
     planned = types(tmp_path / "out")
-    assert cells == [[planned[f"blk.{n}.{kind}.weight"] for n in range(3)] for kind in kinds]
+    for kind in shown.locator("span.row").all_text_contents():
+        for n in range(3):
+            assert cells[f"{kind}, layer {n}"].split()[0] == planned[f"blk.{n}.{kind}.weight"]
+    assert cells
     assert {"THIS PLAN", "Q4_K_M", "6bpw"} <= set(shown.locator(".label").all_text_contents())
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from imatrix.report.text import MISSING as MISSING, decimal
 from imatrix.stages.evaluate.scores import Score
+from imatrix.units import byte_size
 
 
 class Column(NamedTuple):
@@ -24,7 +25,7 @@ class Column(NamedTuple):
         value = getattr(score, self.key)
         if value is None or math.isnan(value) or (is_base and self.comparing):
             return MISSING
-        if self.key == "bytes" and score.source is not None:
+        if self.key == "bytes" and (not value or score.source is not None):
             return MISSING
         error = getattr(score, self.error) if self.error else None
         return with_error(self.spell(value), error or None)
@@ -39,12 +40,7 @@ def plain(value: float, digits: int = 4) -> str:
     return decimal(round(value, 9) + 0.0, digits) if abs(value) < 1e9 else f"{value:.{digits}g}"
 
 
-def _size(count: float) -> str:
-    units = ("GB", 1e9, 2), ("MB", 1e6, 1), ("kB", 1e3, 1)
-    return next((f"{count / per:.{n}f} {unit}" for unit, per, n in units if count >= per), MISSING)
-
-
-_SIZE = Column("Size", "bytes", _size, 9, comparing=False)
+_SIZE = Column("Size", "bytes", byte_size, 9, comparing=False)
 _PREDICTING = (
     _SIZE,
     Column("KL divergence", "kld", plain, 20, error="kld_error"),
