@@ -1,1 +1,1 @@
-"""Files to documents to token chunks."""
+"""Sources to documents to chunks of tokens."""

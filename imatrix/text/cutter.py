@@ -1,19 +1,136 @@
-"""Documents' tokens -> chunks."""
+"""Documents to tokens, with a count of all that is skipped or changed, and tokens to chunks."""
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from imatrix.errors import OptionError, TextError
 from imatrix.options.text import TextOptions
-from imatrix.text.faults import Fault
-from imatrix.text.notes import Notes
-from imatrix.text.records import Fields
-from imatrix.text.rendering import Prepared, Renderer, read_template
-from imatrix.text.tokenizer import Tokenizer
-from imatrix.text.windows import Tokens
+from imatrix.text.chat.conversations import Conversation, Reasoning, Rendered
+from imatrix.text.faults import Notices, RecordError
+from imatrix.text.readers.files import read_template
+from imatrix.text.readers.records import Document, RecordReader
+from imatrix.text.tokenizer import Tokenizer, Tokens
+
+if TYPE_CHECKING:
+    from imatrix.text.chat.template import ChatTemplate
+
+log = logging.getLogger(__name__)
+
+_MOST_WARNINGS = 20  # A cause may quote a record, and then each is new.
+
+
+@dataclass
+class SourceReport:
+    """What was read of one source. The three tables count records, by what befell them."""
+
+    name: str
+    documents: int = 0
+    tokens: int = 0
+    skipped: int = 0
+    skipped_because: dict[str, int] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)
+    """The pieces of usable records that do not reach the model."""
+    changed: dict[str, int] = field(default_factory=dict)
+    """What was put in another way, to suit the chat template."""
+
+    def losses(self) -> list[str]:
+        """A phrase for each kind of skipped record and dropped piece."""
+        found = [f"{count} skipped ({why})" for why, count in self.skipped_because.items()]
+        return found + [f"{count} without {what}" for what, count in self.dropped.items()]
+
+
+class Renderer:
+    """Serves one source. If `lenient`, what the template cannot take is used as plain text."""
+
+    def __init__(
+        self,
+        name: str,
+        tokenizer: Tokenizer,
+        options: TextOptions,
+        template: str | None = None,
+        lenient: bool = False,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._parse_special = options.parse_special
+        self._templates = {"default": template} if template else tokenizer.templates
+        self._lenient = lenient
+        self.report = SourceReport(name)
+
+    def prepare(self, document: Document) -> Rendered | RecordError:
+        """Counts nothing yet, since the document may only be read ahead."""
+        if isinstance(document, RecordError):
+            return document
+        if not isinstance(document, Conversation):
+            return Rendered(document)
+        if document.assembled and not self._templates:
+            change = "is missing, so the columns are written as a script"
+            return Rendered(document.plain(), place=document.place, changes=(change,))
+        try:
+            return self._template.render(self._guarded(document), reword=not self._lenient)
+        except (TextError, RecursionError) as error:
+            if self._lenient:
+                return Rendered(document.plain())
+            if isinstance(error, RecursionError):
+                return RecordError(document.place, "is nested too deeply", "remove it")
+            if isinstance(error, RecordError):
+                return error.with_traceback(None)
+            raise TextError(f"{document.place}: {error}.") from None
+
+    def skip(self, fault: RecordError) -> None:
+        self.report.skipped += 1
+        self._count(self.report.skipped_because, fault.cause, f"Skipping a record: {fault}")
+
+    def tokens(self, document: Rendered) -> Iterator[Tokens]:
+        report = self.report
+        text = document.text
+        if text != "":
+            report.documents += 1
+        if loss := document.loss:
+            self._count(report.dropped, "a part that is not text", f"Leaving out a part: {loss}")
+        for what in document.dropped:
+            self._count(report.dropped, what, f"{document.place}: the chat template drops {what}.")
+        for change in document.changes:
+            change = f"the chat template {change}"
+            self._count(report.changed, change, f"{document.place}: {change}.")
+        if not (document.templated and isinstance(text, str)):
+            return self._tokenizer.stream(text, self._parse_special)
+        rationed = self._template.rationed(text, document.preamble)
+        if rationed != text:
+            self._count(report.changed, "the chat template's long system prompt is left out", "")
+        return self._tokenizer.stream_guarded(rationed)
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from imatrix.text.chat.template import ChatTemplate  # Plain text need not wait for jinja2.
+
+        return ChatTemplate(self._templates, self._tokenizer.token_names)
+
+    def _guarded(self, value: Any) -> Any:
+        """A copy whose markers stay text, unless --parse-special says otherwise."""
+        if self._parse_special:
+            return value
+        if isinstance(value, str):
+            return self._tokenizer.guard(value)
+        if isinstance(value, Conversation):
+            messages, tools = self._guarded([value.messages, value.tools])
+            return replace(value, messages=messages, tools=tools)
+        if isinstance(value, Reasoning):  # Its tags are markers, as if the template wrote them.
+            return value._replace(text=self._guarded(value.text))
+        if isinstance(value, Mapping):
+            return {self._guarded(key): self._guarded(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._guarded(item) for item in value]
+        return value
+
+    def _count(self, table: dict[str, int], key: str, warning: str) -> None:
+        table[key] = table.get(key, 0) + 1
+        if table[key] == 1 and len(table) <= _MOST_WARNINGS and warning and not self._lenient:
+            log.warning("%s", warning)
 
 
 class Cutter:
@@ -52,13 +169,15 @@ class Cutter:
         self._end = np.concatenate([self._end, tokens[-2:]])[-2:]
         return self._passages()
 
-    def add_document(self, document: Prepared, parts: Iterable[Tokens]) -> Iterator[Tokens]:
+    def add_document(self, document: Rendered, parts: Iterable[Tokens]) -> Iterator[Tokens]:
         """With the opening and closing tokens, unless a template has written them itself."""
-        last, templated, enclosed = None, document.templated, not self._framed
+        last = None
+        templated = document.templated
+        enclosed = not self._framed
         for tokens in filter(len, parts):
             if last is None:
                 is_file = not isinstance(document.text, str)
-                if not (enclosed and len(self._opening) + len(self._closing)):
+                if not (enclosed and (len(self._opening) or len(self._closing))):
                     yield from self._separate(tokens[0], is_file)
                 elif not (templated and tokens[0] in self._opening):
                     yield from self.add(self._opening)
@@ -85,12 +204,14 @@ class Cutter:
     def _separator(self) -> Tokens:
         tokenizer = self._tokenizer
         end = tokenizer.markers.get(tokenizer.token_names.get("eos_token", ""))
-        tokens = list(tokenizer.closing or (end[:1] if end else ()))
-        return np.array(tokens, np.int32) if tokens else tokenizer.tokenize("\n\n", False)
+        if tokenizer.closing:
+            return self._closing
+        return np.array([end[0]], np.int32) if end else tokenizer.tokenize("\n\n", False)
 
     def _passages(self) -> Iterator[Tokens]:
         while len(self.waiting) >= self.room:
-            passage, self.waiting = self.waiting[: self.room], self.waiting[self.room :]
+            passage = self.waiting[: self.room]
+            self.waiting = self.waiting[self.room :]
             yield passage
 
 
@@ -105,19 +226,20 @@ class Feed(Cutter):
         options: TextOptions | None = None,
     ) -> None:
         super().__init__(tokenizer, size, framed)
-        options, name = options or TextOptions(), "the added records"
-        template = options.chat_template_file and read_template(options.chat_template_file)
-        self._renderer, self._notes = Renderer(name, tokenizer, options, template), Notes(name)
+        options = options or TextOptions()
+        template = read_template(options.chat_template_file)
+        self._renderer = Renderer("the added records", tokenizer, options, template)
+        self._notices = Notices("the added records")
 
     def add_text(self, text: Any) -> Iterator[Tokens]:
         """Adds a string, a list of messages or a record. If it cannot be used, that is an error."""
-        documents = Fields(TextOptions(), self._notes).documents([("The text", text)])
+        documents = RecordReader(TextOptions(), self._notices).documents([("The text", text)])
         prepared = []
         for document in map(self._renderer.prepare, documents):
-            if isinstance(document, Fault):
-                raise TextError(str(document))
+            if isinstance(document, RecordError):
+                raise document
             prepared.append(document)
-        self._notes.tell_fields()
+        self._notices.tell_fields()
         passages = (p for d in prepared for p in self.add_document(d, self._renderer.tokens(d)))
         return map(self.chunk, passages)
 
@@ -136,7 +258,8 @@ def _valid_tokens(ids: Any, size: int) -> Tokens:
         raise refusal from None
     if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
         raise refusal
-    if len(outside := np.flatnonzero((tokens < 0) | (tokens >= size))):
+    outside = np.flatnonzero((tokens < 0) | (tokens >= size))
+    if len(outside):
         raise TextError(
             f"Token id {tokens[outside[0]]} at index {outside[0]} is outside the vocabulary "
             f"(0 to {size - 1}); use this model's own tokenizer."

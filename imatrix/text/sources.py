@@ -1,6 +1,7 @@
-"""What the user names -> sources: files, folders, pipes, datasets, strings or our own corpus."""
+"""What the user names as text: files, folders, pipes, datasets, strings or our own corpus."""
 
 import contextlib
+import copy
 import itertools
 import logging
 import os
@@ -17,17 +18,14 @@ from pathlib import Path
 from typing import Any
 
 from imatrix.errors import TextError
-from imatrix.formats import hub_datasets, provenance
+from imatrix.formats import provenance
 from imatrix.options.text import LOCATING, TextOptions, TextSource
-from imatrix.text import folders
-from imatrix.text.ahead import Ahead, Kept
-from imatrix.text.conversations import is_conversation
-from imatrix.text.files import TextFile, said
-from imatrix.text.mixing import SHUFFLED_CHARACTERS, shuffled
-from imatrix.text.notes import Notes
-from imatrix.text.records import Document, Fields
-from imatrix.text.rendering import read_template
-from imatrix.text.streams import BLOCK, Disk, NoTextError, Pipe, Store, find_encoding, reading
+from imatrix.text import hub_datasets
+from imatrix.text.chat.conversations import is_conversation
+from imatrix.text.faults import NoTextError, Notices
+from imatrix.text.readers.files import TextFile, read_template
+from imatrix.text.readers.records import Document, Lookahead, RecordReader, plain_text
+from imatrix.text.readers.streams import BLOCK, Disk, Pipe, find_encoding, os_errors_explained
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +34,25 @@ BUILT_IN = "built-in corpus"
 _CHECKED_CHARACTERS = 1 << 20
 _CHECKED_IN_FOLDER = 200
 # The characters that tell pipes and texts apart. Tiny texts count for more, so that few are taken.
-_OPENING, _LEAST = 1 << 20, 100
+_OPENING = 1 << 20
+_LEAST = 100
 # Files of a folder take turns from this many bytes, about eight chunks; smaller ones are joined.
 _LARGE_FILE = 16384
 _MOST_LANES = 32
 _REMOTE_LANES = 4  # Each costs a download before the run starts.
 _DIGESTED_FILES = 8
+_ABOUT_THE_FOLDER = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?", re.IGNORECASE)
+_ABOUT_A_DATASET = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+# An output may lie among the text, which must be the same when the command is run again.
+_WORK_FOLDERS = (".checkpoint", ".planning")  # A release is known by the .imatrix in it.
+_OUTPUT_START = re.compile(
+    rb"""GGUF[\x01-\x08]\0\0\0                    # A model or an imatrix.
+    | ...\0..\0\0[!-~]{4}                       # A .dat imatrix: a count, a length and a name.
+    | IMXEVAL\0 | _logits_..\0\0                # Saved predictions, ours and llama.cpp's.
+    | \{\s*"format":\ "imatrix\ sensitivities"
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 Lane = Callable[[], Iterator[Document]]
 
@@ -53,47 +64,36 @@ class Source:
     name: str
     options: TextOptions
     lanes: list[Lane]
-    notes: Notes | None
+    notices: Notices
     files: list[TextFile] = field(default_factory=list)
     paths: list[Path] = field(default_factory=list)
-    #: Whether a conversation that the model's template cannot take is used as plain text.
-    lenient: bool = False
-    #: Gives the start of the text and keeps it for the run, where no regular file holds it.
-    opening: Callable[[], Iterable[str]] | None = None
     #: The documents of its first files, by which its content is known.
     parts: list[Lane] = field(default_factory=list)
+    #: Gives the first documents and keeps them for the run, where no regular file holds them.
+    opening: Lane | None = None
     #: Of a dataset on the Hub.
     commit: str = ""
     #: Takes the place of a `name` that only messages may show.
     alias: str = ""
+    #: Whether a conversation that the model's template cannot take is used as plain text.
+    lenient: bool = False
 
     def __post_init__(self) -> None:
-        name = self.options.chat_template_file
-        self.template = read_template(name) if name else None
+        self.template = read_template(self.options.chat_template_file)
+        self.public_name = self.alias or self.name
         self.parts = self.parts or [file.documents for file in self.files[:_DIGESTED_FILES]]
-
-    @property
-    def public_name(self) -> str:
-        return self.alias or self.name
 
     @cached_property
     def record(self) -> provenance.SourceRecord:
         content = []
         for part in self.parts:
             with contextlib.suppress(TextError):  # That shows when the run gets there, if it does.
-                content.append(provenance.digest(said(part())))
+                content.append(provenance.digest(plain_text(part())))
         return {"name": self.public_name, "content": content}
 
-    def documents(self) -> list[Iterator[Document]]:
-        """Those of each lane, from the top."""
-        if (seed := self.options.shuffle) is None:
-            return [lane() for lane in self.lanes]
-        room = SHUFFLED_CHARACTERS // len(self.lanes)
-        return [shuffled(lane(), seed, room) for lane in self.lanes]
-
-    def tell_fields(self) -> None:
-        if self.notes:
-            self.notes.tell_fields()
+    def opening_text(self) -> list[str]:
+        text = plain_text(self.opening()) if self.opening else iter(())
+        return list(Lookahead(text, len, _OPENING, _LEAST).items)
 
     @property
     def characters(self) -> float | None:
@@ -120,11 +120,12 @@ def from_names(names: Sequence[str | os.PathLike[str]], shared: TextOptions) -> 
         options = replace(options, borrowed=lent and not own.keys() & LOCATING)
         path = Path(name).expanduser() if name.startswith(("~/", "~\\")) else Path(name)
         remote = hub_datasets.address(name)
-        identity = str(remote) if remote else name if name == "-" else os.path.realpath(path)
+        is_local = not remote and name != "-"
+        identity = os.path.realpath(path) if is_local else str(remote or name)
         source = None
         if identity not in seen:
             seen.add(identity)
-            with reading(name):
+            with os_errors_explained(name):
                 if remote:
                     source = _dataset(remote, options, budget)
                 elif name == "-":
@@ -134,39 +135,41 @@ def from_names(names: Sequence[str | os.PathLike[str]], shared: TextOptions) -> 
                 else:
                     source = _file(path, options, budget)
         if source:
-            source.tell_fields()
+            source.notices.tell_fields()
             sources.append(source)
         else:
             log.warning("%s is given more than once, and is read once.", name)
     return sources
 
 
-def from_texts(texts: Any, options: TextOptions) -> Source:
-    """Strings, lists of messages or records."""
+def from_texts(texts: Any, options: TextOptions, reread: bool) -> Source:
+    """Strings, lists of messages or records. To `reread` an iterator, its items are kept."""
     if isinstance(texts, str | bytes | Mapping) or is_conversation(texts):
         texts = [texts]
     if not isinstance(texts, Iterable) and not hasattr(texts, "__getitem__"):
         raise TextError(f"texts is {type(texts).__name__}; give an iterable of strings.")
     if hasattr(texts, "columns"):  # Iterating over a data frame gives the names of its columns.
         raise TextError("texts is a table; give a list of the strings in one of its columns.")
-    notes = Notes("texts", options)
+    kept = itertools.tee(texts, 1)[0] if reread and isinstance(texts, Iterator) else None
+    notices = Notices("texts", options)
     begun: list[Iterator[Document]] = []
 
     def from_the_top() -> Iterator[Document]:
-        numbered = ((f"texts[{index}]", text) for index, text in enumerate(texts))
-        return Fields(options, notes).documents(numbered)
+        items = copy.copy(kept) if kept else texts
+        numbered = ((f"texts[{index}]", text) for index, text in enumerate(items))
+        return RecordReader(options, notices).documents(numbered)
 
     def documents() -> Iterator[Document]:
         return begun.pop() if begun else from_the_top()
 
-    def opening() -> Iterable[str]:
+    def opening() -> Iterator[Document]:
         rest = documents()
-        ahead = Ahead(rest, lambda document: max(sum(map(len, said([document]))), _LEAST), _OPENING)
+        ahead = Lookahead(rest, lambda each: sum(map(len, plain_text([each]))), _OPENING, _LEAST)
         begun.append(itertools.chain(ahead, rest))
-        return _opening(partial(iter, ahead.items))
+        return iter(ahead.items)
 
-    parts: list[Lane] = [from_the_top] if isinstance(texts, Collection | Kept) else []
-    return Source("texts", options, [documents], notes, opening=opening, parts=parts)
+    parts: list[Lane] = [from_the_top] if kept or isinstance(texts, Collection) else []
+    return Source("texts", options, [documents], notices, opening=opening, parts=parts)
 
 
 def built_in(options: TextOptions) -> Source:
@@ -177,61 +180,57 @@ def built_in(options: TextOptions) -> Source:
         raise TextError("The built-in corpus is missing; install imatrix again, or give -f TEXT.")
     traces = [name for name in names if name == "reasoning.jsonl"]
     paths = [Path(str(folder / name)) for name in main + traces]
-    files = [TextFile(Disk(path), path.name, TextOptions(), Notes(BUILT_IN)) for path in paths]
+    files = [TextFile(Disk(path), path.name, TextOptions(), Notices(BUILT_IN)) for path in paths]
     for file in files:
         file.check(_CHECKED_CHARACTERS)
 
     def documents() -> Iterator[Document]:
         """The traces are spread evenly among the others, from near the start."""
-        others, extra = list(_joined(files[: len(main)])), list(_joined(files[len(main) :]))
+        others = list(_joined(files[: len(main)]))
+        extra = list(_joined(files[len(main) :]))
         gap = 1 + len(others) // max(len(extra), 1)
         for index, trace in enumerate(extra):
             others.insert(1 + index * gap, trace)
         return iter(others)
 
-    return Source(BUILT_IN, options, [documents], None, files, paths, True, parts=[documents])
+    lanes: list[Lane] = [documents]
+    return Source(BUILT_IN, options, lanes, Notices(BUILT_IN), files, paths, lanes, lenient=True)
 
 
 def _standard_input(options: TextOptions) -> Source:
     stream = getattr(sys.stdin, "buffer", None)
     if stream is None:
         raise TextError("There is no standard input to read; name a file in place of -.")
-    return _pipe("stdin", _alone(Pipe(stream), "standard input", options), options, [])
+    return _pipe(Pipe(stream), "stdin", "standard input", options, [])
 
 
 def _file(path: Path, options: TextOptions, budget: int) -> Source:
     if not stat.S_ISREG(path.stat().st_mode):  # A named pipe, or the shell's <(command).
         stream = path.open("rb")
-        weakref.finalize(pipe := Pipe(stream), stream.close)
-        return _pipe(_name(path), _alone(pipe, str(path), options), options, [path])
-    file = _alone(Disk(path), str(path), options)
+        pipe = Pipe(stream)
+        weakref.finalize(pipe, stream.close)
+        return _pipe(pipe, _name(path), str(path), options, [path])
+    file = TextFile(Disk(path), str(path), options, Notices(str(path), options))
     file.check(budget)
-    return Source(
-        _name(path), options, [partial(file.documents, options.shuffle)], file.notes, [file], [path]
-    )
+    lane = partial(file.documents, options.shuffle)
+    return Source(_name(path), options, [lane], file.notices, [file], [path])
 
 
-def _alone(store: Store, label: str, options: TextOptions) -> TextFile:
-    return TextFile(store, label, options, Notes(label, options))
-
-
-def _pipe(name: str, file: TextFile, options: TextOptions, paths: list[Path]) -> Source:
+def _pipe(pipe: Pipe, name: str, label: str, options: TextOptions, paths: list[Path]) -> Source:
+    file = TextFile(pipe, label, options, Notices(label, options))
     file.check(BLOCK)
-    opening = partial(_opening, file.documents)
-    return Source(name, options, [file.documents], file.notes, [file], paths, opening=opening)
-
-
-def _opening(documents: Callable[[], Iterator[Document]]) -> Iterable[str]:
-    return Ahead(said(documents()), lambda piece: max(len(piece), _LEAST), _OPENING).items
+    lane = file.documents
+    return Source(name, options, [lane], file.notices, [file], paths, opening=lane)
 
 
 def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None:
-    wanted = folders.text_files(folder)
-    fresh, notes = {}, Notes(str(folder), options)
+    wanted = _text_files(folder)
+    fresh = {}
+    notices = Notices(str(folder), options)
     for path, identity in wanted.items():
         if identity not in seen:
             seen.add(identity)
-            fresh[path] = TextFile(Disk(path), str(path), options, notes)
+            fresh[path] = TextFile(Disk(path), str(path), options, notices)
     if wanted and not fresh:
         return None
 
@@ -243,25 +242,63 @@ def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None
     home = os.path.realpath(os.path.expanduser("~"))  # noqa: PTH111 (Path.home may raise.)
     unnamed = folder.name in ("", "..") or os.path.realpath(folder) == home
     alias = provenance.PRIVATE_FOLDER if unnamed else ""
-    return Source(_name(folder), options, lanes, notes, files, paths, alias=alias)
+    return Source(_name(folder), options, lanes, notices, files, paths, alias=alias)
+
+
+def _text_files(folder: Path) -> dict[Path, str]:
+    """Each with its real path, in the order of their names."""
+    found = dict(_walk(folder, os.path.realpath(folder), set()))
+    paths = {path.relative_to(folder).as_posix(): path for path in found}
+    names = [
+        name
+        for name, path in paths.items()
+        if not _ABOUT_THE_FOLDER.fullmatch(name) and path.name not in _ABOUT_A_DATASET
+    ]
+    if hub_datasets.has_splits(names):
+        names = hub_datasets.training_files(names)
+        log.info("Reading only the training split of %s.", folder)
+    return {paths[name]: found[paths[name]] for name in names or paths}
+
+
+def _walk(folder: Path, real: str, entered: set[str]) -> Iterator[tuple[Path, str]]:
+    """(path, real path) of the regular files that are neither hidden nor written by imatrix."""
+    if real in entered:  # A link can lead in a circle.
+        return
+    entered.add(real)
+    with os_errors_explained(str(folder)), os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.name.startswith("."):
+            continue
+        target = os.path.realpath(entry) if entry.is_symlink() else f"{real}{os.sep}{entry.name}"
+        path = Path(entry)
+        with os_errors_explained(entry.path):
+            if entry.is_dir():
+                if not (entry.name.endswith(_WORK_FOLDERS) or (path / ".imatrix").is_dir()):
+                    yield from _walk(path, target, entered)
+            elif entry.is_file():
+                with path.open("rb", buffering=0) as file:  # An output may have any name.
+                    is_output = _OUTPUT_START.match(file.read(64))
+                if not is_output:
+                    yield path, target
 
 
 def _dataset(address: hub_datasets.Address, options: TextOptions, budget: int) -> Source:
     name = str(address)
     stores, is_public = hub_datasets.find(address)
-    notes = Notes(name, options)
-    files = [TextFile(store, str(store.address), options, notes) for store in stores]
+    notices = Notices(name, options)
+    files = [TextFile(store, str(store.address), options, notices) for store in stores]
     if stores[0].address == address:
         files[0].check(budget)
     else:
-        more = f" and {len(files) - 1} more files" if files[1:] else ""
+        more = f" and {len(files) - 1} more files" if len(files) > 1 else ""
         log.info("Reading %s%s of %s.", stores[0].address.path, more, name)
         files = _checked(files, name, _REMOTE_LANES)
     lanes = _lanes(files, _REMOTE_LANES, options.shuffle)
     parts: list[Lane] = [file.documents for file in files[:_REMOTE_LANES]]
     commit = stores[0].commit
     alias = "" if is_public else provenance.PRIVATE_DATASET
-    return Source(name, options, lanes, notes, files, parts=parts, commit=commit, alias=alias)
+    return Source(name, options, lanes, notices, files, parts=parts, commit=commit, alias=alias)
 
 
 def _checked(found: list[TextFile], owner: str, most: int) -> list[TextFile]:
@@ -289,8 +326,8 @@ def _checked(found: list[TextFile], owner: str, most: int) -> list[TextFile]:
 def _lanes(files: list[TextFile], most: int, seed: int | None) -> list[Lane]:
     if seed is not None:
         files = random.Random(seed).sample(files, len(files))
-    large = [file for file in files if file.store.measure() >= _LARGE_FILE]
-    small = [file for file in files if file.store.measure() < _LARGE_FILE]
+    large = [file for file in files if (file.store.size or 0) >= _LARGE_FILE]
+    small = [file for file in files if (file.store.size or 0) < _LARGE_FILE]
     count = min(max(len(large), 1), most)
     order = {file: index for index, file in enumerate(files)}
     lanes = [sorted(large[i::count] + small[i::count], key=order.__getitem__) for i in range(count)]
@@ -302,7 +339,7 @@ def _joined(files: Iterable[TextFile], seed: int | None = None) -> Iterator[Docu
         try:
             yield from file.documents(seed)
         except NoTextError as fault:
-            file.notes.warn("Leaving out files that are not text.", str(fault))
+            file.notices.warn("Leaving out files that are not text.", str(fault))
 
 
 def _budget(files: int) -> int:

@@ -12,9 +12,10 @@ import pytest
 
 import imatrix
 from imatrix.errors import OptionError, TextError
-from imatrix.text import json_values, sources
+from imatrix.text import sources
 from imatrix.text.chunks import Corpus, TextOptions
 from imatrix.text.cutter import Feed
+from imatrix.text.readers import json_values
 from tests.text.test_chat import said
 from tests.text.test_files import table
 from tests.text.vocabularies import flat, reference

@@ -146,11 +146,8 @@ def test_a_field_that_cannot_apply_is_named(read, write, caplog):
     ("given", "kept"), [("ab", "ab"), (["ab"], "ab"), ([], None), (["a", "b"], ["a", "b"])]
 )
 def test_one_field_is_kept_as_released_checkpoints_hold_it(given, kept):
-    assert TextOptions(field=given).affecting_results() == {
-        "parse_special": False,
-        "field": kept,
-        "encoding": None,
-    }
+    held = TextOptions(field=given).affecting_results()
+    assert (held["parse_special"], held["field"], held["encoding"]) == (False, kept, None)
 
 
 @pytest.mark.parametrize("field", [5, [5], {"a"}, b"a"])

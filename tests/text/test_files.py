@@ -12,9 +12,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 
 from imatrix.errors import OptionError, TextError
-from imatrix.text import json_values
 from imatrix.text.chunks import Corpus, TextOptions
-from imatrix.text.streams import BLOCK, zstd
+from imatrix.text.readers import json_values
+from imatrix.text.readers.streams import BLOCK, zstd
 
 TEXT = "Café crème\n\n\tsecond line\n"
 LINES = '{"id": "a", "text": "Café"}\n{"id": "b", "text": "two\\nlines"}\n'

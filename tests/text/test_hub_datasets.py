@@ -18,7 +18,7 @@ import pytest
 import imatrix
 from imatrix.errors import TextError
 from imatrix.text.chunks import Corpus
-from imatrix.text.streams import zstd
+from imatrix.text.readers.streams import zstd
 
 COMMIT = "a" * 40
 # What the Hub says of each dataset that the user may read.

@@ -8,8 +8,7 @@ from hypothesis import given, strategies as st
 
 from imatrix import TextSource
 from imatrix.errors import OptionError, TextError
-from imatrix.text.chunks import Corpus, TextOptions
-from imatrix.text.mixing import in_turns, shuffled
+from imatrix.text.chunks import Corpus, TextOptions, in_turns, shuffled
 from tests.text.shapes import IMAGE, SHAPES, answer, text, user
 from tests.text.test_chat import published
 from tests.text.test_fields import lines

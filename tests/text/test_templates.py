@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from imatrix.options.text import TextOptions
-from imatrix.text.faults import RecordError
-from imatrix.text.notes import Notes
-from imatrix.text.records import Fields
-from imatrix.text.templates import ChatTemplate
+from imatrix.text.chat.template import ChatTemplate
+from imatrix.text.faults import Notices, RecordError
+from imatrix.text.readers.records import RecordReader
 from tests.support import llama_tools
 from tests.text.shapes import MARK, PLAIN, SHAPES, SYSTEM, TOOLS, answer, calling, user
 from tests.text.test_chat import published
@@ -25,7 +24,7 @@ R1 = "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"
 
 
 def rendered(name, record):
-    [conversation] = Fields(TextOptions(), Notes("a")).documents([("a", record)])
+    [conversation] = RecordReader(TextOptions(), Notices("a")).documents([("a", record)])
     return ChatTemplate({"default": published(name)}, TOKENS).render(conversation)
 
 

@@ -4,7 +4,7 @@ import random
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from imatrix.text.windows import Sizes, stream
+from imatrix.text.tokenizer import WindowSizes, in_windows
 from tests.text.vocabularies import flat, reference
 
 # Byte-level BPE with four ways to find words, BPE on whole lines, SentencePiece without and with
@@ -20,11 +20,13 @@ ATOMS = [
     *("的", "日本語", "。", "한국어", "ภาษาไทย", "🙂", "👩\u200d💻", "𒀀"),
     *("<s>", "</s>", "<unk>", "[SEP]", "<|im_end|>", "<|eot_id|>", "<|end|>", "<bos>", "<|"),
 ]
-SMALL = Sizes(first=64, largest=200, overlap=64)
+SMALL = WindowSizes(first=64, largest=200, overlap=64)
 
 
 def streamed(vocabulary, pieces, parse_special=False, sizes=None):
-    return stream(lambda text: vocabulary.vocabulary.tokenize(text, parse_special), pieces, sizes)
+    return in_windows(
+        lambda text: vocabulary.vocabulary.tokenize(text, parse_special), pieces, sizes
+    )
 
 
 @st.composite
@@ -59,7 +61,7 @@ def test_real_text_gives_the_tokens_of_one_call(name, text_file):
 def test_text_without_blanks_or_punctuation_is_still_spliced(name):
     vocabulary = reference(name)
     text = "".join(random.Random(0).choices("的一是不了人我在有他这中大来上国个到说们", k=6000))
-    parts = list(streamed(vocabulary, [text], sizes=Sizes(64, 200, 64, longest_word=100)))
+    parts = list(streamed(vocabulary, [text], sizes=WindowSizes(64, 200, 64, longest_word=100)))
     assert flat(parts) == vocabulary.whole(text)
     assert len(parts) > 10
 
@@ -68,7 +70,7 @@ def test_text_without_blanks_or_punctuation_is_still_spliced(name):
 @pytest.mark.parametrize("unit", ["a", "7", "=", "ab"])
 def test_an_endless_run_is_spliced_in_step(name, unit):
     vocabulary, text = reference(name), "So " + unit * 6001
-    sizes = Sizes(601, 701, 512, longest_word=100)
+    sizes = WindowSizes(601, 701, 512, longest_word=100)
     assert flat(streamed(vocabulary, [text], sizes=sizes)) == vocabulary.whole(text)
 
 
@@ -95,6 +97,6 @@ def test_windows_that_never_agree_stay_bounded_and_lose_nothing(by_bytes):
         return by_bytes.vocabulary.tokenize(text[::-1])
 
     text = "".join(random.Random(0).choices("abcdefgh", k=5000))
-    tokens = flat(stream(backwards, [text], Sizes(64, 200, 64, longest_word=100)))
+    tokens = flat(in_windows(backwards, [text], WindowSizes(64, 200, 64, longest_word=100)))
     assert sorted(tokens) == sorted(text.encode())
     assert max(lengths) < 1000

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from imatrix.text import tools
-from imatrix.text.conversations import (
+from imatrix.text.chat import tools
+from imatrix.text.chat.conversations import (
     REASONING_FIELDS,
     SYSTEM_FIELDS,
     Conversation,
@@ -15,12 +15,13 @@ from imatrix.text.conversations import (
     is_conversation,
     read_conversation,
 )
+from imatrix.text.chat.serialized import parsed, to_json
 from imatrix.text.faults import RecordError
-from imatrix.text.serialized import parsed, to_json
 
 #: For each role, the columns that fill it.
 Layout = dict[str, list[str]]
 
+_ANSWERS = ("chosen", "output", "response", "completion", "solution", "answer", "answers")
 # Of each role's names, the first that holds anything is read.
 _KNOWN = {
     "system": SYSTEM_FIELDS,
@@ -28,10 +29,7 @@ _KNOWN = {
     "history": ("history",),
     "user": ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "user"),
     "reasoning": (*REASONING_FIELDS, "rationale", "complex_cot"),
-    "assistant": (
-        *("chosen", "output", "response", "completion", "solution", "answer", "answers"),
-        *("targets", "assistant"),
-    ),
+    "assistant": (*_ANSWERS, "targets", "assistant"),
 }
 _MATERIAL = ("input", "context")  # What an instruction or a question is about.
 _SCRIPTS = ("chat", "chosen")
@@ -54,8 +52,8 @@ def layout(record: Mapping[Any, Any], named: Iterable[tuple[str, str]] = ()) -> 
                 found[role] += [
                     keys[n] for n in _MATERIAL if n in keys and keys[n] not in found[role]
                 ]
-    for key in (keys[name] for name in _SCRIPTS if name in keys and "user" not in found):
-        if isinstance(record[key], str) and _SPEAKER.match(record[key]):
+    for key in filter(None, map(keys.get, _SCRIPTS)):
+        if "user" not in found and isinstance(record[key], str) and _SPEAKER.match(record[key]):
             return found | {"script": [key], "assistant": []}
     return found if taken or {"user", "assistant"} <= found.keys() else None
 
@@ -130,11 +128,14 @@ def _filled(value: Any) -> bool:
 
 
 def _history(pairs: Any) -> list[Any]:
-    if is_conversation(pairs := parsed(pairs)):
+    pairs = parsed(pairs)
+    if is_conversation(pairs):
         return list(pairs)
+    if not isinstance(pairs, list):
+        return []
     return [
         {"role": role, "content": words}
-        for pair in (pairs if isinstance(pairs, list) else ())
+        for pair in pairs
         if isinstance(pair, list | tuple)
         for role, words in zip(("user", "assistant"), pair, strict=False)
     ]

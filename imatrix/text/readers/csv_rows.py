@@ -1,20 +1,23 @@
-"""CSV -> records, if it has a column of text. Any other CSV is itself the text."""
+"""The records in a CSV file that has a column of text. Any other is itself the text."""
 
 import csv
 import itertools
+import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from imatrix.errors import TextError
-from imatrix.text import columns
-from imatrix.text.faults import Fault
-from imatrix.text.fields import Survey, distinct, is_stamp, mostly, usual
-from imatrix.text.json_values import RECORD_LIMIT, too_large
+from imatrix.text.chat import columns
+from imatrix.text.faults import RecordError
+from imatrix.text.readers.fields import FieldSurvey, distinct, is_stamp, mostly, usual
+from imatrix.text.readers.json_values import RECORD_LIMIT, too_large
+from imatrix.text.readers.records import Records
+from imatrix.text.readers.streams import OpenFile
 
+SUFFIXES = (".csv", ".tsv")
 _TITLE_LINES = 5  # Spreadsheets put so many above the header.
 _LONGEST_NAME = 40
-_REMEDY = "put quotes around its text, or remove it"
 
 Row = list[str]
 
@@ -30,7 +33,18 @@ class Header(NamedTuple):
     only: str | None = None
 
 
-def find_header(start: str, suffix: str, named: Sequence[str]) -> Header | None:
+def read(file: OpenFile) -> Records | None:
+    if not (file.suffix in SUFFIXES or (file.named and not file.suffix)):
+        return None
+    if header := _find_header(file.start, file.suffix, file.named):
+        return _records(file.text, file.label, header)
+    if file.suffix:
+        kind = "Reading CSV as plain text, since no column is plainly the text;"
+        file.notices.warn(kind, f"--field can name one of {file.label}.", logging.INFO)
+    return None
+
+
+def _find_header(start: str, suffix: str, named: Sequence[str]) -> Header | None:
     """In the `start` of a file. None unless a column is `named`, has a usual name or is prose."""
     lines = list(_lines([start], ""))
     guess = None
@@ -49,8 +63,9 @@ def find_header(start: str, suffix: str, named: Sequence[str]) -> Header | None:
                 continue
             in_table = _heads(names, rows)
             if in_table or not (before or guess):
-                survey = Survey(dict(zip(names, row, strict=False)) for row in rows)
-                if len(prose := list(filter(survey.is_prose, survey.candidates))) == 1:
+                survey = FieldSurvey(dict(zip(names, row, strict=False)) for row in rows)
+                prose = list(filter(survey.is_prose, survey.candidates))
+                if len(prose) == 1:
                     guess = header._replace(only=None if named else prose[0])
         if in_table:  # What follows are cells, even if one of them is "text".
             break
@@ -74,8 +89,8 @@ def _width(row: Row) -> int:
     return max((number for number, cell in enumerate(row, 1) if cell.strip()), default=0)
 
 
-def records(pieces: Iterable[str], label: str, header: Header) -> Iterator[tuple[str, Any]]:
-    """(place, record) for each row. A row that does not fit the header gives a `Fault`."""
+def _records(pieces: Iterable[str], label: str, header: Header) -> Records:
+    """A row that does not fit the header gives a `RecordError`."""
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
     lines = itertools.islice(_lines(pieces, label), header.lines_before, None)
     names: Row = []
@@ -84,18 +99,16 @@ def records(pieces: Iterable[str], label: str, header: Header) -> Iterator[tuple
         if isinstance(row, csv.Error):
             if "expected after" not in str(row):
                 raise TextError(f"{place}: a quote is never closed; mend or remove that row.")
-            yield place, Fault(place, "has a stray quote", "double it, or remove the row")
+            yield place, RecordError(place, "has a stray quote", "double it, or remove the row")
         elif not names:
             names = distinct(map(str.strip, row))
             names = [name if header.only in (None, name) else "" for name in names]
         elif any(map(str.strip, row[len(names) :])):
-            yield place, Fault(place, "has more cells than the header", _REMEDY)
+            remedy = "put quotes around its text, or remove it"
+            yield place, RecordError(place, "has more cells than the header", remedy)
         elif any(map(str.strip, row)):
-            cells = itertools.chain(row, itertools.repeat(""))
-            yield (
-                place,
-                {name: cell or None for name, cell in zip(names, cells, strict=False) if name},
-            )
+            cells = itertools.zip_longest(names, row)
+            yield place, {name: cell or None for name, cell in cells if name}
 
 
 def _rows(
@@ -158,8 +171,10 @@ def _lines(pieces: Iterable[str], label: str) -> Iterator[str]:
         *ends, rest = piece.split("\n")
         for end in ends:
             yield "".join([*held, end, "\n"])
-            held, length = [], 0
+            held = []
+            length = 0
         held.append(rest)
-        if (length := length + len(rest)) > RECORD_LIMIT:
+        length += len(rest)
+        if length > RECORD_LIMIT:
             raise too_large(label)
     yield "".join(held)

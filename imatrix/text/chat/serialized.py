@@ -42,10 +42,10 @@ def objects(value: Any) -> list[dict[str, Any]] | None:
 
 
 def _one_after_another(text: str) -> list[dict[str, Any]] | None:
-    found, decoder = [], json.JSONDecoder()
+    found = []
     while text.startswith("{"):
         try:
-            item, end = decoder.raw_decode(text)
+            item, end = json.JSONDecoder().raw_decode(text)
         except (ValueError, RecursionError):
             return None
         found.append(item)

@@ -1,4 +1,4 @@
-"""JSON text -> records, one at a time, however they are laid out.
+"""The records in JSON text, one at a time, however they are laid out.
 
 JSON Lines, an array and indented objects one after another are all a row of values. The standard
 decoder takes them off the front of the text. Unlike event parsers, it accepts the NaN that Python
@@ -11,19 +11,32 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from imatrix.errors import TextError
-from imatrix.text.conversations import is_conversation
+from imatrix.text.chat.conversations import is_conversation
+from imatrix.text.readers.records import Records
+from imatrix.text.readers.streams import OpenFile
 
+SUFFIXES = (".json", ".jsonl", ".ndjson")
+_RARE_SUFFIXES = (".jsonlines", ".jl")
 #: The most characters in one record.
 RECORD_LIMIT = 32_000_000
 # Files that were joined with `cat` have byte order marks between their records.
 _CONTENT = re.compile(r"[^\s\ufeff]")
 _LIST_OF_MESSAGES = re.compile(r'\[\s*\{\s*"(role|from|content|value)"')
+_LOOKS_LIKE_RECORDS = re.compile(r'\s*([\[{]\s*)+"')
 _DECODER = json.JSONDecoder()
 
 
-def values(pieces: Iterable[str], label: str) -> Iterator[tuple[str, Any]]:
-    """(place, record) for each value at the top, or in an array at the top."""
-    reader = _Reader(pieces, label)
+def read(file: OpenFile) -> Records | None:
+    looks_so = _LOOKS_LIKE_RECORDS.match(file.start)
+    # A .txt file is never second-guessed, unless an option says that there are records.
+    if file.suffix in SUFFIXES + _RARE_SUFFIXES or (looks_so and (file.named or not file.suffix)):
+        return values(file.text, file.label)
+    return None
+
+
+def values(pieces: Iterable[str], label: str) -> Records:
+    """Each value at the top, or in an array at the top."""
+    reader = _Reader(iter(pieces), label)
     while first := reader.peek():
         if first == "[" and not reader.at_conversation():
             yield from reader.items()
@@ -32,13 +45,12 @@ def values(pieces: Iterable[str], label: str) -> Iterator[tuple[str, Any]]:
 
 
 class _Reader:
-    def __init__(self, pieces: Iterable[str], label: str) -> None:
-        self._pieces = iter(pieces)
+    def __init__(self, pieces: Iterator[str], label: str) -> None:
+        self._pieces = pieces
         self._label = label
         self._text = ""
-        self._at = 0
+        self._at = self._records = 0
         self._line = 1
-        self._records = 0
 
     def peek(self) -> str:
         """Skip blanks, and give the next character; "" at the end."""
@@ -58,11 +70,12 @@ class _Reader:
         first, _ = self._decode(self._text.index("{", self._at) - self._at)
         return is_conversation([first])
 
-    def items(self) -> Iterator[tuple[str, Any]]:
+    def items(self) -> Records:
         self._at += 1
         while self.peek() != "]":
             yield self.value()
-            if (after := self.peek()) == ",":
+            after = self.peek()
+            if after == ",":
                 self._at += 1
             elif after != "]":
                 cause = "a comma is missing" if after else "the file ends inside a list"
@@ -81,7 +94,7 @@ class _Reader:
     def _decode(self, skip: int) -> tuple[Any, int]:
         while True:
             try:
-                record, end = _DECODER.raw_decode(self._text, self._at + skip)
+                return _DECODER.raw_decode(self._text, self._at + skip)
             except json.JSONDecodeError as error:
                 held = len(self._text) - self._at
                 # The longest thing that can be cut in two outside a string is an escaped pair.
@@ -93,7 +106,6 @@ class _Reader:
                 raise self._syntax_fault(error) from None
             except (RecursionError, ValueError):
                 raise self._fault(self._line, "nesting or a number is too large") from None
-            return record, end
 
     def _read(self, least: int) -> bool:
         parts = []
@@ -101,7 +113,8 @@ class _Reader:
             parts.append(piece)
             least -= len(piece)
         if any(parts):
-            self._text, self._at = "".join([self._text[self._at :], *parts]), 0
+            self._text = "".join([self._text[self._at :], *parts])
+            self._at = 0
         return any(parts)
 
     def _advance(self, to: int) -> None:

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from imatrix.text.conversations import is_conversation
-from imatrix.text.serialized import to_json
+from imatrix.text.chat.conversations import is_conversation
+from imatrix.text.chat.serialized import to_json
 
 Record = Mapping[Any, Any]
 
@@ -70,7 +70,7 @@ def is_stamp(value: Any) -> bool:
     return isinstance(value, str) and bool(_STAMP.fullmatch(value.strip()))
 
 
-class Survey:
+class FieldSurvey:
     """What some records hold in each field."""
 
     def __init__(self, records: Iterable[Record]) -> None:
@@ -79,7 +79,8 @@ class Survey:
         for record in records:
             for name, text in strings(record):
                 self.values[name].append(text)
-                if isinstance(value := record.get(name), str) or is_conversation(value):
+                value = record.get(name)
+                if isinstance(value, str) or is_conversation(value):
                     plain.add(name)
         texts = [name for name in self.values if not mostly(map(is_stamp, self._filled(name)))]
         unlabelled = [name for name in texts if not _LABEL.fullmatch(name)]

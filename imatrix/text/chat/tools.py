@@ -1,10 +1,10 @@
-"""Tool definitions and calls, in whatever way a dataset writes them -> OpenAI's form."""
+"""Tool definitions and calls, from whatever way a dataset writes them to OpenAI's."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from imatrix.text.serialized import objects, parsed
+from imatrix.text.chat.serialized import objects, parsed
 
 Tool = dict[str, Any]
 
@@ -43,14 +43,15 @@ def call(given: Mapping[str, Any]) -> dict[str, Any] | None:
 def calls(value: Any) -> list[dict[str, Any]] | None:
     """None unless `value` is nothing but calls with a name and arguments."""
     found = objects(value) or []
-    made = [made for each in found if "arguments" in each and (made := call(each))]
+    made = list(filter(None, (call(each) for each in found if "arguments" in each)))
     return made if made and len(made) == len(found) else None
 
 
 def tagged_definitions(text: str) -> tuple[str, list[Tool]]:
     """A system message without the definitions that it holds in <tools>, and those."""
     found = _DEFINITIONS.search(text) if "</tools>" in text else None
-    if not (found and (tools := definitions(found[1]))):
+    tools = definitions(found[1]) if found else None
+    if not (found and tools):
         return text, []
     return (text[: found.start()].rstrip() + text[found.end() :]).strip(), tools
 
@@ -93,7 +94,8 @@ def _with_schema(function: dict[str, Any]) -> dict[str, Any]:
 
 def _schema(parameters: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """Of parameters that are listed by name, with types as Python has them: "int, optional"."""
-    properties, required = {}, []
+    properties = {}
+    required = []
     for name, about in parameters.items():
         kind = str(about.get("type", "string")).lower()
         word = re.split(r"\W", kind)[0]

@@ -1,13 +1,13 @@
-"""OpenAI, Anthropic and ShareGPT conversations -> one form, which is close to OpenAI's."""
+"""OpenAI's, Anthropic's and ShareGPT's conversations in one form, close to OpenAI's."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from imatrix.text import tools
-from imatrix.text.faults import Fault, RecordError
-from imatrix.text.serialized import objects, to_json
+from imatrix.text.chat import tools
+from imatrix.text.chat.serialized import objects, to_json
+from imatrix.text.faults import RecordError
 
 Message = dict[str, Any]
 
@@ -16,19 +16,9 @@ SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 PARTS = "content parts"
 PART_KEYS = ("type", "text")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bing": "assistant",
-    "bard": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "function_call": "assistant",
-    "function": "tool",
-    "function_response": "tool",
-    "observation": "tool",
-}
+_ASSISTANTS = ("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call")
+_ROLES = {"human": "user", "function": "tool", "function_response": "tool", "observation": "tool"}
+_ROLES |= dict.fromkeys(_ASSISTANTS, "assistant")
 _BLOCKS = ("thinking", "reasoning", "redacted_thinking", "tool_use", "tool_result", "document")
 _TAGS = [("<think>", "</think>"), ("<thinking>", "</thinking>"), ("[THINK]", "[/THINK]")]
 _TAGS += [("<|begin_of_thought|>", "<|end_of_thought|>")]
@@ -56,7 +46,7 @@ class Conversation:
     tools: list[Any]
     place: str
     #: What was left out of the record, such as an image.
-    loss: Fault | None = None
+    loss: RecordError | None = None
     #: Whether it was put together from columns, which a model without a template can read too.
     assembled: bool = False
 
@@ -67,6 +57,20 @@ class Conversation:
             thought = message["reasoning"].spelled() if "reasoning" in message else ""
             lines.append(f"{message['role'].capitalize()}: {thought}{in_words(message)}")
         return "\n\n".join(lines) + "\n\n"
+
+
+class Rendered(NamedTuple):
+    """A document that is ready to be tokenized, and what became of it on the way."""
+
+    text: str | Iterator[str]
+    templated: bool = False
+    #: What the template needed changed, and what it still drops, as ends of "the chat template".
+    changes: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+    #: What the template writes before a conversation without a system message.
+    preamble: str = ""
+    place: str = ""
+    loss: RecordError | None = None
 
 
 def in_words(message: Message) -> str:
@@ -105,7 +109,8 @@ def read_conversation(turns: Sequence[Any], record: Mapping[str, Any], place: st
     defined = tools.definitions(record.get("tools") or record.get("functions"))
     if defined is None:
         raise RecordError(place, "has tools that are not JSON objects", "mend or remove them")
-    return Conversation(*_defined_once(messages, defined), place, reader.loss)
+    messages, defined = _defined_once(messages, defined)
+    return Conversation(messages, defined, place, reader.loss)
 
 
 class _Reader:
@@ -114,7 +119,7 @@ class _Reader:
     def __init__(self, place: str) -> None:
         self._record = self._place = place
         self._calling = False
-        self.loss: Fault | None = None
+        self.loss: RecordError | None = None
 
     def messages(self, turn: Any, number: int) -> Iterator[Message]:
         """One, except that each result of a tool gets its own."""
@@ -129,10 +134,12 @@ class _Reader:
         calls = message.pop("tool_calls", None) or message.pop("function_call", None)
         thoughts = [message.pop(field, None) for field in REASONING_FIELDS]
         if role == "function_call":
-            calls, content = content, ""
+            calls = content
+            content = ""
         if not (calls or any(thoughts) or "content" in turn or "value" in turn):
             raise self._error('has no "content" or "value"', "add it, or remove the message")
-        if (given := objects(calls)) is None:
+        given = objects(calls)
+        if given is None:
             raise self._error("has tool calls that are not JSON objects", "mend or remove them")
         found: dict[str, list[Any]] = {"tool_use": given, "tool_result": []}
         found["thinking"] = [text for text in thoughts if isinstance(text, str)]
@@ -174,7 +181,7 @@ class _Reader:
                 found.setdefault("text", []).append(filled)
             elif kind != "redacted_thinking":  # That is a cipher, which no model wrote.
                 cause = f"has a part of type {kind[:40]}, and only text can be used"
-                self.loss = self.loss or Fault(self._place, cause, "remove that part")
+                self.loss = self.loss or RecordError(self._place, cause, "remove that part")
         return "".join(words)
 
     def _finish_answer(self, message: Message, thoughts: list[str], calls: list[Any]) -> None:
@@ -207,7 +214,8 @@ def _without_reasoning(content: str) -> tuple[Reasoning | None, str]:
     bare = not opening and closed and "<think>" not in inside and re.match(r"\s*\n", rest)
     if not (inside.strip() and (opening or bare)):
         return None, content
-    text, answer = inside.strip("\n"), rest.lstrip()
+    text = inside.strip("\n")
+    answer = rest.lstrip()
     if bare:
         return Reasoning(text), answer
     before, _, after = inside.partition(text)
@@ -236,7 +244,7 @@ def _defined_once(messages: list[Message], defined: list[Any]) -> tuple[list[Mes
 
     names = [tool["function"].get("name") for tool in defined]
     defined = defined + [tool for tool in tagged if tool["function"].get("name") not in names]
-    kept = messages[1:] if tagged and messages[1:] and not system["content"] else messages
+    kept = messages[1:] if tagged and len(messages) > 1 and not system["content"] else messages
     return kept, [tool for tool in defined if not described(tool["function"])]
 
 

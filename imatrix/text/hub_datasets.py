@@ -1,22 +1,18 @@
 """The files of a dataset on the Hub, which are read in parts instead of downloaded."""
 
 import re
-from collections import OrderedDict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import NamedTuple
 
 from imatrix.errors import TextError
 from imatrix.formats.hub import SCHEME, explaining
+from imatrix.text.readers.files import is_data
 
 _PREFIX = re.compile(SCHEME.pattern + r"datasets([/\\]|$)", re.IGNORECASE)
 _ADDRESS = re.compile(
     r"(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>(?>refs/(pr|convert)/[^/]+|[^/]+)))?(/(?P<path>.*))?"
-)
-_DATA = re.compile(
-    r"(.*/)?(?!(readme|licen[cs]e|requirements|dataset_infos?|dataset_dict|state)\.)[^./][^/]*"
-    r"\.(parquet|arrow|jsonl?|ndjson|csv|tsv|txt|raw)(\.(gz|xz|bz2|zstd?))?",
-    re.IGNORECASE,
 )
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _SPLIT = re.compile(
@@ -41,7 +37,7 @@ def address(name: str) -> Address | None:
     if not SCHEME.match(name):
         return None
     prefix = _PREFIX.match(name)
-    found = prefix and _ADDRESS.fullmatch(name[prefix.end() :].replace("\\", "/"))
+    found = _ADDRESS.fullmatch(name[prefix.end() :].replace("\\", "/")) if prefix else None
     if not found:
         raise TextError(f"{name} names no dataset; write hf://datasets/OWNER/REPO[/FILE].")
     return Address(found["repo"], found["revision"], (found["path"] or "").strip("/"))
@@ -51,29 +47,19 @@ class HubFile:
     """One file at one commit. It fetches the blocks that are read, and keeps the latest."""
 
     def __init__(self, given: Address, path: str, commit: str, size: int) -> None:
-        self.address, self.commit = given._replace(path=path), commit
-        self.size: int | None = size
-        self._blocks: OrderedDict[int, bytes] = OrderedDict()
-
-    def measure(self) -> int:
-        return self.size or 0
+        self.address = given._replace(path=path)
+        self.commit = commit
+        self.size = size
+        self._block = lru_cache(_KEPT_BLOCKS)(lambda n: self._fetch(n, min(n + _BLOCK, size)))
 
     def read(self, offset: int, length: int) -> bytes:
-        end = min(offset + length, self.measure())
+        end = min(offset + length, self.size)
         if offset >= end:
             return b""
         if end - offset > 2 * _BLOCK:
             return self._fetch(offset, end)
         starts = range(offset - offset % _BLOCK, end, _BLOCK)
         return b"".join(self._block(n)[max(offset - n, 0) : end - n] for n in starts)
-
-    def _block(self, start: int) -> bytes:
-        if start not in self._blocks:
-            self._blocks[start] = self._fetch(start, min(start + _BLOCK, self.measure()))
-            if len(self._blocks) > _KEPT_BLOCKS:
-                self._blocks.popitem(last=False)
-        self._blocks.move_to_end(start)
-        return self._blocks[start]
 
     def _fetch(self, start: int, end: int) -> bytes:
         from huggingface_hub import hf_hub_url
@@ -96,16 +82,6 @@ class HubFile:
             return bytes(data)
 
 
-class Dataset(NamedTuple):
-    files: list[HubFile]
-    #: Whether the Hub says that anybody may read it.
-    is_public: bool
-
-
-def is_data(name: str) -> bool:
-    return bool(_DATA.fullmatch(name)) and "/." not in f"/{name}"
-
-
 def training_files(names: Sequence[str]) -> list[str]:
     """The data files among the paths in a dataset. Of several splits, `train`."""
     data = list(filter(is_data, names))
@@ -122,8 +98,11 @@ def has_splits(names: Sequence[str]) -> bool:
     return 0 < len(training) < len(in_splits) and 2 * len(in_splits) >= len(names)
 
 
-def find(given: Address) -> Dataset:
-    """The file that is named, the data files that match a pattern, or the `training_files`."""
+def find(given: Address) -> tuple[list[HubFile], bool]:
+    """The files to read, and whether the Hub says that anybody may read them.
+
+    They are the file that is named, the data files that match a pattern, or the `training_files`.
+    """
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
@@ -155,4 +134,4 @@ def find(given: Address) -> Dataset:
         problem = "has no data files; name one" if names else "has no such file; check its name"
         raise TextError(f"Cannot fetch {given}: {repo} {problem} in its list of files on the Hub.")
     files = [HubFile(given, name, commit, sizes[name] or 0) for name in chosen]
-    return Dataset(files, is_public=info.private is False and info.gated is False)
+    return files, info.private is False and info.gated is False

@@ -1,10 +1,12 @@
-"""A file or a pipe -> bytes -> text."""
+"""The bytes of a file or a pipe, and the text in them."""
 
 import bz2
 import codecs
 import gzip
 import io
+import itertools
 import lzma
+import math
 import os
 import re
 import sys
@@ -13,8 +15,9 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path, PurePath
 from typing import IO, Any, Protocol
 
 import webencodings
@@ -22,7 +25,7 @@ import webencodings
 from imatrix import interrupts
 from imatrix.errors import OptionError, TextError
 from imatrix.store.outputs import scratch_folder
-from imatrix.text.notes import Notes
+from imatrix.text.faults import NoTextError, Notices
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -40,20 +43,16 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
 # How Python's codecs say that the bytes ended inside a character.
 _CUT_OFF = ("unexpected end of data", "truncated data", "incomplete multibyte sequence")
+_PACKED = (".gz", ".gzip", ".xz", ".bz2", ".zst", ".zstd")
 
 
-class NoTextError(TextError):
-    """A file is not meant as text at all, so a folder can do without it."""
-
-
-class Store(Protocol):
+class ByteSource(Protocol):
     """Bytes that can be read in any order, and again."""
 
-    size: int | None  # None while it is not known.
+    @property
+    def size(self) -> int | None: ...  # None while it is not known.
 
     def read(self, offset: int, length: int) -> bytes: ...
-
-    def measure(self) -> int: ...
 
 
 class Disk:
@@ -61,16 +60,14 @@ class Disk:
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
-        with reading(str(path)), path.open("rb", buffering=0) as file:  # Else it would fail late.
-            self.size: int | None = os.fstat(file.fileno()).st_size
+        # Opening it now shows at once whether it can be read.
+        with os_errors_explained(str(path)), path.open("rb", buffering=0) as file:
+            self.size = os.fstat(file.fileno()).st_size
 
     def read(self, offset: int, length: int) -> bytes:
         with self._path.open("rb") as file:
             file.seek(offset)
             return file.read(length)
-
-    def measure(self) -> int:
-        return self.size or 0
 
 
 class Pipe:
@@ -83,30 +80,26 @@ class Pipe:
         self.size: int | None = None
 
     def read(self, offset: int, length: int) -> bytes:
-        while self.size is None and self._kept.seek(0, io.SEEK_END) < offset + length:
-            self._fetch()
+        self.fetch(offset + length)
         self._kept.seek(offset)
         return self._kept.read(length)
 
-    def measure(self) -> int:
-        while self.size is None:
-            self._fetch()
-        return self.size
-
-    def _fetch(self) -> None:
-        self._kept.seek(0, io.SEEK_END)
-        with interrupts.deferred(False):  # The writer may stay silent for good.
-            data = self._stream.read(BLOCK)
-        if not self._kept.write(data):
-            self.size = self._kept.tell()
+    def fetch(self, end: float) -> None:
+        while self.size is None and self._kept.seek(0, io.SEEK_END) < end:
+            with interrupts.deferred(False):  # The writer may stay silent for good.
+                data = self._stream.read(BLOCK)
+            if not self._kept.write(data):
+                self.size = self._kept.tell()
 
 
 class Cursor(io.RawIOBase):
-    """One pass over a `Store`, as a file object."""
+    """One pass over a `ByteSource`, as a file object."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: ByteSource, label: str) -> None:
         self._store = store
         self._offset = 0
+        with os_errors_explained(label):
+            self.head = store.read(0, 64)
 
     def readable(self) -> bool:
         return True
@@ -115,8 +108,12 @@ class Cursor(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence != io.SEEK_SET:
-            offset += self._offset if whence == io.SEEK_CUR else self._store.measure()
+        if whence == io.SEEK_CUR:
+            offset += self._offset
+        elif whence == io.SEEK_END:
+            if isinstance(self._store, Pipe):
+                self._store.fetch(math.inf)
+            offset += self._store.size or 0
         self._offset = offset
         return offset
 
@@ -126,15 +123,41 @@ class Cursor(io.RawIOBase):
         self._offset += len(data)
         return len(data)
 
-    def head(self) -> bytes:
-        return self._store.read(0, 64)
-
     def share_read(self) -> float | None:
         return self._offset / self._store.size if self._store.size else None
 
 
+@dataclass
+class OpenFile:
+    """One pass over a file, as a format's reader gets it: bytes by `cursor`, or else `text`."""
+
+    cursor: Cursor
+    text: Iterator[str]
+    label: str
+    #: The fields and columns that the options name.
+    named: list[str]
+    notices: Notices
+    #: With one, a reader that can gives the records in a random order.
+    seed: int | None
+    #: The share of its records that has been given, where the cursor's place does not tell.
+    share_given: float | None = None
+
+    @cached_property
+    def suffix(self) -> str:
+        """That of the unpacked file."""
+        name = PurePath(self.label.lower())
+        return PurePath(name.stem).suffix if name.suffix in _PACKED else name.suffix
+
+    @cached_property
+    def start(self) -> str:
+        """The first piece of `text`, which stays there."""
+        first = next(self.text)
+        self.text = itertools.chain([first], self.text)
+        return first
+
+
 @contextmanager
-def reading(label: str) -> Iterator[None]:
+def os_errors_explained(label: str) -> Iterator[None]:
     """Turn what the system and the decompressors raise into a message."""
     try:
         yield
@@ -162,7 +185,7 @@ def find_encoding(label: str | None) -> Any:
     return webencodings.Encoding(label, codecs.lookup(label))
 
 
-def decode(cursor: Cursor, label: str, encoding: str | None, notes: Notes) -> Iterator[str]:
+def decode(cursor: Cursor, label: str, encoding: str | None, notices: Notices) -> Iterator[str]:
     """The text, unpacked, in pieces, with LF line ends. A byte order mark overrides `encoding`."""
     binary = NoTextError(
         f"{label} is binary, not text; unpack or export it first, "
@@ -170,9 +193,8 @@ def decode(cursor: Cursor, label: str, encoding: str | None, notes: Notes) -> It
     )
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
-    with reading(label):
-        head = cursor.head()
-        unpack = next((f for magic, f in _UNPACKERS.items() if re.match(magic, head)), None)
+    with os_errors_explained(label):
+        unpack = next((f for magic, f in _UNPACKERS.items() if re.match(magic, cursor.head)), None)
         blocks = iter(partial((unpack(cursor) if unpack else cursor).read, BLOCK), b"")
         started = False
         try:
@@ -193,7 +215,9 @@ def decode(cursor: Cursor, label: str, encoding: str | None, notes: Notes) -> It
                 raise _invalid(fault, error, encoding, started) from None
             if not started:
                 raise TextError(f"{fault} is half a character; fetch the file again.") from None
-            notes.warn("Leaving out half a character.", f"{label} is cut off inside its last one.")
+            notices.warn(
+                "Leaving out half a character.", f"{label} is cut off inside its last one."
+            )
         yield newlines.decode("", final=True)
 
 
@@ -203,10 +227,7 @@ def _invalid(
     remedy = (
         "name the file's encoding with --encoding (windows-1252, for example), or save it as UTF-8"
     )
-    if (
-        not started
-        and error.encoding == "utf-8"
-        and (rest := re.match(rb"[\x80-\xbf]+", error.object))
-    ):
+    rest = re.match(rb"[\x80-\xbf]+", error.object)
+    if rest and not started and error.encoding == "utf-8":
         remedy = f"if it was cut inside a character, start at byte {rest.end() + 1}; else {remedy}"
     return TextError(f"{fault} is not valid {encoding or error.encoding}; {remedy}.")

@@ -1,46 +1,75 @@
-"""A dataset's records -> documents."""
+"""The documents in a dataset's records."""
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
 
 from imatrix.errors import TextError
 from imatrix.options.text import TextOptions
-from imatrix.text import columns
-from imatrix.text.ahead import Ahead
-from imatrix.text.conversations import Conversation, is_conversation, read_conversation
-from imatrix.text.faults import Fault, RecordError
-from imatrix.text.fields import (
+from imatrix.text.chat import columns
+from imatrix.text.chat.conversations import Conversation, is_conversation, read_conversation
+from imatrix.text.chat.serialized import parsed
+from imatrix.text.faults import NoTextError, Notices, RecordError, quoted
+from imatrix.text.readers.fields import (
     COMPANIONS,
     CONVERSATION_FIELDS,
     SENTENCE,
+    FieldSurvey,
     Record,
-    Survey,
     characters,
     is_stamp,
     usual,
 )
-from imatrix.text.notes import Notes, quoted
-from imatrix.text.serialized import parsed
-from imatrix.text.streams import NoTextError
+from imatrix.text.tokenizer import pieces
 
+T = TypeVar("T")
+#: Each record with its place in the file, for messages.
+Records = Iterator[tuple[str, Any]]
 #: A conversation, a record's text, a plain text file in pieces, or a record that cannot be used.
-Document = Conversation | str | Iterator[str] | Fault
+Document = Conversation | str | Iterator[str] | RecordError
 
 # A field that is not plainly the text is judged by this many records, or fewer large ones.
-_JUDGED_RECORDS, _JUDGED_CHARACTERS = 256, 1 << 18
+_JUDGED_RECORDS = 256
+_JUDGED_CHARACTERS = 1 << 18
 _MISSING = object()
 
 
-class Fields:
-    """Finds the documents in the records of one file, and leaves their fields in `notes`."""
+class Lookahead(Generic[T]):
+    """Takes `items` until their sizes, of `least` or more each, fill `room`.
 
-    def __init__(self, options: TextOptions, notes: Notes) -> None:
-        self._named, self._columns = options.fields, options.columns
+    Iterating gives them back, once. A failure to give an item is raised in its turn.
+    """
+
+    def __init__(self, items: Iterable[T], size: Callable[[T], int], room: int, least: int) -> None:
+        self.items: deque[T] = deque()
+        self._failure: Exception | None = None
+        try:
+            for item in items:
+                self.items.append(item)
+                room -= max(size(item), least)
+                if room <= 0:
+                    break
+        except Exception as failure:
+            self._failure = failure
+
+    def __iter__(self) -> Iterator[T]:
+        while self.items:
+            yield self.items.popleft()
+        if self._failure:
+            raise self._failure
+
+
+class RecordReader:
+    """Finds the documents in the records of one file, and leaves their fields in `notices`."""
+
+    def __init__(self, options: TextOptions, notices: Notices) -> None:
+        self._named = options.fields
+        self._columns = options.columns
         self._borrowed = options.borrowed
-        self._notes = notes
-        self._survey = Survey([])
+        self._notices = notices
+        self._survey = FieldSurvey([])
         self._inferred: str | None = None
         self._started = False
         #: The records that were read to judge by, and are still to be given.
@@ -56,22 +85,27 @@ class Fields:
                 try:
                     yield from self._record(record, place)
                 except RecordError as error:
-                    yield error.fault
+                    yield error.with_traceback(None)  # Its frames would keep the record in memory.
 
     def _record(self, record: Any, place: str) -> Iterator[Document]:
-        if isinstance(record, Fault):
+        if isinstance(record, RecordError):
             yield record
         elif not isinstance(record, Mapping):
             yield from self._read(record, {}, place)
         elif layout := self._layout(record):
-            yield from self._read_columns(layout, record, place)
+            self._started = True
+            if conversation := columns.conversation(record, layout, place):
+                for name in itertools.chain(*layout.values()):
+                    if not _is_blank(record.get(name)):
+                        self._notices.fields.setdefault(name, False)
+                yield conversation
         elif inner := self._wrapped(record):
             yield from self.documents(_items(inner, place))
         elif self._columns:
             missing = [name for _, name in self._columns if name not in record]
             raise self._refusal(place, f"has no column {quoted(missing)}", record, "--column")
         elif (chosen := self._choose(record, place)) is None:
-            yield Fault(place, "has no text field", "add one, or remove it", grave=False)
+            yield RecordError(place, "has no text field", "add one, or remove it", grave=False)
         else:
             for field in chosen:
                 yield from self._read_field(field, record, place)
@@ -86,39 +120,30 @@ class Fields:
             return None
         return columns.layout(record)
 
-    def _read_columns(
-        self, layout: columns.Layout, record: Record, place: str
-    ) -> Iterator[Document]:
-        self._started = True
-        if conversation := columns.conversation(record, layout, place):
-            for name in itertools.chain(*layout.values()):
-                if not _is_blank(record.get(name)):
-                    self._notes.fields.setdefault(name, False)
-            yield conversation
-
     def _in_doubt(self, record: Any) -> bool:
         if self._started or self._inferred or not isinstance(record, Mapping):
             return False
         if self._borrowed and not self._wrapped(record):
             self._borrowed = False
-            if all(_get(record, name) is _MISSING for name in self._named) and (
-                self._named or not self._layout(record)
-            ):
-                self._named, self._columns = (), []
+            if not self._present(record) and (self._named or not self._layout(record)):
+                self._named = ()
+                self._columns = []
         if self._named or self._columns or self._layout(record):
             return False
-        if (key := _usual_text(record)) and _may_be_label(record[key]) and len(record) > 1:
+        key = _usual_text(record)
+        is_short = key and characters(record[key]) < SENTENCE and not is_conversation(record[key])
+        if is_short and len(record) > 1:  # It may be the label of another field.
             return True
         return all(is_stamp(record[key]) for key in usual(record)) and not self._wrapped(record)
 
-    def _judged(self, records: Iterator[tuple[str, Any]]) -> Iterable[tuple[str, Any]]:
+    def _judged(self, records: Records) -> Iterable[tuple[str, Any]]:
         # A generator may fill one dict again and again.
         copies = ((place, dict(r) if isinstance(r, dict) else r) for place, r in records)
         least = _JUDGED_CHARACTERS // _JUDGED_RECORDS
-        ahead = Ahead(copies, lambda item: max(characters(item[1]), least), _JUDGED_CHARACTERS)
+        ahead = Lookahead(copies, lambda item: characters(item[1]), _JUDGED_CHARACTERS, least)
         self.waiting = ahead.items
         judged = [record for _, record in ahead.items if isinstance(record, Mapping)]
-        self._survey = Survey(judged)
+        self._survey = FieldSurvey(judged)
         if 2 * sum(bool(self._layout(record)) for record in judged) > len(judged):
             self._started = True  # It is the first record that is odd.
         elif (key := _usual_text(judged[0])) and not is_stamp(judged[0][key]):
@@ -129,14 +154,17 @@ class Fields:
             self._inferred = self._survey.obvious()
         return ahead
 
+    def _present(self, record: Record) -> list[str]:
+        return [name for name in self._named if _get(record, name) is not _MISSING]
+
     def _choose(self, record: Record, place: str) -> list[str] | None:
         """The fields of `record` to read: none if it is blank, and None if it has only labels."""
-        if present := [name for name in self._named if _get(record, name) is not _MISSING]:
+        if present := self._present(record):
             return present
         if not (self._named or self._inferred) and usual(record):
             key = _usual_text(record)
             return [key] if key else []
-        candidates = Survey([record]).candidates
+        candidates = FieldSurvey([record]).candidates
         if self._inferred:
             if rivals := [name for name in candidates if name not in self._survey.values]:
                 raise TextError(
@@ -157,25 +185,23 @@ class Fields:
 
     def _wrapped(self, record: Record) -> list[Any] | None:
         """The records of a file such as {"version": 1, "data": [...]}."""
-        if self._started or usual(record) or self._layout(record):
-            return None
-        if any(_get(record, name) is not _MISSING for name in self._named):
+        if self._started or usual(record) or self._layout(record) or self._present(record):
             return None
         lists = [v for key, v in record.items() if _is_table(v) and key not in COMPANIONS]
         if len(lists) != 1 or is_conversation(lists[0]):
             return None
-        others = Survey([{key: value for key, value in record.items() if value is not lists[0]}])
-        return lists[0] if self._named or not others.plain else None
+        others = {key: value for key, value in record.items() if value is not lists[0]}
+        return lists[0] if self._named or not FieldSurvey([others]).plain else None
 
     def _read_field(self, field: str, record: Record, place: str) -> Iterator[Document]:
         value = _get(record, field)
         if field.lower() in CONVERSATION_FIELDS and is_conversation(turns := parsed(value)):
             value = turns
         if not _is_blank(value):
-            self._notes.fields.setdefault(field, False)
+            self._notices.fields.setdefault(field, False)
         if _is_table(value) and not is_conversation(value) and not usual({field: value}):
             self._started = True
-            return Fields(TextOptions(), self._notes).documents(_items(value, place))
+            return RecordReader(TextOptions(), self._notices).documents(_items(value, place))
         return self._read(value, record, place)
 
     def _read(self, value: Any, record: Record, place: str) -> Iterator[Document]:
@@ -206,17 +232,24 @@ class Fields:
         return NoTextError(f"{place} {cause}; {remedy}.")
 
 
+def plain_text(documents: Iterable[Document]) -> Iterator[str]:
+    """Their text in pieces, without a template. A record that cannot be used gives an empty one."""
+    for document in documents:
+        if isinstance(document, RecordError):
+            yield ""
+        elif isinstance(document, Conversation):
+            yield document.plain()
+        else:
+            yield from pieces(document)
+
+
 def _usual_text(record: Record) -> str | None:
     """The first field of a usual name that holds anything, and if possible more than a stamp."""
     filled = [key for key in usual(record) if not _is_blank(record[key])]
     return min(filled, key=lambda key: is_stamp(record[key]), default=None)
 
 
-def _may_be_label(value: Any) -> bool:
-    return characters(value) < SENTENCE and not is_conversation(value)
-
-
-def _items(records: list[Any], place: str) -> Iterator[tuple[str, Any]]:
+def _items(records: list[Any], place: str) -> Records:
     return ((f"{place}, item {number}", record) for number, record in enumerate(records, 1))
 
 
@@ -225,7 +258,8 @@ def _get(record: Any, field: str) -> Any:
     if field in record:
         return record[field]
     outer, _, inner = field.partition(".")
-    if isinstance(value := record.get(outer, _MISSING), Mapping):
+    value = record.get(outer, _MISSING)
+    if isinstance(value, Mapping):
         return _get(value, inner)
     return None if _is_null(value) else _MISSING
 

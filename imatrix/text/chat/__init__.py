@@ -1,0 +1,1 @@
+"""Conversations: read from records, and written by a model's chat template."""
