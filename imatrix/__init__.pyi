@@ -29,7 +29,7 @@ from .stages.evaluate.scores import (
     Score as Score,
 )
 from .stages.refine.run import Refinement as Refinement
-from .text.rendering import SourceReport as SourceReport
+from .text.cutter import SourceReport as SourceReport
 from .tools.compare import Comparison as Comparison, compare as compare
 from .tools.corpus import CorpusReport as CorpusReport, write_corpus as write_corpus
 from .tools.doctor import Diagnosis as Diagnosis, doctor as doctor

@@ -18,7 +18,7 @@ from imatrix.engine.abi.library import llama, start
 from imatrix.engine.model.loading import Model
 from imatrix.engine.model.vocabulary import Vocabulary
 from imatrix.options.engine import EngineOptions
-from imatrix.text.jinja import Program
+from imatrix.text.chat.dialect import Program
 from tests.support.real_models import prepare
 from tests.support.text import DATA
 

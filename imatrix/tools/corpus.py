@@ -21,11 +21,9 @@ from imatrix.options.values import FilePath, as_paths
 from imatrix.pipeline.model import advise_on_size, chunk_size
 from imatrix.progress import Progress
 from imatrix.store.outputs import claiming, replacing, spare_inputs
-from imatrix.text.chunks import Corpus
-from imatrix.text.reading import Passage
-from imatrix.text.rendering import SourceReport
-from imatrix.text.tokenizer import Tokenizer
-from imatrix.text.windows import Tokens
+from imatrix.text.chunks import ChunkText, Corpus
+from imatrix.text.cutter import SourceReport
+from imatrix.text.tokenizer import Tokenizer, Tokens
 from imatrix.workers.process import Remote
 
 if TYPE_CHECKING:
@@ -98,7 +96,7 @@ class _Lanes:
         #: By source.
         self.tokens: dict[int, int] = defaultdict(int)
 
-    def add(self, source: int, passage: Passage) -> None:
+    def add(self, source: int, passage: ChunkText) -> None:
         self._places[source, passage.lane].append((self._scratch.tell(), passage.tokens.nbytes))
         self._scratch.write(passage.tokens.tobytes())
         self.tokens[source] += len(passage.tokens)

@@ -21,8 +21,8 @@ from imatrix.stages.collect.result import assemble, detached
 from imatrix.stages.collect.run import METHOD, launcher_for, model_for, open_model
 from imatrix.store.keys import Key
 from imatrix.text.cutter import Feed
-from imatrix.text.rendering import read_template
-from imatrix.text.windows import Tokens
+from imatrix.text.readers.files import read_template
+from imatrix.text.tokenizer import Tokens
 
 
 class Collector:
