@@ -18,11 +18,13 @@ import imatrix
 from imatrix import builds
 from imatrix.units import parse_size
 from tests.support import random_models
+from tests.support.distances import FROM_CPU, FROM_HOST, pooled_distance
 from tests.support.text import write_text
 
 KINDS = "dense", "moe", "mla"
-FROM_HOST, FROM_CPU = 1e-4, 3e-2
-LAYERS, EXPERTS, USED = 8, 32, 4
+LAYERS = 8
+EXPERTS = 32
+USED = 4
 BATCHES = 1, 4, 8  # In chunks.
 PLACEMENTS = {"on the card": ("-ngl", 99), "experts on the CPU": ("-ngl", 99, "--cpu-moe")}
 
@@ -69,10 +71,12 @@ class Trial:
         return "-m", self.model, "-f", self.text, "-c", size, "--chunks", chunks
 
     def collect(self, chunks: int, size: int, *more: object) -> tuple[float, dict, imatrix.Imatrix]:
-        output, given = self.model.with_name("ours.gguf"), self.options.llama_cpp
+        output = self.model.with_name("ours.gguf")
         command = [sys.executable, "-m", "imatrix", "collect", *self.job(chunks, size), *more]
-        command += ["--llama-cpp", given] if given else []
-        seconds, printed = timed(*command, "-o", output, "--json")
+        if self.options.llama_cpp:
+            command += ["--llama-cpp", self.options.llama_cpp]
+        # A trial that failed may have left its checkpoint.
+        seconds, printed = timed(*command, "-o", output, "--no-resume", "--json")
         return seconds, json.loads(printed), imatrix.load(output)
 
     def check(self) -> tuple[bool, dict[str, str]]:
@@ -87,7 +91,8 @@ class Trial:
         return from_host < FROM_HOST and from_cpu < FROM_CPU, cells
 
     def race(self, peer: Path, inference: Path) -> dict[str, str]:
-        size, output = self.options.ctx_size, self.model.with_name("peer.gguf")
+        size = self.options.ctx_size
+        output = self.model.with_name("peer.gguf")
 
         def run(program: Path, chunks: int, batch: int) -> float:
             more = ("--no-ppl", "-o", output) if program == peer else ()
@@ -96,10 +101,10 @@ class Trial:
 
         short = 2 * max(BATCHES)
         seconds, batch = min((run(peer, short, batch), batch) for batch in BATCHES)
-        chunks = self.options.chunks or short * min(
-            32, max(1, round(self.options.seconds / seconds))
-        )
-        theirs, plain = run(peer, chunks, batch), run(inference, chunks, max(BATCHES))
+        times = min(32, max(1, round(self.options.seconds / seconds)))
+        chunks = self.options.chunks or short * times
+        theirs = run(peer, chunks, batch)
+        plain = run(inference, chunks, max(BATCHES))
         ours, summary, _ = self.collect(chunks, size, *self.placement)
         return {
             "Chunks": str(chunks),
@@ -109,12 +114,6 @@ class Trial:
             "Its -b and -ub": str(batch * size),
             "MB read back": f"{summary['device_bytes'] / 1e6:,.1f}",
         }
-
-
-def pooled_distance(ours: imatrix.Entry, theirs: imatrix.Entry) -> float:
-    """Over all experts together, since rounding sends a few tokens to other ones."""
-    first, second = ours.squares.sum(axis=0), theirs.squares.sum(axis=0)
-    return float(abs(first - second).sum() / (second.sum() or 1))
 
 
 def parse(words: list[str] | None) -> argparse.Namespace:
@@ -132,30 +131,34 @@ def parse(words: list[str] | None) -> argparse.Namespace:
 
 def main(words: list[str] | None = None) -> int:
     options = parse(words)
-    report, build = imatrix.doctor(llama_cpp=options.llama_cpp), builds.find(options.llama_cpp)
+    report = imatrix.doctor(llama_cpp=options.llama_cpp)
     if not report.ok:
         sys.exit(report.error)
     described = {str(each["name"]): each["description"] for each in report.devices}
-    if not (devices := [name for name in described if name not in ("CPU", "BLAS", "Accelerate")]):
+    devices = [name for name in described if name not in ("CPU", "BLAS", "Accelerate")]
+    if not devices:
         sys.exit("This build of llama.cpp sees no GPU; `imatrix doctor` shows what it sees.")
+    build = builds.find(options.llama_cpp)
     tools = [tool(build, name) for name in ("llama-imatrix", "llama-perplexity")]
     timing = all(tools) and not options.no_timing
     print(f"Build: {report.build}. Devices: {'; '.join(map(' is '.join, described.items()))}.")
     print(f"Models of about {options.size / 1e6:,.1f} MB. Times are of whole processes.")
     if not all(tools):
         print("Nothing is timed, since the build lacks llama-imatrix or llama-perplexity.")
-    failed, heading = False, True
+    failed = False
+    heading = True
     with tempfile.TemporaryDirectory() as scratch:
         chunks = max(options.chunks or 0, 64 * max(BATCHES))
         text = write_text(Path(scratch, "text.txt"), (chunks + 1) * options.ctx_size)
         for kind in options.kinds:
             model = generate(kind, options.size, Path(scratch, "model.gguf"))
-            places = list(PLACEMENTS)[: 1 + (kind == "moe")]
+            places = list(PLACEMENTS) if kind == "moe" else ["on the card"]
             for device, place in itertools.product(devices, places):
                 trial = Trial(model, text, ("--device", device, *PLACEMENTS[place]), options)
                 try:
                     right, cells = trial.check()
-                    cells |= trial.race(*tools) if timing else {}
+                    if timing:
+                        cells |= trial.race(*tools)
                 except RuntimeError as error:
                     print(f"| {kind}, {place} | {device} | {' '.join(str(error).split())} |")
                     failed = True
@@ -165,7 +168,8 @@ def main(words: list[str] | None = None) -> int:
                 if heading:
                     print(f"\n| {' | '.join(row)} |\n{'|---' * len(row)}|")
                 print(f"| {' | '.join(row.values())} |", flush=True)
-                failed, heading = failed or not right, False
+                failed |= not right
+                heading = False
     return int(failed)
 
 

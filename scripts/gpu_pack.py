@@ -17,6 +17,7 @@ from scripts.platforms import ROOT, packages
 from tests.support import builds, llama_tools
 
 TOOLS = "llama-imatrix", "llama-perplexity"
+SUPPORT = "convert", "distances", "random_models", "text"  # What the check needs of tests/support.
 UNUSED = {"__pycache__", "plotly", "_plotly_utils", "hf_xet", "tests"}
 # The build's BLAS backend needs hundreds of megabytes of MKL, and ggml accepts a missing backend.
 _NO_BLAS = "void *ggml_backend_blas_reg(void) { return 0; }"
@@ -41,11 +42,14 @@ def copy_engine(prefix: Path, target: Path) -> None:
 
 
 def main() -> None:
-    version = sys.argv[1] if sys.argv[1:] else "3.12"
+    version = sys.argv[1] if len(sys.argv) > 1 else "3.12"
     parts = {name: ROOT / name for name in ("imatrix", "data", "scripts")}
     parts["imatrix/data"] = parts["data"]
+    for name in SUPPORT:
+        parts[f"tests/support/{name}.py"] = ROOT / f"tests/support/{name}.py"
     parts["packages"] = packages("manylinux_2_28_x86_64,manylinux2014_x86_64", python=version)
-    (output := ROOT / "out/gpu-check.tar.xz").parent.mkdir(exist_ok=True)
+    output = ROOT / "out/gpu-check.tar.xz"
+    output.parent.mkdir(exist_ok=True)
 
     def wanted(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
         return None if Path(member.name).name in UNUSED else member

@@ -37,7 +37,8 @@ def lower_bounds() -> list[str]:
 
 
 def try_releasing(command: Path, folder: Path) -> dict[str, bool]:
-    repository, types = REPOSITORIES["smollm2"], ["--type", "Q4_0", "--type", "Q8_0"]
+    repository = REPOSITORIES["smollm2"]
+    types = ["--type", "Q4_0", "--type", "Q8_0"]
     arguments = repository, "-o", "release", "--llama-cpp", llama_tools.source(), *types, "--json"
     small = "--chunks", 2, "--test-chunks", 2
     result = json.loads(run(command, "release", *arguments, *small, cwd=folder))
@@ -55,7 +56,8 @@ def try_releasing(command: Path, folder: Path) -> dict[str, bool]:
 def try_out(way: str, built: Path, folder: Path) -> None:
     wheel = next(built.glob("*.whl"))
     # The tests' own release of the engine, which pip has compiled already.
-    engine, variables = f"llama-cpp-python=={llama_tools.ENGINE.version}", {}
+    engine = f"llama-cpp-python=={llama_tools.ENGINE.version}"
+    variables = {}
     if way == "uncompiled":
         build = builds.conda_llama_cpp(builds.CONDA_NEWEST)
         variables = {"SKBUILD_WHEEL_CMAKE": "false", "IMATRIX_LLAMA_CPP": str(build)}
@@ -67,7 +69,8 @@ def try_out(way: str, built: Path, folder: Path) -> None:
         "release": [wheel, *CONVERTER_NEEDS],
         "uncompiled": ["--no-cache-dir", wheel],
     }[way]
-    model, started = prepare("smollm2-bf16"), time.monotonic()
+    model = prepare("smollm2-bf16")
+    started = time.monotonic()
     venv.create(folder / "venv")
     python = folder / "venv/bin/python"
     install = sys.executable, "-m", "pip", "--python", python, "install", "-q"
@@ -81,9 +84,10 @@ def try_out(way: str, built: Path, folder: Path) -> None:
     facts = {
         "it runs from the new environment": package.resolve().is_relative_to(folder.resolve()),
         "py.typed is there": (package / "py.typed").exists(),
+        "the stub that lists the public names is there": (package / "__init__.pyi").exists(),
         "the kernel compiles": any((folder / "cache").glob("kernel-*")),
-        "the built-in corpus gives every entry": (summary["entries"], summary["chunks"])
-        == (210, 2),
+        "the built-in corpus gives every entry": summary["entries"] == 210,
+        "it gives both chunks": summary["chunks"] == 2,
     }
     if way == "release":
         facts |= try_releasing(python.with_name("imatrix"), folder)

@@ -6,6 +6,7 @@ micromamba or conda, and Debian's wine, wine64, g++-mingw-w64-x86-64-posix, qemu
 g++-aarch64-linux-gnu and clang.
 """
 
+import hashlib
 import json
 import os
 import shutil
@@ -20,9 +21,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import imatrix
-from scripts.zoo import largest_distance, smallest_budget
 from tests.support import builds, llama_tools, random_models as models
 from tests.support.cache import cached, folder
+from tests.support.distances import largest_distance
+from tests.support.runs import smallest_budget
 from tests.support.text import write_text
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -69,8 +71,9 @@ def packages(tag: str, *more: str, python: str = PYTHON) -> Path:
     needs = [need for need in project["dependencies"] if not need.startswith("llama")]
     pip = sys.executable, "-m", "pip", "install", "--only-binary", ":all:", "--no-compile"
     target = "--python-version", python, *(f"--platform={each}" for each in tag.split(","))
+    digest = hashlib.sha256(repr([*needs, *more]).encode()).hexdigest()[:8]
     return cached(
-        f"packages/{python}-{tag}",
+        f"packages/{python}-{tag}-{digest}",
         lambda path: llama_tools.run(*pip, *target, "--target", path, *needs, *more),
     )
 
@@ -85,7 +88,9 @@ def windows() -> Platform:
     ]
     build = builds.compiled(
         "windows",
-        *("-DCMAKE_SYSTEM_NAME=Windows", "-DCMAKE_SYSTEM_PROCESSOR=AMD64", "-DGGML_BACKEND_DL=ON"),
+        "-DCMAKE_SYSTEM_NAME=Windows",
+        "-DCMAKE_SYSTEM_PROCESSOR=AMD64",
+        "-DGGML_BACKEND_DL=ON",
         f"-DCMAKE_C_COMPILER={tools.format('gcc')}",
         f"-DCMAKE_CXX_COMPILER={tools.format('g++')}",
         f"-DCMAKE_C_FLAGS=-O1 -DNDEBUG {' '.join(aliases)}",
@@ -122,7 +127,8 @@ def windows() -> Platform:
 def aarch64() -> Platform:
     build = builds.compiled(
         "aarch64",
-        *("-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"),
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         "-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc",
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
         "-DCMAKE_CXX_FLAGS=-DNDEBUG",
@@ -149,10 +155,8 @@ def aarch64() -> Platform:
 
 def try_out(platform: Platform, work: Path) -> None:
     """Each result is compared with that of the installed engine on this machine."""
-    model, text = (
-        models.moe(work / "модель.gguf", layers=1, experts=4),
-        write_text(work / "文本.txt", 8000),
-    )
+    model = models.moe(work / "модель.gguf", layers=1, experts=4)
+    text = write_text(work / "文本.txt", 8000)
     platform.environment["IMATRIX_CACHE"] = platform.spell(work / "cache")
     report = platform.run("doctor")
     assert report["compiler"], report
@@ -179,7 +183,8 @@ def try_out(platform: Platform, work: Path) -> None:
     # As on a machine that has only MSVC, and with a model that is larger than memory.
     bare = platform.with_compiler("none")
     assert "there is no none" in bare.run("doctor")["kernel_error"]
-    budget, streamed = smallest_budget(model, text, ctx_size=64, threads=1), work / "streamed.gguf"
+    budget = smallest_budget(model, text, ctx_size=64, threads=1)
+    streamed = work / "streamed.gguf"
     bare.run(
         "collect", "-m", model, *source, "--chunks", CHUNKS, "--max-memory", budget, "-o", streamed
     )
@@ -187,7 +192,9 @@ def try_out(platform: Platform, work: Path) -> None:
     assert gap < 1e-2, gap
     print(f"  collect: streamed without a compiler, {gap:.0e} from here", flush=True)
 
-    plain, refined, quantize = work / "обычная.gguf", work / "更好.gguf", ("--type", "Q4_K_M")
+    plain = work / "обычная.gguf"
+    refined = work / "更好.gguf"
+    quantize = "--type", "Q4_K_M"
     platform.run("quantize", model, *quantize, "--imatrix", output, "-o", plain, "-t", 1)
     platform.run("quantize", model, *quantize, "--refine", *source, "--chunks", 8, "-o", refined)
     found = platform.run("evaluate", model, plain, refined, *source, "--chunks", 2)["models"]

@@ -12,10 +12,11 @@ import imatrix
 from imatrix.formats import header
 from imatrix.formats.model import read_model
 from imatrix.pipeline.session import Session
-from scripts.compare_builds import Engine
-from scripts.zoo import largest_distance, smallest_budget
 from tests.support import altered, builds, random_models as models
+from tests.support.builds import Engine
+from tests.support.distances import largest_distance
 from tests.support.llama_tools import run
+from tests.support.runs import smallest_budget
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The builds are for Linux.")
 

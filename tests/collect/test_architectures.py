@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import imatrix
-from scripts import zoo as trials
-from tests.support import random_models as models
+from tests.support import architectures as trials, random_models as models
 from tests.support.runs import QUICK, assert_same, smallest_budget
 
 KINDS = {

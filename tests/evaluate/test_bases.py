@@ -10,9 +10,8 @@ from imatrix.errors import FormatError, MismatchError, OptionError, TextError
 from imatrix.stages.evaluate import bases
 from imatrix.stages.evaluate.records import Records
 from imatrix.stages.evaluate.run import evaluate
-from scripts.benchmark_evaluating import their_figures
-from scripts.compare_quantizing import perplexity_log as logged
 from tests.support import random_models as models
+from tests.support.llama_tools import perplexity_figures as their_figures, perplexity_log as logged
 
 VERSION_1 = Path(__file__).with_name("version-1.base")
 

@@ -12,9 +12,9 @@ from imatrix.errors import MismatchError, ModelError, OptionError, OutputError, 
 from imatrix.formats.imatrices import load
 from imatrix.stages.evaluate.run import evaluate
 from imatrix.workflows.quantize import quantize
-from scripts.compare_quantizing import perplexity_log as logged
 from tests.evaluate.results import SMALL
 from tests.support import random_models as models
+from tests.support.llama_tools import perplexity_log as logged
 from tests.support.text import DATA
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from imatrix.errors import FormatError
 from imatrix.formats.imatrices import load
-from scripts import fuzz
+from tests.support import fuzz
 from tests.support.imatrices import (
     TENSORS,
     Q,

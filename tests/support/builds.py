@@ -1,14 +1,21 @@
 """Builds of llama.cpp other than the installed one: from conda-forge, and compiled here."""
 
+import json
 import os
+import re
 import shutil
+import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
+import imatrix
+from imatrix.builds import find
 from tests.support import llama_tools
 from tests.support.cache import cached, folder
+from tests.support.distances import largest_distance
 
 CONDA_NEWEST = 9222  # The newest of conda-forge's builds that has been tried.
 SOFTWARE_DRIVERS = sorted(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
@@ -49,7 +56,8 @@ def conda(name: str, package: str, *options: str) -> Path:
     """An environment with one package of conda-forge."""
 
     def create(path: Path) -> None:
-        if not (program := conda_program()):
+        program = conda_program()
+        if not program:
             raise RuntimeError(f"Fetching {package} from conda-forge needs micromamba or conda.")
         channel = "--override-channels", "--channel", "conda-forge"
         llama_tools.run(program, "create", "--yes", "--prefix", path, *channel, *options, package)
@@ -92,9 +100,11 @@ def packaged(version: str) -> Path:
     """A release of llama-cpp-python as pip installs it, with its llama-imatrix beside it."""
 
     def install(path: Path) -> None:
-        (settings := path.with_name("cheap.cmake")).write_text(_CHEAP_PACKAGE)
+        settings = path.with_name("cheap.cmake")
+        settings.write_text(_CHEAP_PACKAGE)
+        pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", path]
         llama_tools.run(
-            *(sys.executable, "-m", "pip", "install", "--no-deps", "--target", path),
+            *pip,
             "--no-cache-dir",  # Else pip would give this slow build to whoever asks next.
             f"--config-settings=cmake.define.CMAKE_PROJECT_TOP_LEVEL_INCLUDES={settings}",
             f"llama-cpp-python=={version}",
@@ -110,7 +120,8 @@ def with_plug_ins() -> Path:
     """
 
     def assemble(path: Path) -> None:
-        lib, source = path / "lib", llama_tools.source()
+        lib = path / "lib"
+        source = llama_tools.source()
         shutil.copytree(source / "ggml/include", path / "include")
         shutil.copy(source / "include/llama.h", path / "include")
         for each in (lib, path / "bin"):
@@ -124,11 +135,58 @@ def with_plug_ins() -> Path:
             name.symlink_to("libggml.so")
         compiling = llama_tools.COMPILER, "-std=c++17", *flags, "-Wl,-rpath,$ORIGIN/../lib"
         llama_tools.run(*compiling, *registry, "-lggml-base", "-o", lib / "libggml.so")
-        (entry := path / "entry.cpp").write_text(_PLUG_IN)
+        entry = path / "entry.cpp"
+        entry.write_text(_PLUG_IN)
         llama_tools.run(*compiling, entry, "-lggml-cpu", "-o", path / "bin/libggml-cpu-any.so")
         (lib / "libggml-cpu.so").unlink()
 
     return cached(f"{llama_tools.tools().relative_to(folder()).as_posix()}-plug-ins", assemble)
+
+
+@dataclass
+class Engine:
+    """A build, by its folder, its number on conda-forge or its version of llama-cpp-python."""
+
+    environment: dict[str, str]  # Under which our commands run on it.
+    tool: Path  # Its llama-imatrix.
+
+    @classmethod
+    def named(cls, name: str) -> "Engine":
+        if name == llama_tools.ENGINE.version:
+            return cls({"IMATRIX_LLAMA_CPP": ""}, llama_tools.tool("llama-imatrix"))
+        if re.fullmatch(r"\d+\.\d+\.\d+", name):
+            site = packaged(name)
+            path = os.pathsep.join([str(site), *sys.path])
+            return cls(
+                {"IMATRIX_LLAMA_CPP": "", "PYTHONPATH": path},
+                _llama_imatrix(site / "llama_cpp/lib"),
+            )
+        folder = conda_llama_cpp(int(name)) if name.isdecimal() else Path(name)
+        return cls({"IMATRIX_LLAMA_CPP": str(folder)}, _llama_imatrix(folder))
+
+    def command(self, *arguments: object) -> dict:
+        """What one of our commands prints with --json. A refusal raises RuntimeError."""
+        words = [sys.executable, "-m", "imatrix", *map(str, arguments), "--json"]
+        environment = os.environ | self.environment
+        done = subprocess.run(words, env=environment, capture_output=True, encoding="utf-8")
+        if done.returncode:
+            raise RuntimeError(done.stderr.strip().splitlines()[-1])
+        return json.loads(done.stdout)
+
+    def distance_from_tool(self, model: Path, text: Path, folder: Path) -> float:
+        """Leaves our imatrix in `folder`, as ours.gguf."""
+        shared = "-m", model, "-f", text, "-c", 128, "--chunks", 2, "-t", 1
+        ours = folder / "ours.gguf"
+        theirs = folder / "theirs.gguf"
+        self.command("collect", *shared, "--matmul", "ggml", "-o", ours)
+        llama_tools.run(self.tool, *shared, "-b", 128, "--no-ppl", "-o", theirs)
+        return largest_distance(imatrix.load(ours), imatrix.load(theirs))
+
+
+def _llama_imatrix(build: Path) -> Path:
+    libraries = find(build).libraries
+    beside = libraries / "llama-imatrix"
+    return beside if beside.is_file() else libraries.parent / "bin/llama-imatrix"
 
 
 def _in_place(name: str, make) -> Path:

@@ -5,6 +5,7 @@ Run `python -m tests.support.llama_tools` to prepare all of it and print where i
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -28,6 +29,19 @@ SOURCES = {
 }
 INCLUDES = ("common", "include", "ggml/include", "vendor", "src")
 LIBRARIES = ("llama-common", "llama", "ggml", "ggml-base", "pthread")
+# Our keys, for the value and the error on each of llama-perplexity's lines.
+_PERPLEXITY_LINES = {
+    r"Mean PPL\(Q\)": ("perplexity", "perplexity_error"),
+    r"Mean PPL\(Q\)/PPL\(base\)": ("perplexity_ratio",),
+    r"Mean +KLD": ("kld", "kld_token_error"),
+    r"Median +KLD": ("kld_median",),
+    r"99\.0% +KLD": ("kld_p99",),
+    r"99\.9% +KLD": ("kld_p999",),
+    r"Maximum KLD": ("kld_max",),
+    r"Mean +Δp": ("delta_p", "delta_p_error"),
+    r"RMS Δp": ("delta_p_rms",),
+    r"Same top p": ("same_top",),
+}
 
 
 def run(*command: object) -> str:
@@ -116,6 +130,26 @@ def zoo() -> dict[str, Path]:
 
     models = _with_shortcut(cached(f"{RELEASE}/zoo", generate), "zoo")
     return {path.stem: path for path in sorted(models.glob("*.gguf"))}
+
+
+def perplexity_log(ending: str, *arguments: object) -> str:
+    """llama-perplexity exits without flushing its log, so a busy machine may need a few tries."""
+    for _ in range(10):
+        log = run(tool("llama-perplexity"), *arguments)
+        if ending in log:
+            return log
+    raise RuntimeError(f"llama-perplexity never printed {ending!r}:\n{log[-2000:]}")
+
+
+def perplexity_figures(log: str) -> dict[str, tuple[float, float]]:
+    """By our keys: each figure of --kl-divergence, and what its last digit is worth."""
+    found = {}
+    for label, keys in _PERPLEXITY_LINES.items():
+        line = re.search(label + r" *:(.*)", log)[1]
+        unit = 0.01 if "%" in line else 1
+        for key, number in zip(keys, re.findall(r"-?\d+\.\d+", line), strict=False):
+            found[key] = float(number) * unit, unit / 10 ** len(number.partition(".")[2])
+    return found
 
 
 def _with_shortcut(path: Path, name: str) -> Path:

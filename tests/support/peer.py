@@ -3,7 +3,6 @@
 import re
 import subprocess
 
-from scripts.compare_quantizing import perplexity_log
 from tests.support import llama_tools
 
 
@@ -33,5 +32,5 @@ class Peer:
         return output
 
     def measure_perplexity(self, model, text, *args):
-        log = perplexity_log("Final estimate", "-m", model, "-f", text, *args)
+        log = llama_tools.perplexity_log("Final estimate", "-m", model, "-f", text, *args)
         return float(re.search(r"Final estimate: PPL = (\S+)", log)[1])
