@@ -1,1 +1,1 @@
-"""Development tools: set-up, the demo, the benchmark, and the models and peer that they need."""
+"""Tools for maintainers: set-up, the demo, the benchmarks, and checks of other platforms."""

@@ -18,7 +18,7 @@ from tests.support import builds, llama_tools
 
 TOOLS = "llama-imatrix", "llama-perplexity"
 SUPPORT = "convert", "distances", "random_models", "text"  # What the check needs of tests/support.
-UNUSED = {"__pycache__", "plotly", "_plotly_utils", "hf_xet", "tests"}
+UNUSED = {"__pycache__", "hf_xet", "tests"}
 # The build's BLAS backend needs hundreds of megabytes of MKL, and ggml accepts a missing backend.
 _NO_BLAS = "void *ggml_backend_blas_reg(void) { return 0; }"
 

@@ -25,8 +25,7 @@ from imatrix.pipeline.messages import Effect, Outcome, Purpose, Reader, Replay, 
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.stats import Chunk, numbered
 from imatrix.text.chunks import Corpus
-from imatrix.text.tokenizer import Tokenizer
-from imatrix.text.tokenizer import Tokens
+from imatrix.text.tokenizer import Tokenizer, Tokens
 from imatrix.units import format_size
 from imatrix.workers.group import Handle, WorkerGroup
 from imatrix.workers.launchers import Launcher, Local

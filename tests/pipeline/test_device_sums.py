@@ -7,6 +7,7 @@ import pytest
 
 import imatrix
 import tests.support.vulkan
+from imatrix.pipeline.session import Session
 from scripts import gpu_check
 from tests.pipeline import faulty
 from tests.support import random_models as models
@@ -83,6 +84,22 @@ def test_refining_on_a_gpu_gains_as_on_the_cpu(vulkan, model, text_file, tmp_pat
     assert "Vulkan0" in caplog.text
     gpu, cpu = imatrix.evaluate(base, *paths, **text | {"chunks": 64}).models
     assert gpu.kld == pytest.approx(cpu.kld, rel=0.2)
+
+
+def test_refining_keeps_experts_off_the_gpu_if_asked(vulkan, model, text_file, tmp_path):
+    text = {"files": text_file, "ctx_size": 32, "chunks": 4, "threads": 1, "llama_cpp": vulkan}
+    held = []
+    with pytest.MonkeyPatch.context() as patch:
+        load = Session.load
+        patch.setattr(Session, "load", lambda it, *a: (load(it, *a), held.append(it.setup)))
+        made = imatrix.quantize(
+            model("moe"), tmp_path / "a", "Q4_0", refine=True, cpu_moe=True, **text
+        )
+    assert held[0].offloading and held[0].streaming
+    assert {name.split(".")[2] for name in held[0].on_host} == {
+        f"ffn_{part}_exps" for part in ("gate", "up", "down")
+    }
+    assert "blk.1.ffn_down_exps.weight" in made.refinement.refined
 
 
 def test_measuring_on_a_gpu_predicts_what_it_does_on_the_cpu(vulkan, model):

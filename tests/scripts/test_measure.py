@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from scripts.measure import measure
+from scripts.benchmarks.measure import measure
 
 # Both processes hold the same 200 MB after the fork, and the child adds 100 MB of its own.
 FORKING = """

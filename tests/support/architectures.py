@@ -74,8 +74,8 @@ class Trial:
         vocabulary = read_model(self.model).array_lengths.get("tokenizer.ggml.tokens", 128)
         tokens = np.random.default_rng(0).integers(0, vocabulary, (CHUNKS, SIZE))
         with imatrix.Collector(self.model, ctx_size=SIZE, threads=1, matmul="ggml") as collector:
-            tokenizer = collector._runner.tokenizer
-            if collector._runner.survey.encoder:
+            tokenizer = collector._session.tokenizer
+            if collector._session.survey.encoder:
                 if tokenizer.opening:
                     tokens[:, 0] = tokenizer.opening[0]
                 tokens[:, -1] = tokenizer.closing[0]

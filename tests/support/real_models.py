@@ -14,7 +14,6 @@ from tests.support.cache import cached
 REPOSITORIES = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
-    "granite3": "ibm-granite/granite-3.3-2b-instruct",
     "granite4": "ibm-granite/granite-4.0-350m",
     "gpt2": "openai-community/gpt2",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -25,21 +24,17 @@ NAMES = (
     "smollm2-f16",
     "granite-bf16",
     "granite-q8_0",
-    "granite3-q8_0",
     "granite4-bf16",
     "gpt2-f16",
     "minilm-f16",
     "t5-f16",
 )
-FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-PARTS = {"granite3": 2}
+FILES = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
 
 
 def download(model: str) -> Path:
     """A file at a time, since a mirror of the Hub may not list a repository."""
-    parts = PARTS.get(model, 0)
-    weights = [f"model-{n + 1:05}-of-{parts:05}.safetensors" for n in range(parts)]
-    for name in (*(weights or ["model.safetensors"]), *FILES):
+    for name in FILES:
         path = hf_hub_download(REPOSITORIES[model], name)
     return Path(path).parent
 

@@ -1,0 +1,1 @@
+"""The benchmarks behind `scripts/benchmark NAME`: a file for each, and the harness they share."""
