@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import tests.support.llama_tools
 from tests.support import random_models as models
-from tests.support.peer import Peer
+from tests.support.llama_tools import Peer
 from tests.support.real_models import prepare
 from tests.support.text import write_text
 

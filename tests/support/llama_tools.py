@@ -152,6 +152,38 @@ def perplexity_figures(log: str) -> dict[str, tuple[float, float]]:
     return found
 
 
+class Peer:
+    """The tools as the tests call them."""
+
+    def __init__(self):
+        self.imatrix = tool("llama-imatrix")
+        self.quantize = tool("llama-quantize")
+        self.perplexity = tool("llama-perplexity")
+        self.split = tool("llama-gguf-split")
+
+    def run(self, tool, *args, check=True, **options):
+        """Runs `tool`, one of the paths above or its attribute's name, and returns the process.
+
+        Output is captured as text. Unless `check` is false, a failure fails the test with the log.
+        """
+        command = [getattr(self, tool) if isinstance(tool, str) else tool, *map(str, args)]
+        done = subprocess.run(
+            command, capture_output=True, encoding="utf-8", errors="replace", **options
+        )
+        if check and done.returncode:
+            raise AssertionError(f"{command} ended with {done.returncode}:\n{done.stderr[-4000:]}")
+        return done
+
+    def collect(self, model, text, output, *args):
+        """Has llama-imatrix write `output`, and returns that path."""
+        self.run(self.imatrix, "-m", model, "-f", text, "-o", output, "--no-ppl", *args)
+        return output
+
+    def measure_perplexity(self, model, text, *args):
+        log = perplexity_log("Final estimate", "-m", model, "-f", text, *args)
+        return float(re.search(r"Final estimate: PPL = (\S+)", log)[1])
+
+
 def _with_shortcut(path: Path, name: str) -> Path:
     """Points the link `name` at the top of the cache to `path`, for use from a shell."""
     shortcut = folder() / name

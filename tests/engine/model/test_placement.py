@@ -3,8 +3,8 @@ import pytest
 
 import tests.support.rpc
 from imatrix.errors import EngineError, OptionError
-from tests.support import random_models as models, rpc_backend
-from tests.support.rpc import inspector, layer_devices, mebibytes
+from tests.support import random_models as models
+from tests.support.rpc import inspector, layer_devices, mebibytes, serving
 
 rpc_server = tests.support.rpc.rpc_server
 
@@ -197,7 +197,7 @@ def test_a_device_that_is_not_there_is_refused_with_the_choices(
 
 
 def test_a_server_that_is_not_running_is_named(engine, dense_model):
-    with rpc_backend.serving() as stopped:
+    with serving() as stopped:
         pass
     with pytest.raises(EngineError, match=f"No RPC server answers at {stopped}"):
         engine.call(lambda it: it.resolve(dense_model, {"rpc": stopped}))
