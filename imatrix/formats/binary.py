@@ -53,7 +53,7 @@ class Room:
         return self._values
 
 
-class Source:
+class Reader:
     """An open file, read from `position` on. No length is believed before it is checked."""
 
     def __init__(self, file: BinaryIO, data: mmap.mmap, room: Room) -> None:
@@ -109,7 +109,7 @@ class Source:
 
 
 @contextmanager
-def opened(path: Path, error: type[ImatrixError], room: Room | None = None) -> Iterator[Source]:
+def opened(path: Path, error: type[ImatrixError], room: Room | None = None) -> Iterator[Reader]:
     """Open `path`; whatever is wrong with it, then or inside the block, is raised as `error`."""
     try:
         if "\0" in str(path):
@@ -121,7 +121,7 @@ def opened(path: Path, error: type[ImatrixError], room: Room | None = None) -> I
         if status.st_size == 0:
             raise Malformed("is empty; fetch or make it again")
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            yield Source(file, data, room or Room())
+            yield Reader(file, data, room or Room())
     except Malformed as problem:
         raise error(f"{path} {problem}.") from None
     except FileNotFoundError:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from imatrix.formats.binary import Malformed, Source, damaged
+from imatrix.formats.binary import Malformed, Reader, damaged
 from imatrix.formats.gguf_file import MAX_ENTRIES, to_float32
 from imatrix.matrix import Entry, Imatrix
 
@@ -15,13 +15,13 @@ MAX_DATASET_BYTES = 1 << 16
 _MAX_INT = (1 << 31) - 1
 
 
-def read(source: Source, chunk_size: int) -> Imatrix:
+def read(reader: Reader, chunk_size: int) -> Imatrix:
     # The whole layout is checked before any values are read, so that a refusal is quick.
-    layout = _layout(source)
+    layout = _layout(reader)
     matrix = Imatrix(chunk_size=chunk_size)
-    _read_trailer(source, matrix)
+    _read_trailer(reader, matrix)
     for name, (calls, offset, size) in layout.items():
-        squares = source.floats(offset, size).reshape(1, -1)
+        squares = reader.floats(offset, size).reshape(1, -1)
         if calls == 0 and (squares == 1).all():
             matrix.entries[name] = Entry(np.zeros_like(squares), None, np.zeros(1, np.int64))
             matrix.metadata.setdefault("neutral", []).append(name)
@@ -31,8 +31,8 @@ def read(source: Source, chunk_size: int) -> Imatrix:
     return matrix
 
 
-def _layout(source: Source) -> dict[str, tuple[int, int, int]]:
-    count = source.number("i", "its header")
+def _layout(reader: Reader) -> dict[str, tuple[int, int, int]]:
+    count = reader.number("i", "its header")
     if count == 0:
         raise Malformed("holds no entries; make it again")
     if not 0 < count <= MAX_ENTRIES:
@@ -40,36 +40,34 @@ def _layout(source: Source) -> dict[str, tuple[int, int, int]]:
     layout: dict[str, tuple[int, int, int]] = {}
     for index in range(1, count + 1):
         what = f"entry {index} of {count}"
-        name = source.name(source.number("i", what), MAX_NAME_BYTES, f"the name of {what}")
-        calls, size = source.number("i", what), source.number("i", what)
+        name = reader.name(reader.number("i", what), MAX_NAME_BYTES, f"the name of {what}")
+        calls, size = reader.number("i", what), reader.number("i", what)
         if not name or "\0" in name:
             raise damaged(f"{what} has no valid name")
         if name in layout:
             raise damaged(f"{name[:80]!r} occurs twice")
         if calls < 0 or size < 1:
             raise damaged(f"{name[:80]!r} claims {size} values from {calls} calls")
-        layout[name] = calls, source.skip(size * 4, what), size
+        layout[name] = calls, reader.skip(size * 4, what), size
     return layout
 
 
-def _read_trailer(source: Source, matrix: Imatrix) -> None:
-    if not source.remaining:
+def _read_trailer(reader: Reader, matrix: Imatrix) -> None:
+    if not reader.remaining:
         return
-    matrix.chunk_count = source.number("i", "its number of chunks")
-    length = source.number("i", "its dataset's name")
+    matrix.chunk_count = reader.number("i", "its number of chunks")
+    length = reader.number("i", "its dataset's name")
     if matrix.chunk_count < 0 or not 0 <= length <= MAX_DATASET_BYTES:
         raise damaged("what follows its entries is no number of chunks and dataset name")
     # A path, in whatever encoding its maker's system used.
-    dataset = source.take(length, "its dataset's name").decode(errors="replace")
+    dataset = reader.take(length, "its dataset's name").decode(errors="replace")
     matrix.datasets = [dataset] if dataset else []
-    if source.remaining:
-        raise damaged(f"{source.remaining} bytes follow its end")
+    if reader.remaining:
+        raise damaged(f"{reader.remaining} bytes follow its end")
 
 
 def write(matrix: Imatrix, datasets: list[str], path: Path) -> None:
     """Write `matrix`; a ValueError says what the format cannot hold."""
-    if len(matrix) > MAX_ENTRIES:
-        raise ValueError(f"it has {len(matrix)} entries, where the limit is {MAX_ENTRIES}")
     chunk_size = matrix.chunk_size or CHUNK_SIZE
     with path.open("wb") as file:
         file.write(_integers(len(matrix)))

@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from imatrix.formats import header, notes
-from imatrix.formats.binary import Malformed, Source, damaged
+from imatrix.formats.binary import Malformed, Reader, damaged
 from imatrix.formats.header import Keys, TensorInfo
-from imatrix.formats.notes import Notes
 from imatrix.ggml_types import F32
 from imatrix.matrix import Entry, Floats, Imatrix, holds_experts
 
@@ -21,11 +20,13 @@ MAX_ENTRIES = header.MAX_TENSORS // 4
 MAX_COUNT = 1 << 48  # Thousands of files with such counts still add up inside an int64.
 
 
-def read(source: Source, path: Path) -> Imatrix:
-    keys = header.read_keys(source, kept_arrays={DATASETS})
-    _check_is_imatrix(keys)
+def read(reader: Reader, path: Path) -> Imatrix:
+    keys = header.read_keys(reader, kept_arrays={DATASETS})
+    is_imatrix = keys.values.get("general.type") == "imatrix" or CHUNK_COUNT in keys.types
+    if not is_imatrix and ("general.architecture" in keys.types or "split.no" in keys.types):
+        raise Malformed("is a model, not an imatrix; make its imatrix with `imatrix collect -m`")
     parts: dict[str, dict[str, TensorInfo]] = {}
-    for tensor in header.read_tensors(source, keys, path).values():
+    for tensor in header.read_tensors(reader, keys, path).values():
         name, dot, suffix = tensor.name.rpartition(".")
         if dot and suffix in (SQUARES, SUMS, COUNTS):
             parts.setdefault(name, {})[suffix] = tensor
@@ -34,10 +35,9 @@ def read(source: Source, path: Path) -> Imatrix:
     for name, tensors in parts.items():
         _check_entry(name, tensors)
 
-    matrix = Imatrix({name: _entry(source, name, tensors) for name, tensors in parts.items()})
+    matrix = Imatrix({name: _entry(reader, name, tensors) for name, tensors in parts.items()})
     if notes.VERSION_KEY in keys.types or notes.JSON_KEY in keys.types:
-        values = keys.values
-        _apply(Notes.decode(values.get(notes.VERSION_KEY), values.get(notes.JSON_KEY)), matrix)
+        notes.apply(keys.values.get(notes.VERSION_KEY), keys.values.get(notes.JSON_KEY), matrix)
     else:
         for name, entry in matrix.items():
             # Older builds of llama-imatrix wrote the one count of a per-head weight for each head.
@@ -45,13 +45,6 @@ def read(source: Source, path: Path) -> Imatrix:
             entry.per_head = bool(same and not holds_experts(name))
     _read_facts(keys, matrix)
     return matrix
-
-
-def _check_is_imatrix(keys: Keys) -> None:
-    if keys.values.get("general.type") == "imatrix" or CHUNK_COUNT in keys.types:
-        return
-    if "general.architecture" in keys.types or "split.no" in keys.types:
-        raise Malformed("is a model, not an imatrix; make its imatrix with `imatrix collect -m`")
 
 
 def _check_entry(name: str, tensors: dict[str, TensorInfo]) -> None:
@@ -70,9 +63,9 @@ def _check_entry(name: str, tensors: dict[str, TensorInfo]) -> None:
         raise damaged(f"the sums of x and of x² for {name!r} differ in size")
 
 
-def _entry(source: Source, name: str, tensors: dict[str, TensorInfo]) -> Entry:
+def _entry(reader: Reader, name: str, tensors: dict[str, TensorInfo]) -> Entry:
     def values(suffix: str) -> Floats:
-        return source.floats(tensors[suffix].offset, tensors[suffix].nbytes // 4)
+        return reader.floats(tensors[suffix].offset, tensors[suffix].nbytes // 4)
 
     counts = np.floor(values(COUNTS) + 0.5)
     if not ((counts >= 0) & (counts <= MAX_COUNT)).all():
@@ -84,24 +77,6 @@ def _entry(source: Source, name: str, tensors: dict[str, TensorInfo]) -> Entry:
         return rows
 
     return Entry(sums(SQUARES), sums(SUMS) if SUMS in tensors else None, counts.astype(np.int64))
-
-
-def _apply(ours: Notes, matrix: Imatrix) -> None:
-    matrix.metadata = ours.metadata
-    # Notes on an entry that is gone are left over from a tool that removed it and kept the keys.
-    for name in ours.heads.keys() & matrix.keys():
-        heads, entry = ours.heads[name], matrix[name]
-        if entry.matrices != 1 or heads < 1 or entry.columns % heads:
-            raise damaged(f"{name!r} does not divide into {heads} heads")
-        matrix.entries[name] = entry.split(heads, per_head=True)
-    for name in ours.guessed.keys() & matrix.keys():
-        rows, entry = sorted(set(ours.guessed[name])), matrix[name]
-        if rows and rows[-1] >= entry.matrices:
-            raise damaged(f"{name!r} has no matrix {rows[-1]} to be guessed")
-        entry.guess = entry.importance
-        entry.squares[rows] = entry.counts[rows] = 0
-        if entry.sums is not None:
-            entry.sums[rows] = 0
 
 
 def _read_facts(keys: Keys, matrix: Imatrix) -> None:
@@ -118,17 +93,14 @@ def _read_facts(keys: Keys, matrix: Imatrix) -> None:
     matrix.chunk_count, matrix.chunk_size = number(CHUNK_COUNT), number(CHUNK_SIZE)
     if layers := number(NEXTN):
         matrix.metadata["n_layer_nextn"] = layers
-    datasets = keys.values.get(DATASETS)
-    matrix.datasets = [name for name in datasets if name] if isinstance(datasets, list) else []
+    if isinstance(datasets := keys.values.get(DATASETS), list):
+        matrix.datasets = [name for name in datasets if name and isinstance(name, str)]
 
 
 def write(matrix: Imatrix, datasets: list[str], path: Path) -> None:
     """Write `matrix`; a ValueError or TypeError says what the format cannot hold."""
     import gguf  # Slow to import, and not needed for reading.
 
-    if len(matrix) > MAX_ENTRIES:
-        raise ValueError(f"it has {len(matrix)} entries, where the limit is {MAX_ENTRIES}")
-    ours = Notes.of(matrix)
     writer = gguf.GGUFWriter(path, arch="none")
     writer.kv_data[0].clear()  # The writer starts with an architecture, which an imatrix lacks.
     writer.add_string("general.type", "imatrix")
@@ -140,7 +112,7 @@ def write(matrix: Imatrix, datasets: list[str], path: Path) -> None:
         if not 0 <= number < 1 << 32:
             raise ValueError(f"{key} is {number}, which is not a uint32")
         writer.add_uint32(key, int(number))
-    writer.add_string(notes.JSON_KEY, ours.encode())
+    writer.add_string(notes.JSON_KEY, notes.encode(matrix))
 
     names = sorted(matrix)
     for name in names:
@@ -151,11 +123,14 @@ def write(matrix: Imatrix, datasets: list[str], path: Path) -> None:
             )
         if entry.counts.max() > MAX_COUNT:
             raise ValueError(f"a count of {name!r} is over {MAX_COUNT}")
-        rows = 1 if name in ours.heads else entry.matrices
-        for suffix in _suffixes(entry):
+        rows = 1 if notes.has_one_count(entry) else entry.matrices
+        suffixes = (SQUARES, COUNTS) if entry.sums is None else (SQUARES, COUNTS, SUMS)
+        for suffix in suffixes:
             columns = 1 if suffix == COUNTS else entry.squares.size // rows
-            shape, nbytes = (rows, columns), rows * columns * 4
-            writer.add_tensor_info(f"{name}.{suffix}", shape, np.dtype(np.float32), nbytes)
+            nbytes = rows * columns * 4
+            writer.add_tensor_info(
+                f"{name}.{suffix}", (rows, columns), np.dtype(np.float32), nbytes
+            )
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -167,22 +142,18 @@ def write(matrix: Imatrix, datasets: list[str], path: Path) -> None:
     with path.open("ab") as file:
         file.write(bytes(-path.stat().st_size % header.ALIGNMENT))
         for name in names:
-            for values in _tensors(name, matrix[name], name in ours.heads):
+            for values in _tensors(name, matrix[name]):
                 file.write(values.data)
                 file.write(bytes(-values.nbytes % header.ALIGNMENT))
 
 
-def _suffixes(entry: Entry) -> tuple[str, ...]:
-    return (SQUARES, COUNTS) if entry.sums is None else (SQUARES, COUNTS, SUMS)
-
-
-def _tensors(name: str, entry: Entry, one_count: bool) -> list[np.ndarray]:
+def _tensors(name: str, entry: Entry) -> list[np.ndarray]:
     squares, counts = to_float32(name, entry.squares), to_float32(name, entry.counts)
     if entry.guess is not None:
         # llama.cpp ignores sums with a count of 0.
         squares[entry.guessed] = to_float32(name, entry.guess[entry.guessed])
         counts[entry.guessed] = 1
-    tensors = [squares, counts[:1] if one_count else counts]
+    tensors = [squares, counts[:1] if notes.has_one_count(entry) else counts]
     return tensors if entry.sums is None else [*tensors, to_float32(name, entry.sums)]
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from imatrix.formats.binary import Malformed, Source, cut_off, damaged
+from imatrix.formats.binary import Malformed, Reader, cut_off, damaged
 from imatrix.ggml_types import BLOCKS
 
 MAGIC = b"GGUF"
@@ -58,45 +58,45 @@ def padded(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
-def read_keys(source: Source, kept_arrays: Container[str] = ()) -> Keys:
+def read_keys(reader: Reader, kept_arrays: Container[str] = ()) -> Keys:
     """Read from the magic number up to the list of tensors."""
-    source.skip(len(MAGIC), "its header")
-    version = source.number("I", "its header")
+    reader.skip(len(MAGIC), "its header")
+    version = reader.number("I", "its header")
     if version in (2 << 24, 3 << 24):
         raise Malformed("is a big-endian GGUF file; convert it with gguf-convert-endian")
     if version not in (2, 3):
         raise Malformed(f"is damaged, or of GGUF version {version}; only 2 and 3 can be read")
-    keys = Keys(tensor_count=_count(source, MAX_TENSORS, "tensors"))
+    keys = Keys(tensor_count=_count(reader, MAX_TENSORS, "tensors"))
     strings_left = MAX_STRINGS
-    for _ in range(_count(source, MAX_KEYS, "keys")):
-        key = source.name(source.number("Q", "its keys"), 0xFFFF, "a key's name")
+    for _ in range(_count(reader, MAX_KEYS, "keys")):
+        key = reader.name(reader.number("Q", "its keys"), 0xFFFF, "a key's name")
         if not key or key in keys.types:
             raise damaged(f"the key {key[:80]!r} is empty or occurs twice")
         what = f"the key {key[:80]!r}"
-        kind = keys.types[key] = source.number("I", what)
+        kind = keys.types[key] = reader.number("I", what)
         if kind == STRING:
-            keys.values[key] = _string(source, what)
+            keys.values[key] = _string(reader, what)
         elif kind != ARRAY:
-            keys.values[key] = source.number(_scalar(kind, what), what)
+            keys.values[key] = reader.number(_scalar(kind, what), what)
         else:
-            kind = source.number("I", what)
-            length = keys.array_lengths[key] = source.number("Q", what)
-            start = source.position
+            kind = reader.number("I", what)
+            length = keys.array_lengths[key] = reader.number("Q", what)
+            start = reader.position
             if kind != STRING:
-                source.skip(length * struct.calcsize("<" + _scalar(kind, what)), what)
+                reader.skip(length * struct.calcsize("<" + _scalar(kind, what)), what)
             elif length > (MAX_KEPT_STRINGS if key in kept_arrays else strings_left):
                 raise damaged(f"{what} claims {length} strings, which is past the limit")
             elif key in kept_arrays:
-                keys.values[key] = [_string(source, what) for _ in range(length)]
+                keys.values[key] = [_string(reader, what) for _ in range(length)]
             else:
                 strings_left -= length
-                _skip_strings(source, length, what)
-            keys.array_spans[key] = start, source.position - start
+                _skip_strings(reader, length, what)
+            keys.array_spans[key] = start, reader.position - start
     return keys
 
 
 def read_tensors(
-    source: Source, keys: Keys, path: Path, *, newer_types: bool = False
+    reader: Reader, keys: Keys, path: Path, *, newer_types: bool = False
 ) -> dict[str, TensorInfo]:
     """Read the list of tensors that follows the keys, and check that their data is all there.
 
@@ -106,11 +106,11 @@ def read_tensors(
     alignment = keys.values.get("general.alignment", ALIGNMENT)
     if keys.types.get("general.alignment", UINT32) != UINT32 or alignment.bit_count() != 1:
         raise damaged("its alignment is not a power of two")
-    listed = [_tensor(source, newer_types) for _ in range(keys.tensor_count)]
-    start = source.position + -source.position % alignment
+    listed = [_tensor(reader, newer_types) for _ in range(keys.tensor_count)]
+    start = reader.position + -reader.position % alignment
     tensors: dict[str, TensorInfo] = {}
     expected = 0
-    ends = [*(offset for _, _, _, offset, _ in listed), source.size - start][1:]
+    ends = [*(offset for _, _, _, offset, _ in listed), reader.size - start][1:]
     for (name, shape, kind, offset, size), end in zip(listed, ends, strict=True):
         nbytes = max(end - offset, 1) if size is None else size
         if name in tensors:
@@ -118,7 +118,7 @@ def read_tensors(
         # Tensors that cannot overlap cannot ask for more memory than the file's size.
         if offset != expected:
             raise damaged(f"the tensor {name!r} does not start where the one before it ends")
-        if start + offset + nbytes > source.size:
+        if start + offset + nbytes > reader.size:
             raise cut_off(f"the tensor {name!r}")
         tensors[name] = TensorInfo(name, shape, kind, path, start + offset, nbytes)
         expected += nbytes + -nbytes % alignment
@@ -126,15 +126,15 @@ def read_tensors(
 
 
 def _tensor(
-    source: Source, newer_types: bool
+    reader: Reader, newer_types: bool
 ) -> tuple[str, tuple[int, int, int, int], int, int, int | None]:
     what = "its list of tensors"
-    name = source.name(source.number("Q", what), MAX_NAME_BYTES, "a tensor's name")
-    dimensions = source.number("I", what)
+    name = reader.name(reader.number("Q", what), MAX_NAME_BYTES, "a tensor's name")
+    dimensions = reader.number("I", what)
     if dimensions > 4:
         raise damaged(f"the tensor {name!r} has {dimensions} dimensions")
     layout = f"<{dimensions}QIQ"
-    *sizes, kind, offset = struct.unpack(layout, source.take(struct.calcsize(layout), what))
+    *sizes, kind, offset = struct.unpack(layout, reader.take(struct.calcsize(layout), what))
     columns, rows, third, fourth = (*sizes, 1, 1, 1, 1)[:4]
     if newer_types and kind > max(BLOCKS):
         return name, (columns, rows, third, fourth), kind, offset, None
@@ -148,8 +148,8 @@ def _tensor(
     return name, (columns, rows, third, fourth), kind, offset, math.prod(sizes) // values * nbytes
 
 
-def _count(source: Source, limit: int, things: str) -> int:
-    count: int = source.number("Q", "its header")
+def _count(reader: Reader, limit: int, things: str) -> int:
+    count: int = reader.number("Q", "its header")
     if count > limit:
         raise damaged(f"it claims {count} {things}, where the limit is {limit}")
     return count
@@ -161,19 +161,19 @@ def _scalar(kind: int, what: str) -> str:
     return _SCALARS[kind]
 
 
-def _string(source: Source, what: str) -> str:
-    length = source.number("Q", what)
+def _string(reader: Reader, what: str) -> str:
+    length = reader.number("Q", what)
     if length > MAX_STRING_BYTES:
         raise damaged(f"{what} claims {length} bytes, where the limit is {MAX_STRING_BYTES}")
-    return source.take(length, what).decode(errors="replace")
+    return reader.take(length, what).decode(errors="replace")
 
 
-def _skip_strings(source: Source, count: int, what: str) -> None:
+def _skip_strings(reader: Reader, count: int, what: str) -> None:
     # Locals, and one check at the end: this loop runs once for each token of a vocabulary.
-    length_at, data, position = struct.Struct("<Q").unpack_from, source.data, source.position
+    length_at, data, position = struct.Struct("<Q").unpack_from, reader.data, reader.position
     try:
         for _ in range(count):
             position += 8 + length_at(data, position)[0]
     except (struct.error, OverflowError):
         raise cut_off(what) from None
-    source.skip(position - source.position, what)
+    reader.skip(position - reader.position, what)

@@ -2,12 +2,14 @@
 
 import logging
 from os import PathLike
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from imatrix.errors import FormatError, OptionError, OutputError
 from imatrix.formats import dat_file, file_kinds, gguf_file, hub
 from imatrix.formats.binary import Malformed, Room, cut_off, opened
+from imatrix.formats.gguf_file import MAX_ENTRIES
 from imatrix.formats.header import MAGIC
+from imatrix.formats.names import bare_name
 from imatrix.formats.shards import unfinished
 from imatrix.matrix import Imatrix
 from imatrix.store import migrations
@@ -34,22 +36,21 @@ def load_into(room: Room, path: str | PathLike[str], chunk_size: int | None) -> 
     if chunk_size is not None and not 0 < chunk_size <= MAX_CHUNK_SIZE:
         raise OptionError(f"A chunk size must be from 1 to {MAX_CHUNK_SIZE}, not {chunk_size}.")
     path = hub.resolve(path, error=FormatError)
-    with opened(path, FormatError, room) as source:
-        start = source.data[: len(MAGIC)]
-        if start == MAGIC:
-            matrix = gguf_file.read(source, path)
-        elif len(start) < len(MAGIC):
+    with opened(path, FormatError, room) as reader:
+        if reader.data[: len(MAGIC)] == MAGIC:
+            matrix = gguf_file.read(reader, path)
+            matrix.format = "gguf"
+            return matrix
+        if reader.size < len(MAGIC):
             raise cut_off("its header")
-        elif what := source.impostor():
+        if what := reader.impostor():
             raise Malformed(f"is not an imatrix: it is {what}")
-        else:
-            matrix = dat_file.read(source, chunk_size or dat_file.CHUNK_SIZE)
-            matrix.chunk_size_assumed = chunk_size is None
-            # The format cannot say so, but a checkpoint stays only until its run has finished.
-            if migrations.has_checkpoint(beside(path, ".checkpoint")):
-                phrase = f"a run is unfinished after {matrix.chunk_count} chunks"
-                matrix.metadata["unfinished"] = [phrase]
-    matrix.format = "gguf" if start == MAGIC else "dat"
+        matrix = dat_file.read(reader, chunk_size or dat_file.CHUNK_SIZE)
+    matrix.format = "dat"
+    matrix.chunk_size_assumed = chunk_size is None
+    # The format cannot say so, but a checkpoint stays only until its run has finished.
+    if migrations.has_checkpoint(beside(path, ".checkpoint")):
+        matrix.metadata["unfinished"] = [f"a run is unfinished after {matrix.chunk_count} chunks"]
     return matrix
 
 
@@ -78,7 +79,7 @@ def save(matrix: Imatrix, path: str | PathLike[str], output_format: str | None =
     try:
         _check(matrix)
         with replacing(path, file_kinds.IMATRIX) as temporary:
-            write(matrix, [_bare(name) for name in matrix.datasets], temporary)
+            write(matrix, [bare_name(name) for name in matrix.datasets], temporary)
     except (ValueError, TypeError) as problem:
         raise OutputError(f"{path} cannot hold this imatrix: {problem}.") from problem
 
@@ -99,20 +100,16 @@ def names_folders(matrix: Imatrix) -> bool:
 
 def _public(datasets: str) -> str:
     """A .dat file joins several names with commas."""
-    return ", ".join(map(_bare, datasets.split(", ")))
+    return ", ".join(map(bare_name, datasets.split(", ")))
 
 
 def _check(matrix: Imatrix) -> None:
     if not matrix:
         raise ValueError("it has no entries")
+    if len(matrix) > MAX_ENTRIES:
+        raise ValueError(f"it has {len(matrix)} entries, where the limit is {MAX_ENTRIES}")
     for name, entry in matrix.items():
         if not name or "\0" in name:
             raise ValueError(f"{name!r} is not a tensor's name")
         if entry.squares.size == 0 or entry.counts.min() < 0:
             raise ValueError(f"{name!r} has no values, or a negative count")
-
-
-def _bare(dataset: str) -> str:
-    """A dataset's name without its owner's folders: these files get published."""
-    # Windows' rules know both separators, and the file may come from either kind of system.
-    return PureWindowsPath(dataset).name.encode(errors="replace").decode()

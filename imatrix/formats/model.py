@@ -101,9 +101,9 @@ class ModelHeader:
         digest = hashlib.sha256(facts.encode())
         for tensor in tensors:
             length = min(tensor.nbytes, _SAMPLED_BYTES)
-            with opened(tensor.path, ModelError) as source:
+            with opened(tensor.path, ModelError) as reader:
                 middle = tensor.offset + (tensor.nbytes - length) // 2
-                digest.update(source.data[middle : middle + length])
+                digest.update(reader.data[middle : middle + length])
         return digest.hexdigest()[:32]
 
     @cached_property
@@ -176,15 +176,15 @@ def read_model(path: str | PathLike[str], progress: Reporting = False) -> ModelH
 
 
 def _read_part(path: Path) -> tuple[Keys, dict[str, TensorInfo], Stamp]:
-    with opened(path, ModelError) as source:
-        if source.data[: len(MAGIC)] != MAGIC:
-            what = source.impostor()
+    with opened(path, ModelError) as reader:
+        if reader.data[: len(MAGIC)] != MAGIC:
+            what = reader.impostor()
             raise Malformed(f"is {what}" if what else "is not a GGUF model; check the path")
-        keys = read_keys(source)
+        keys = read_keys(reader)
         kind = keys.values.get("general.type")
         if kind in ("imatrix", "adapter"):
             raise Malformed(f"is an {kind}, not a model; check the order of the arguments")
-        return keys, read_tensors(source, keys, path, newer_types=True), Stamp.of(path)
+        return keys, read_tensors(reader, keys, path, newer_types=True), Stamp.of(path)
 
 
 def _part_paths(first: Path, keys: Keys) -> tuple[Path, ...]:

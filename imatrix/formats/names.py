@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import PurePosixPath
+from pathlib import PurePosixPath, PureWindowsPath
 
 from imatrix.formats import splits
 from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
@@ -22,6 +22,11 @@ def model_name(file_name: str) -> str:
 def file_name(model: str, label: str) -> str:
     """`label` is a type, or whatever else tells a model's files apart."""
     return f"{model}-{label}.gguf"
+
+
+def bare_name(path: str) -> str:
+    """Without its owner's folders, by either system's rules, for a file that gets published."""
+    return PureWindowsPath(path).name.encode(errors="replace").decode()
 
 
 def is_whole(path: str) -> bool:

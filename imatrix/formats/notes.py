@@ -1,13 +1,16 @@
-"""Our own metadata in a GGUF imatrix: a version and a JSON text, which llama.cpp ignores."""
+"""Our own metadata in a GGUF imatrix: a version and a JSON text, which llama.cpp ignores.
+
+Beside the matrix's `metadata`, the text has `heads`, into how many an entry with a single count
+divides, and `guessed`, the matrices whose count of 1 only makes llama.cpp use a guess.
+"""
 
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from imatrix.formats.binary import Malformed, damaged
-from imatrix.matrix import Imatrix
+from imatrix.matrix import Entry, Imatrix
 
 VERSION = 1
 VERSION_KEY = "imatrix.notes.version"
@@ -17,47 +20,52 @@ MAX_DEPTH = 32
 MAX_SHARDS = 1 << 20
 
 
-@dataclass
-class Notes:
-    heads: dict[str, int]
-    """Into how many heads an entry with a single count divides."""
-    guessed: dict[str, list[int]]
-    """The matrices whose count of 1 only makes llama.cpp use a guess."""
-    metadata: dict[str, Any]
+def has_one_count(entry: Entry) -> bool:
+    """Whether the file holds the entry's heads end to end, as a single matrix."""
+    return entry.per_head and bool((entry.counts == entry.counts[0]).all())
 
-    @classmethod
-    def of(cls, matrix: Imatrix) -> "Notes":
-        return cls(
-            {
-                name: entry.matrices
-                for name, entry in matrix.items()
-                if entry.per_head and (entry.counts == entry.counts[0]).all()
-            },
-            {name: entry.guessed for name, entry in matrix.items() if entry.guessed},
-            matrix.metadata,
+
+def encode(matrix: Imatrix) -> str:
+    """The JSON text; a ValueError or TypeError if it could not be read again."""
+    notes = {
+        "heads": {name: entry.matrices for name, entry in matrix.items() if has_one_count(entry)},
+        "guessed": {name: entry.guessed for name, entry in matrix.items() if entry.guessed},
+        "metadata": _with_heads_as(str, matrix.metadata),
+    }
+    text = json.dumps(notes, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    _parse(text)
+    return text
+
+
+def apply(version: Any, text: object, matrix: Imatrix) -> None:
+    """Gives a matrix that was just read its metadata, its heads and its guesses."""
+    if _is_count(version) and version > VERSION:
+        raise Malformed(
+            f"has metadata of version {version}, and this release reads up to {VERSION}; "
+            "upgrade imatrix"
         )
-
-    def encode(self) -> str:
-        """The JSON text; a ValueError or TypeError if it could not be read again."""
-        notes = vars(self) | {"metadata": _with_heads_as(str, self.metadata)}
-        text = json.dumps(notes, sort_keys=True, separators=(",", ":"), allow_nan=False)
-        _parse(text)
-        return text
-
-    @classmethod
-    def decode(cls, version: object, text: object) -> "Notes":
-        if _is_count(version) and version > VERSION:  # type: ignore[operator]
-            raise Malformed(
-                f"has metadata of version {version}, and this release reads up to {VERSION}; "
-                "upgrade imatrix"
-            )
-        if version != VERSION or not isinstance(text, str):
-            raise damaged(f"{VERSION_KEY} or {JSON_KEY} is missing or invalid")
-        try:
-            notes = _parse(text)
-        except ValueError as problem:
-            raise damaged(f"{JSON_KEY} is invalid ({problem})") from None
-        return cls(notes["heads"], notes["guessed"], _with_heads_as(int, notes["metadata"]))
+    if version != VERSION or not isinstance(text, str):
+        raise damaged(f"{VERSION_KEY} or {JSON_KEY} is missing or invalid")
+    try:
+        notes = _parse(text)
+    except ValueError as problem:
+        raise damaged(f"{JSON_KEY} is invalid ({problem})") from None
+    matrix.metadata = _with_heads_as(int, notes["metadata"])
+    # Notes on an entry that is gone are left over from a tool that removed it and kept the keys.
+    for name in notes["heads"].keys() & matrix.keys():
+        heads = notes["heads"][name]
+        if matrix[name].matrices != 1 or heads < 1 or matrix[name].columns % heads:
+            raise damaged(f"{name!r} does not divide into {heads} heads")
+        matrix.entries[name] = matrix[name].split(heads, per_head=True)
+    for name in notes["guessed"].keys() & matrix.keys():
+        entry = matrix[name]
+        rows = notes["guessed"][name]
+        if rows and max(rows) >= entry.matrices:
+            raise damaged(f"{name!r} has no matrix {max(rows)} to be guessed")
+        entry.guess = entry.importance
+        entry.squares[rows] = entry.counts[rows] = 0
+        if entry.sums is not None:
+            entry.sums[rows] = 0
 
 
 def _with_heads_as(kind: type, metadata: dict[str, Any]) -> dict[str, Any]:
@@ -66,7 +74,8 @@ def _with_heads_as(kind: type, metadata: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(model, dict) or "heads" not in model:
         return metadata
     model = dict(model)
-    if re.fullmatch("[0-9]{1,9}", heads := str(model.pop("heads"))):
+    heads = str(model.pop("heads"))
+    if re.fullmatch("[0-9]{1,9}", heads):
         model["heads"] = kind(heads)
     return metadata | {"model": model}
 

@@ -6,10 +6,10 @@ A model has llama-quantize's keys for the names, and one of our own for each nam
 import hashlib
 import re
 from collections.abc import Iterable
-from pathlib import PureWindowsPath
 from typing import TypedDict
 
 from imatrix.formats.model import ModelHeader
+from imatrix.formats.names import bare_name
 from imatrix.matrix import Imatrix
 
 _PREFIX = "quantize.imatrix."
@@ -42,7 +42,8 @@ def digest(pieces: Iterable[str]) -> str:
     """Of the start of a text, where every run begins. It is the same however the text is saved."""
     text = ""
     for piece in pieces:
-        if len(text := text + piece) >= DIGESTED_CHARACTERS:
+        text += piece
+        if len(text) >= DIGESTED_CHARACTERS:
             break
     data = text[:DIGESTED_CHARACTERS].encode(errors="replace")
     return _DIGEST_VERSION + hashlib.sha256(data).hexdigest()[:16]
@@ -96,6 +97,5 @@ def calibrated_on(
 
 
 def _bare(name: str) -> str:
-    """Without the folders of either kind of system, and cut at a whole character."""
-    encoded = PureWindowsPath(name).name.encode(errors="replace")
-    return encoded[:_MAX_BYTES].decode(errors="ignore")
+    """As a model's header holds it: without folders, and cut at a whole character."""
+    return bare_name(name).encode()[:_MAX_BYTES].decode(errors="ignore")
