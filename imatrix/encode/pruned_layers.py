@@ -3,13 +3,13 @@
 Every layer that stays must compute what it did before. Where no header can say so, it refuses.
 """
 
-import functools
 import re
-from collections.abc import Container, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
-from imatrix.errors import OptionError
+from imatrix.errors import ModelError, OptionError
+from imatrix.formats.binary import opened
+from imatrix.formats.header import read_keys
 from imatrix.formats.model import ModelHeader
 from imatrix.matrix import Place
 
@@ -68,24 +68,24 @@ def prune(model: ModelHeader, pruned: Sequence[int]) -> Pruning:
         return Pruning({name: name for name in model.tensors}, {})
     layers = layers_of(model)
     kept = sorted(layers - set(pruned))
-    numbers, arrays = _own(model, model.metadata), _own(model, model.array_lengths)
+    numbers, arrays = _own_keys(model)
     trunk = len(layers) - numbers.get(_NEXTN, 0)
     if numbers.get("block_count") != len(layers) or layers != set(range(len(layers))):
         raise _refusal(model, "its layers are not those that its block_count counts")
-    if not (kept_trunk := [layer for layer in kept if layer < trunk]):
+    kept_trunk = [layer for layer in kept if layer < trunk]
+    if not kept_trunk:
         raise OptionError(f"--prune-layers leaves no layer of {model.paths[0]}; name fewer.")
     if len(kept_trunk) < trunk:  # Nothing depends on a NextN layer.
-        for refusal in _refusals(model, trunk, kept_trunk):
-            raise refusal
+        _check(model, numbers, arrays, trunk, kept_trunk)
 
     counts = {key: sum(layer < numbers.get(key, 0) for layer in kept) for key in _LEADING}
     counts[_NEXTN] = len(kept) - len(kept_trunk)
     keys: dict[str, int | list[int]] = {
         key: count for key, count in counts.items() if count != numbers.get(key, 0)
     }
-    for key, length in arrays.items():
+    for key, items in arrays.items():
         if _FOR_EACH_LAYER.fullmatch(key) or key in _BY_PLACE:
-            keys[key] = [item for item in range(length) if item in kept or item not in layers]
+            keys[key] = [n for n in range(len(items)) if n in kept or n not in layers]
     keys["block_count"] = len(kept)
 
     names = {}
@@ -101,45 +101,49 @@ def _full_name(model: ModelHeader, key: str) -> str:
     return key if key.startswith(_UNPREFIXED) else f"{model.architecture}.{key}"
 
 
-def _own(model: ModelHeader, values: dict[str, Any]) -> dict[str, int]:
-    """The architecture's keys that are whole numbers."""
+def _own_keys(model: ModelHeader) -> tuple[dict[str, int], dict[str, list[Any]]]:
+    """The architecture's whole numbers, and its arrays."""
     prefix = f"{model.architecture}."
-    return {
-        key.removeprefix(prefix): value
-        for key, value in values.items()
-        if key.startswith((prefix, *_UNPREFIXED)) and type(value) is int
-    }
+    prefixes = (prefix, *_UNPREFIXED)
+    with opened(model.paths[0], ModelError) as reader:
+        keys = read_keys(reader, {key for key in model.array_lengths if key.startswith(prefixes)})
+    own = {k.removeprefix(prefix): v for k, v in keys.values.items() if k.startswith(prefixes)}
+    numbers = {key: value for key, value in own.items() if type(value) is int}
+    return numbers, {key: value for key, value in own.items() if type(value) is list}
 
 
-def _refusals(model: ModelHeader, count: int, kept: Sequence[int]) -> Iterator[OptionError]:
-    """Why the header cannot be made true of the `kept` among `count` layers."""
+def _check(
+    model: ModelHeader,
+    numbers: dict[str, int],
+    arrays: dict[str, list[Any]],
+    count: int,
+    kept: Sequence[int],
+) -> None:
+    """Refuses if the header cannot be made true of the `kept` among `count` layers."""
     architecture = model.architecture
-    numbers, arrays = _own(model, model.metadata), _own(model, model.array_lengths)
     moves = [old - new for new, old in enumerate(kept)]
     telling = _TELLING_COUNTS.get(architecture, ())
     if count in telling or len(kept) in telling:
-        yield _refusal(
-            model, f"llama.cpp takes settings of {architecture} from its count of layers"
-        )
+        cause = f"llama.cpp takes settings of {architecture} from its count of layers"
+        raise _refusal(model, cause)
     # The width of every head follows from the first layer's number of heads.
-    heads = _array(model, _HEADS) if _HEADS in arrays else []
-    other_heads = heads[:1] != heads[kept[0] : kept[0] + 1]
+    heads = arrays.get(_HEADS, [])
+    other_heads = bool(heads) and (kept[0] >= len(heads) or heads[0] != heads[kept[0]])
     if kept[0] != 0 and (architecture in _SPECIAL_FIRST_LAYER or other_heads):
-        yield _refusal(model, "its first layer is unlike the others", "keep layer 0")
+        raise _refusal(model, "its first layer is unlike the others", "keep layer 0")
 
     for key, value in (numbers | arrays).items():
         if not value or key in ("block_count", _NEXTN, *_LEADING, *_PERIODS, *_UNRELATED):
             continue
         if key in _BY_PLACE:
-            if any(moves) and (key in numbers or len(set(_array(model, key))) > 1):
-                yield _refusal(
-                    model, f"its {key} ties layers to their places", "prune the last ones"
-                )
+            if any(moves) and (key in numbers or len(set(arrays[key])) > 1):
+                cause = f"its {key} ties layers to their places"
+                raise _refusal(model, cause, "prune the last ones")
         elif key == "n_deepstack_layers":
             if list(kept[:value]) != list(range(value)):
-                yield _refusal(model, f"its first {value} layers take in images", "keep those")
+                raise _refusal(model, f"its first {value} layers take in images", "keep those")
         elif not _FOR_EACH_LAYER.fullmatch(key) and (key in arrays or _SUSPECT.search(key)):
-            yield _refusal(model, f"its {key} would no longer be true")
+            raise _refusal(model, f"its {key} would no longer be true")
 
     periods = [numbers.get(key) for key in _PERIODS] + [_FIXED_PERIODS.get(architecture)]
     if numbers.get("attention.sliding_window") and _WINDOWS not in numbers | arrays:
@@ -147,13 +151,13 @@ def _refusals(model: ModelHeader, count: int, kept: Sequence[int]) -> Iterator[O
     for period in filter(None, periods):
         if any(move % period for move in moves):
             cause = f"its kinds of layer repeat every {period} layers"
-            yield _refusal(model, cause, f"prune {period} in a row, or the last ones")
+            raise _refusal(model, cause, f"prune {period} in a row, or the last ones")
 
     # llama.cpp aborts on a hybrid that has no layer left for one of its caches.
-    kinds = [_array(model, key) for key in _KINDS if key in arrays] + [_mixers(model, count)]
+    kinds = [arrays[key] for key in _KINDS if key in arrays] + [_mixers(model, count)]
     is_lost = any(set(each[:count]) != {each[n] for n in kept if n < len(each)} for each in kinds)
     if is_lost or any(len(kept) < period <= count for period in filter(None, periods)):
-        yield _refusal(model, "no layer of one of its kinds would be left", "name fewer")
+        raise _refusal(model, "no layer of one of its kinds would be left", "name fewer")
 
 
 def _mixers(model: ModelHeader, count: int) -> list[frozenset[str]]:
@@ -161,25 +165,6 @@ def _mixers(model: ModelHeader, count: int) -> list[frozenset[str]]:
     places = [Place.of(name) for name in model.tensors]
     mixing = [place for place in places if not place.kind.startswith(("ffn_", "exp_probs"))]
     return [frozenset(p.kind for p in mixing if p.layer == layer) for layer in range(count)]
-
-
-def _array(model: ModelHeader, key: str) -> list[Any]:
-    path = model.paths[0]
-    try:
-        return _arrays(path, path.stat().st_mtime_ns)[_full_name(model, key)]
-    except ValueError as error:
-        cause = f"the gguf package cannot read its {key} ({error})"
-        raise _refusal(model, cause, "upgrade that package") from None
-
-
-@functools.lru_cache(1)
-def _arrays(path: Path, modified: int) -> dict[str, list[Any]]:
-    """Kept until the file is `modified`, since a large vocabulary takes seconds to get past."""
-    from gguf import GGUFReader
-
-    fields = GGUFReader(path).fields
-    wanted = (_HEADS, *_KINDS, *_BY_PLACE)
-    return {key: fields[key].contents() for key in fields if key.endswith(wanted)}
 
 
 def _refusal(model: ModelHeader, cause: str, remedy: str = "leave the option out") -> OptionError:

@@ -19,7 +19,7 @@ MAX_NAME_BYTES = 63
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 17
 MAX_STRINGS = 1 << 22  # In all arrays together; a vocabulary and its merges stay under a million.
-MAX_KEPT_STRINGS = 1 << 17
+MAX_KEPT_ITEMS = 1 << 17
 MAX_STRING_BYTES = 1 << 27
 
 UINT32, STRING, ARRAY = 4, 8, 9
@@ -45,7 +45,7 @@ class TensorInfo:
 @dataclass
 class Keys:
     values: dict[str, Any] = field(default_factory=dict)
-    """Numbers and strings, and the arrays of strings that were asked for."""
+    """Numbers and strings, and the arrays that were asked for."""
     types: dict[str, int] = field(default_factory=dict)
     array_lengths: dict[str, int] = field(default_factory=dict)
     array_spans: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -74,24 +74,22 @@ def read_keys(reader: Reader, kept_arrays: Container[str] = ()) -> Keys:
             raise damaged(f"the key {key[:80]!r} is empty or occurs twice")
         what = f"the key {key[:80]!r}"
         kind = keys.types[key] = reader.number("I", what)
-        if kind == STRING:
-            keys.values[key] = _string(reader, what)
-        elif kind != ARRAY:
-            keys.values[key] = reader.number(_scalar(kind, what), what)
+        if kind != ARRAY:
+            keys.values[key] = _value(reader, kind, what)
+            continue
+        kind = reader.number("I", what)
+        length = keys.array_lengths[key] = reader.number("Q", what)
+        start = reader.position
+        if kind == STRING and length > (MAX_KEPT_ITEMS if key in kept_arrays else strings_left):
+            raise damaged(f"{what} claims {length} strings, which is past the limit")
+        if key in kept_arrays and length <= MAX_KEPT_ITEMS:
+            keys.values[key] = [_value(reader, kind, what) for _ in range(length)]
+        elif kind == STRING:
+            strings_left -= length
+            _skip_strings(reader, length, what)
         else:
-            kind = reader.number("I", what)
-            length = keys.array_lengths[key] = reader.number("Q", what)
-            start = reader.position
-            if kind != STRING:
-                reader.skip(length * struct.calcsize("<" + _scalar(kind, what)), what)
-            elif length > (MAX_KEPT_STRINGS if key in kept_arrays else strings_left):
-                raise damaged(f"{what} claims {length} strings, which is past the limit")
-            elif key in kept_arrays:
-                keys.values[key] = [_string(reader, what) for _ in range(length)]
-            else:
-                strings_left -= length
-                _skip_strings(reader, length, what)
-            keys.array_spans[key] = start, reader.position - start
+            reader.skip(length * struct.calcsize("<" + _scalar(kind, what)), what)
+        keys.array_spans[key] = start, reader.position - start
     return keys
 
 
@@ -110,8 +108,8 @@ def read_tensors(
     start = reader.position + -reader.position % alignment
     tensors: dict[str, TensorInfo] = {}
     expected = 0
-    ends = [*(offset for _, _, _, offset, _ in listed), reader.size - start][1:]
-    for (name, shape, kind, offset, size), end in zip(listed, ends, strict=True):
+    bounds = [offset for _, _, _, offset, _ in listed] + [reader.size - start]
+    for (name, shape, kind, offset, size), end in zip(listed, bounds[1:], strict=True):
         nbytes = max(end - offset, 1) if size is None else size
         if name in tensors:
             raise damaged(f"the tensor {name!r} occurs twice")
@@ -161,7 +159,9 @@ def _scalar(kind: int, what: str) -> str:
     return _SCALARS[kind]
 
 
-def _string(reader: Reader, what: str) -> str:
+def _value(reader: Reader, kind: int, what: str) -> Any:
+    if kind != STRING:
+        return reader.number(_scalar(kind, what), what)
     length = reader.number("Q", what)
     if length > MAX_STRING_BYTES:
         raise damaged(f"{what} claims {length} bytes, where the limit is {MAX_STRING_BYTES}")
