@@ -1,6 +1,7 @@
 """The `imatrix` command: its subcommands, and how errors, signals and notes reach the user."""
 
 import importlib
+import itertools
 import logging
 import sys
 from typing import Annotated, Any, NoReturn
@@ -12,7 +13,7 @@ from imatrix import interrupts
 from imatrix.cli.common import printable
 from imatrix.cli.llama_flags import LlamaCommand
 from imatrix.cli.sources import WORDS
-from imatrix.cli.streams import Forgiving, Notes
+from imatrix.cli.streams import Forgiving, LogPrinter, fail
 from imatrix.errors import ImatrixError
 
 COMMANDS = (
@@ -55,10 +56,10 @@ class _Command(LlamaCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Typer has no optional values, so an option whose value is in brackets gets "auto"."""
         flags = {f for p in self.params if (p.metavar or "").startswith("[") for f in p.opts}
-        words = [
-            f"{word}=auto" if word in flags and word[0] == following[:1] == "-" else word
-            for word, following in zip(args, [*args[1:], "-"], strict=False)
-        ]
+        words = []
+        for word, following in itertools.pairwise([*args, "-"]):
+            is_bare = word in flags and word.startswith("-") and following.startswith("-")
+            words.append(f"{word}=auto" if is_bare else word)
         ctx.meta[WORDS] = tuple(words)
         return super().parse_args(ctx, words)
 
@@ -108,19 +109,19 @@ def main() -> None:
     output = sys.stdout = Forgiving(sys.stdout)
     sys.stderr = Forgiving(sys.stderr)
     logger = logging.getLogger("imatrix")
-    logger.addHandler(Notes())
+    logger.addHandler(LogPrinter())
     logger.setLevel(logging.INFO)
     arguments = sys.argv[1:]
     try:
         interrupts.install()
-        if arguments and arguments[0][:1] == "-" and arguments[0] not in _OWN_OPTIONS:
+        if arguments and arguments[0].startswith("-") and arguments[0] not in _OWN_OPTIONS:
             app(importlib.import_module(f"{__name__}.dropin").translate(arguments), "imatrix")
         else:
             app(prog_name="imatrix")  # Left to read sys.argv, typer expands wildcards on Windows.
     except ImatrixError as error:
-        _fail(str(error))
+        fail(str(error))
     except MemoryError:
-        _fail("There is not enough memory; close other programs, or use a larger machine.")
+        fail("There is not enough memory; close other programs, or use a larger machine.")
     except KeyboardInterrupt as interrupt:
         sys.exit(143 if isinstance(interrupt, interrupts.Terminated) else 130)
     except SystemExit as end:
@@ -128,9 +129,4 @@ def main() -> None:
             raise
         if isinstance(output.failure, BrokenPipeError):  # As after `| head`, which needs no word.
             sys.exit(1)
-        _fail(f"Standard output cannot be written: {output.failure.strerror}; the work is done.")
-
-
-def _fail(message: str) -> NoReturn:
-    print(f"error: {printable(message)}", file=sys.stderr)
-    sys.exit(1)
+        fail(f"Standard output cannot be written: {output.failure.strerror}; the work is done.")

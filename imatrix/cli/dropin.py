@@ -8,12 +8,11 @@ import re
 import sys
 from collections.abc import Iterator, MutableMapping, Sequence
 from pathlib import Path
-from typing import NoReturn
 
-from imatrix.cli import ik_llama
-from imatrix.cli.common import printable
 from imatrix.cli.dropin_flags import BY_SPELLING, FLAGS, Fate, Flag
+from imatrix.cli.llama_flags import refuse_fork_flags
 from imatrix.cli.sources import PER_SOURCE
+from imatrix.cli.streams import fail
 from imatrix.errors import OptionError
 from imatrix.formats import hub
 from imatrix.options.recipe import read_option_file
@@ -89,7 +88,7 @@ def translate(argv: Sequence[str], environment: Environment = os.environ) -> lis
     Like llama-imatrix, it reads llama.cpp's config.ini, then LLAMA_ARG_* variables, then `argv`.
     --hf-token and --offline become the Hub's own variables in `environment`.
     """
-    ik_llama.refuse(argv, BY_SPELLING)
+    refuse_fork_flags(argv, BY_SPELLING)
     settings = _Settings()
     for key, value, origin in (*_configured(environment), *_exported(environment)):
         _put_named(settings, key, value, origin)
@@ -101,8 +100,8 @@ def translate(argv: Sequence[str], environment: Environment = os.environ) -> lis
         return ["--version"]
     if settings.on("--list-devices"):
         return ["collect", *settings.arguments(BY_SPELLING["--rpc"]), "--list-devices"]
-    for flag in settings.active(Fate.REFUSED):
-        raise OptionError(f"{settings.origins[flag.name]} is not supported: {flag.advice}.")
+    if refused := next(settings.active(Fate.REFUSED), None):
+        raise OptionError(f"{settings.origins[refused.name]} is not supported: {refused.advice}.")
     for flag in settings.active(Fate.NOTED):
         log.warning("%s has no effect here: %s.", settings.origins[flag.name], flag.advice)
 
@@ -131,12 +130,15 @@ def _collecting(settings: _Settings, environment: Environment) -> list[str]:
     values = settings.values
     if repository := settings.get("--hf-repo"):
         if "--model" in values:
-            raise OptionError(
-                f"Give the model with -m or {settings.origins['--hf-repo']}, not both."
-            )
+            origin = settings.origins["--hf-repo"]
+            raise OptionError(f"Give the model with -m or {origin}, not both.")
         if file := settings.get("--hf-file"):
             repository = f"{repository}/{file}"
-        values["--model"] = [hub.as_llama_cpp_takes(f"hf://{repository}")]
+        model = f"hf://{repository}"
+        address = hub.Address.of(model)
+        if address and not address.type:  # Our own commands would take the most precise file.
+            model = f"{address.repository}:{hub.USUAL}"
+        values["--model"] = [model]
     if token := settings.get("--hf-token"):
         environment["HF_TOKEN"] = token
     if settings.on("--offline"):
@@ -181,17 +183,16 @@ def _put_arguments(settings: _Settings, words: list[str]) -> None:
             word = f"{spelling}={words.pop(0)}" if has_value else spelling
             settings.ours.append(word)
             if spelling in PER_SOURCE:
-                settings.after_file.setdefault(len(settings.values.get("--file", ())), []).append(
-                    word
-                )
+                files = len(settings.values.get("--file", ()))
+                settings.after_file.setdefault(files, []).append(word)
         elif flag is None or (joined and not flag.values):
-            _misused(f"{word} is no option of llama-imatrix; see imatrix collect --help.")
+            fail(f"{word} is no option of llama-imatrix; see imatrix collect --help.", 2)
         elif not flag.values:
             settings.put(flag, "off" if spelling in flag.opposites else "on", spelling)
         elif flag.name == "--flash-attn" and re.match(r"-\D", following):
             settings.put(flag, "on", spelling)  # It was a switch in earlier releases.
         elif len(words) < flag.values:
-            _misused(f"{spelling} needs a value.")
+            fail(f"{spelling} needs a value.", 2)
         else:
             settings.put(flag, " ".join(words[: flag.values]), spelling)
             del words[: flag.values]
@@ -255,17 +256,11 @@ def _number(value: str, origin: str) -> int:
     try:
         return int(value)
     except ValueError:
-        _misused(f"{origin} takes a whole number, not {value!r}.")
+        fail(f"{origin} takes a whole number, not {value!r}.", 2)
 
 
 def _reciprocal(value: str, origin: str) -> str:
     try:
         return repr(1 / float(value))
     except (ValueError, ZeroDivisionError):
-        _misused(f"{origin} takes a number above 0, not {value!r}.")
-
-
-def _misused(message: str) -> NoReturn:
-    """Ends as typer does on wrong usage: it is not running yet."""
-    print(f"error: {printable(message)}", file=sys.stderr)
-    raise SystemExit(2)
+        fail(f"{origin} takes a number above 0, not {value!r}.", 2)

@@ -1,18 +1,62 @@
-"""What llama.cpp's users may type to any command: -m, -hf, and rules whose order counts."""
+"""What llama.cpp's users may type to any command: -m, -hf, ordered rules, and a fork's flags."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+import itertools
+from collections.abc import Callable, Container, Iterable
+from typing import Any, TypeVar
 
-import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
-from imatrix.cli import ik_llama
+from imatrix.errors import OptionError
 from imatrix.formats.hub import Address
 from imatrix.options.recipe import read_rules
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 _MODELS = ("MODEL", "BASE")  # What a command may call its model in --help.
+_MODEL_FLAGS = {
+    "m": (["-m", "--model"], "FILE", "The model, in place of the argument."),
+    "hf_repo": (
+        ["-hf", "-hfr", "--hf-repo"],
+        "OWNER/REPO[:TYPE]",
+        "Take the model from this repository on the Hub.",
+    ),
+    "hf_file": (["-hff", "--hf-file"], "FILE", "Its file there, whatever TYPE is."),
+}
+
+_KINDS = "attn_q attn_k attn_v attn_qkv attn_output ffn_gate ffn_down ffn_up"
+_LEAVE_OUT = "leave it out"
+
+# The flags that only the fork ik_llama.cpp has, and what to do without them.
+_OF_THE_FORK = {
+    # Of its llama-quantize.
+    "--custom-q": "give each rule with --tensor-type, or all in a --tensor-type-file",
+    **{
+        f"--{kind.replace('_', '-')}-type": f"use --tensor-type {kind}=TYPE"
+        for kind in _KINDS.split()
+    },
+    "--ffn-gate-inp-type": "llama.cpp never quantizes the router, so leave it out",
+    "--hide-imatrix": "only the names of the imatrix and of its text are recorded, not the folders",
+    "--ignore-imatrix-rules": "`imatrix check --fix` fills in the entries that are missing",
+    "--repack-pattern": "llama.cpp repacks weights as it loads them, so leave it out",
+    "--repack": "llama.cpp repacks weights as it loads them, so leave it out",
+    # Of its llama-imatrix.
+    **dict.fromkeys(("--layer-similarity", "-lsim"), "`imatrix inspect` compares the layers"),
+    "--output-tensor-name": "use --process-output for the output head",
+    **dict.fromkeys(("--mla-use", "-mla", "--attention-max-batch", "-amb"), _LEAVE_OUT),
+    **dict.fromkeys(("--fused-moe", "-fmoe", "--no-fused-moe", "-no-fmoe"), _LEAVE_OUT),
+    **dict.fromkeys(("--run-time-repack", "-rtr", "--smart-expert-reduction", "-ser"), _LEAVE_OUT),
+}
+
+
+def refuse_fork_flags(words: Iterable[str], known: Container[str]) -> None:
+    """Raises at the first of the fork's flags that is not among the `known` ones."""
+    for word in itertools.takewhile(lambda word: word != "--", words):
+        flag = word.partition("=")[0]
+        if flag in _OF_THE_FORK and flag not in known:
+            raise OptionError(
+                f"{flag} is a flag of ik_llama.cpp, which llama.cpp and imatrix do not take; "
+                f"{_OF_THE_FORK[flag]}."
+            )
 
 
 def reads_repositories(command: Command) -> Command:
@@ -20,55 +64,28 @@ def reads_repositories(command: Command) -> Command:
     return command
 
 
-def _model_flags(
-    m: Annotated[
-        str | None,
-        typer.Option("-m", "--model", metavar="FILE", help="The model, in place of the argument."),
-    ] = None,
-    hf_repo: Annotated[
-        str | None,
-        typer.Option(
-            "-hf",
-            "-hfr",
-            "--hf-repo",
-            metavar="OWNER/REPO[:TYPE]",
-            help="Take the model from this repository on the Hub.",
-        ),
-    ] = None,
-    hf_file: Annotated[
-        str | None,
-        typer.Option("-hff", "--hf-file", metavar="FILE", help="Its file there, whatever TYPE is."),
-    ] = None,
-) -> None:
-    """Only declares them."""
-
-
 class LlamaCommand(TyperCommand):
     """A command whose model is its first argument or its -m takes it in all of llama.cpp's ways."""
 
     def __init__(self, *args: Any, **settings: Any) -> None:
         super().__init__(*args, **settings)
-        arguments = [p for p in self.params if p.param_type_name == "argument"]
-        by_flag = [p for p in self.params if "-m" in p.opts]
-        self._model = next(
-            iter(by_flag or [p for p in arguments[:1] if p.metavar in _MODELS]), None
-        )
+        first = next((p for p in self.params if p.param_type_name == "argument"), None)
+        by_flag = next((p for p in self.params if "-m" in p.opts), None)
+        self._model = by_flag or (first if first and first.metavar in _MODELS else None)
         if self._model:
-            holder = typer.Typer(add_completion=False)
-            holder.command()(_model_flags)
-            flags = typer.main.get_command(holder).params[bool(by_flag) :]
-            for flag in flags:
-                flag.expose_value = False
             place = self.params.index(self._model) + 1
-            self.params[place:place] = flags
+            self.params[place:place] = [
+                TyperOption(param_decls=[key, *flags], metavar=value, help=text, expose_value=False)
+                for key, (flags, value, text) in _MODEL_FLAGS.items()
+                if not (by_flag and key == "m")
+            ]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ik_llama.refuse(
-            args, {flag for parameter in self.get_params(ctx) for flag in parameter.opts}
-        )
+        known = {flag for parameter in self.get_params(ctx) for flag in parameter.opts}
+        refuse_fork_flags(args, known)
         if self._model:
             args = [*self._model_words(ctx, args), *args]
-        if any("--tensor-type-file" in parameter.opts for parameter in self.params):
+        if "--tensor-type-file" in known:
             args = _rules_in_order(args)
         return super().parse_args(ctx, args)
 

@@ -25,7 +25,7 @@ class Positional(NamedTuple):
             raise typer.BadParameter(
                 f"after the model comes [OUT] TYPE [THREADS], not {' '.join(words)!a}"
             )
-        threads = int(rest[1]) if rest[1:] else 0
+        threads = int(rest[1]) if len(rest) == 2 else 0
         return cls(output, _known(rest[0]) or rest[0], threads if threads > 0 else None)
 
     def default_output(self, model: str) -> Path:

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NoReturn, TextIO
 
 from imatrix.cli.common import printable
 
@@ -34,7 +34,7 @@ class Forgiving:
         return getattr(self._stream, name)
 
 
-class Notes(logging.Handler):
+class LogPrinter(logging.Handler):
     """The library's notes and warnings, a line each, above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -42,3 +42,9 @@ class Notes(logging.Handler):
 
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+def fail(message: str, status: int = 1) -> NoReturn:
+    """Ends the command. The status for wrong usage is 2, as with typer."""
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(status)

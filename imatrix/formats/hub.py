@@ -18,14 +18,14 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 # pathlib turns hf:// into hf:/, and on Windows into hf:\.
-SCHEME = re.compile(r"hf:[/\\]+", re.IGNORECASE)
+_SCHEME = re.compile(r"hf:[/\\]+", re.IGNORECASE)
 _ADDRESS = re.compile(
     r"hf:/+(?P<name>[^/@:]+/[^/@:]+)(@(?P<revision>(?>refs/pr/\d+|[^/:]+)))?(:(?P<type>[^/]*))?"
     r"(/(?P<file>.+\.gguf|[^@]*[^@/])(@(?P<trailing>.+))?|/?)",
     re.IGNORECASE,
 )
 _UNQUANTIZED = ("BF16", "F16", "FP16", "F32", "FP32")
-_USUAL = "latest"  # In place of a type: what llama.cpp's -hf takes when it is given none.
+USUAL = "latest"  # In place of a type: what llama.cpp's -hf takes when it is given none.
 _USUAL_TYPES = ("Q4_K_M", "Q8_0")
 _SHOWN = 8
 _UNREACHABLE = "the Hub cannot be reached; check the connection, HF_ENDPOINT and HF_HUB_OFFLINE"
@@ -45,24 +45,17 @@ def resolve(
     Only a model can be named by its repository, and a model is wanted if `error` is ModelError.
     """
     name = os.fspath(given)
-    if not SCHEME.match(name):
+    if not _SCHEME.match(name):
         return Path(name)
     address = Address.parse(name)
     if not address or not (address.file or error is ModelError):
         raise error(f"{name} names no file; write hf://OWNER/REPO/FILE.gguf.")
-    if not (file := address.file):
+    file = address.file
+    if not file:
         file = Repository.at(address).model_file()
         log.info("The model is %s.", address.of_file(file))
     parts = splits.all_parts(file)
     return _fetch(address, parts, progress, error) / parts[0]
-
-
-def as_llama_cpp_takes(model: str) -> str:
-    """Has a repository without a type mean its usual file, and not its most precise one."""
-    address = Address.of(model)
-    if not address or address.type:
-        return model
-    return f"{address.repository}:{_USUAL}"
 
 
 class Address(NamedTuple):
@@ -80,7 +73,7 @@ class Address(NamedTuple):
         if not found:
             return None
         name, file = found["name"], found["file"]
-        if ".." in file.split("/") if file else name.endswith(".gguf"):
+        if (file and ".." in file.split("/")) or (not file and name.endswith(".gguf")):
             return None
         return cls(name, found["revision"] or found["trailing"], found["type"] or None, file)
 
@@ -115,7 +108,7 @@ class Repository:
         name, revision = address.name, address.revision
         with explaining(address.repository, name, revision, ModelError):
             try:
-                info = _patiently(lambda: model_info(name, revision=revision, files_metadata=True))
+                info = _patiently(model_info, name, revision=revision, files_metadata=True)
             except Exception as failure:  # The HTTP client has errors of its own.
                 if not _answer(failure) and (cached := _cached(address)):
                     return cached
@@ -127,13 +120,13 @@ class Repository:
         """The model of the address's type. With none: of a `preferred` type, or the largest."""
         name, kind = self.address.name, self.address.type
         models = names.models_among(self.files)
-        if kind == _USUAL:
+        if kind == USUAL:
             found = names.of_type(models, _USUAL_TYPES) or models
         else:
             found = names.of_type(models, [kind] if kind else preferred)
         if found:
             return found[0]
-        shown = ", ".join(models[:_SHOWN]) + (" and more" if models[_SHOWN:] else "")
+        shown = ", ".join(models[:_SHOWN]) + (" and more" if len(models) > _SHOWN else "")
         if self.cached:  # The best of what happens to be here need not be the repository's best.
             others = f", or name what the cache has: {shown}" if models else ""
             raise ModelError(
@@ -199,9 +192,7 @@ def _fetch(
     def download(file: str, revision: str | None) -> str:
         repo = address.name
         with explaining(f"hf://{repo}/{file}", repo, revision, error):
-            return _patiently(
-                lambda: hf_hub_download(repo, file, revision=revision, tqdm_class=Bar)
-            )
+            return _patiently(hf_hub_download, repo, file, revision=revision, tqdm_class=Bar)
 
     # The first goes by its branch, so that the cache can answer for that branch when offline.
     folder = Path(download(files[0], address.revision)).parents[files[0].count("/")]
@@ -212,18 +203,18 @@ def _fetch(
     return folder
 
 
-def _patiently(request: Callable[[], Result]) -> Result:
+def _patiently(request: Callable[..., Result], *args: Any, **options: Any) -> Result:
     """huggingface-hub retries a 5xx only when it asks about a file, and not when it gets one."""
     from huggingface_hub import errors
 
     for seconds in (1, 2, 4, 8):
         try:
-            return request()
+            return request(*args, **options)
         except errors.HfHubHTTPError as failure:
             if failure.response.status_code < 500:
                 raise
         time.sleep(seconds)
-    return request()
+    return request(*args, **options)
 
 
 @contextlib.contextmanager
