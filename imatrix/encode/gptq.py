@@ -14,7 +14,7 @@ S_b is U_bb⁻¹ U_bb⁻ᵀ, and all that the paper has subtracted from block b 
     w_b = W_b + (W − Q)_earlier F_earlier,b.
 
 The output's error is then the sum of (w_b − q_b) S_b (w_b − q_b)ᵀ, so the diagonal of S_b says
-how much each column of the block matters. within.py then lowers that error further.
+how much each column of the block matters. `Block` then lowers that error further.
 
 With R for the rounding errors w − q, it follows that W − Q = R (I + F)⁻¹. So on any input x, seen
 or not, the weight errs as plain rounding would on (I + F)⁻¹ x. That is shorter than x for inputs
@@ -28,9 +28,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.encode.grid import GRIDS
-from imatrix.encode.grid_feedback import Block
+from imatrix.encode.grid import GRIDS, Grid
 from imatrix.encode.jobs import Bytes, Codec, Floats, Spread
+from imatrix.engine.abi import kernel as abi
 from imatrix.engine.compute import kernel
 
 # The paper's 0.01 fits the calibration text's domain at the expense of all others.
@@ -137,6 +137,51 @@ def shift(feedback: Feedback, sums: Floats, spread: Spread = map) -> Floats:
     if limit := STRETCH**2 * np.average(squares[columns], weights=feedback.importance.ravel()):
         sums *= np.sqrt(limit / np.maximum(squares, limit))
     return sums
+
+
+class Block(NamedTuple):
+    """A block's part S of the correlations. In `order` it is (I + gains)ᵀ · costs · (I + gains)."""
+
+    order: NDArray[np.int64]  # The heaviest group first, and in each the heaviest column.
+    gains: Floats  # Strictly lower.
+    costs: Floats
+
+    @classmethod
+    def of(cls, correlations: Floats, group: int) -> "Block":
+        diagonal = correlations.diagonal().reshape(-1, group)
+        groups = np.argsort(-diagonal.sum(axis=1), kind="stable")
+        inner = np.argsort(-diagonal[groups], axis=1, kind="stable")
+        order = (groups[:, None] * group + inner).ravel().astype(np.int64)
+        upper = np.linalg.cholesky(correlations[order[::-1]][:, order[::-1]])[::-1, ::-1]
+        gains = np.ascontiguousarray(np.triu(upper / upper.diagonal(), 1).T)
+        return cls(order, gains, upper.diagonal() ** 2)
+
+    def improve(self, values: Floats, data: Bytes, codec: Codec, grid: Grid) -> None:
+        """Changes `data`, which holds ggml's block for each row of `values`.
+
+        Each group of weights tries the scales and mins around ggml's. For each it chooses the codes
+        with feedback, a column at a time. A row keeps ggml's block unless the best try errs less.
+        """
+        fields = (
+            abi.Field(f.places.ctypes.data, f.places.shape[1], f.unit, f.flip, f.zero)
+            for f in (grid.codes, grid.scales, grid.mins)
+        )
+        is_even = bool(np.ptp(grid.levels) == len(grid.levels) - 1)
+        levels = grid.levels.ctypes.data
+        values = np.ascontiguousarray(values)
+        decoded = codec.decode(data)
+        library = kernel.load()
+        assert library
+        library.round_blocks(
+            abi.Grid(codec.size, grid.group, data.shape[1], is_even, grid.sign, levels, *fields),
+            abi.Feedback(*(array.ctypes.data for array in self)),
+            len(grid.steps),
+            grid.steps.ctypes.data,
+            len(values),
+            values.ctypes.data,
+            decoded.ctypes.data,
+            data.ctypes.data,
+        )
 
 
 def diagonal_blocks(feedback: Feedback, kind: int) -> list[Block]:

@@ -1,4 +1,7 @@
-"""An actor that holds a node's workers, and the driver that talks to such actors."""
+"""An actor that holds a node's workers, and the driver that talks to such actors.
+
+Three things here take Ray's private interface. A test fails if one of them goes.
+"""
 
 import dataclasses
 import importlib.metadata
@@ -10,13 +13,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import ray
+import ray._private.node
+import ray._private.services
+import ray._private.state
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from imatrix.errors import EngineError, ImatrixError, MismatchError, ModelError
 from imatrix.formats.model import read_model
 from imatrix.options.run import Launch
-from imatrix.workers import ray_private
 from imatrix.workers.group import WorkerLost
 from imatrix.workers.launchers import Local
 from imatrix.workers.machine import Machine, threads_per_core
@@ -84,11 +89,15 @@ class Driver:
         settings: dict[str, Any] = {}
         try:
             if address == "local":
-                ray_private.leave_out_api_server()
+                # Without the dashboard, that server has nothing to do but ask three clouds'
+                # metadata services where it is, and no setting leaves it out.
+                ray._private.node.Node.start_api_server = lambda *args, **keywords: None  # type: ignore[method-assign]
                 # On finding a TPU, Ray would ask a cloud's metadata service too.
                 settings = {"include_dashboard": False, "resources": {"TPU": 0}}
                 if sys.platform == "linux":
-                    ray_private.start_reaper()
+                    # There Ray has no reaper, and its agents would outlive a kill -9. It is kept,
+                    # since it strikes as soon as its pipe closes.
+                    self._reaper = ray._private.services.start_reaper(fate_share=False)
             ray.init(address, log_to_driver=verbose, **settings)
         except Exception as error:
             raise EngineError(f"Ray cannot use --ray {address}: {_cause(error)}") from None
@@ -130,7 +139,8 @@ class Driver:
 def _free_nodes() -> list[_Node]:
     deadline = time.monotonic() + _RELEASE
     while True:
-        free = ray_private.free_resources()
+        # The public function gives only their sum, and the state API needs the dashboard.
+        free = ray._private.state.available_resources_per_node()  # type: ignore[no-untyped-call]
         alive = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         nodes = [
             _Node(

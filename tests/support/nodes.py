@@ -43,7 +43,7 @@ class Node:
 def _serve(head, cpus, gpus):
     from ray._private import node, parameter
 
-    node.Node.start_api_server = lambda *args, **keywords: None  # See workers/ray_private.py.
+    node.Node.start_api_server = lambda *args, **keywords: None  # See workers/ray_driver.py.
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
     settings = parameter.RayParams(
         gcs_address=head or None,

@@ -64,3 +64,11 @@ def metadata(model: Any, key: str) -> str:
     text = ctypes.create_string_buffer(max(length, 0) + 1)
     llama.llama_model_meta_val_str(model, key.encode(), text, len(text))
     return text.value.decode(errors="replace")
+
+
+def token_piece(vocabulary: Any, token: int) -> bytes:
+    """The bytes for which a token stands. A special token is spelled out."""
+    length = -llama.llama_token_to_piece(vocabulary, token, None, 0, 0, True)
+    room = ctypes.create_string_buffer(length)
+    llama.llama_token_to_piece(vocabulary, token, room, length, 0, True)
+    return room.raw

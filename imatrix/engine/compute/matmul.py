@@ -98,6 +98,13 @@ def can_replace(node: Tensor) -> bool:
     )
 
 
+def can_scale_rows(node: Tensor) -> bool:
+    """Whether a MUL node gives each row a factor, as in weighting the experts' results."""
+    values, factors = node.source(0), node.source(1)
+    plain = all(tensor.type == F32 and tensor.on_host for tensor in (node, values, factors))
+    return plain and not node.view_src and factors.shape == (1, *values.shape[1:])
+
+
 class Multiplier:
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -116,6 +123,17 @@ class Multiplier:
             product.by_blas()
         elif backend == "kernel" or weight.ne[0] % 32 or not product.narrowly(backend):
             product.by_kernel(require_kernel(), x, product.traits.to_float)
+
+    def scale_rows(self, node: Tensor) -> None:
+        """The engine gives the same bits a value at a time, at up to a fifth of a chunk's cost."""
+        arrays = [elements(tensor) for tensor in (node.source(0), node.source(1), node)]
+        step = -(-node.ne[2] // self.threads)
+
+        def job(first: int) -> None:
+            with np.errstate(all="ignore"):
+                np.multiply(*(array[:, first : first + step] for array in arrays))
+
+        list(self.map(job, range(0, node.ne[2], step or 1)))
 
 
 @functools.lru_cache(maxsize=256)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from imatrix.engine.abi import paging
 from imatrix.engine.abi.library import llama
 from imatrix.engine.abi.tensor import COMPUTE, Tensor, at, fill, memory, rows
-from imatrix.engine.compute import attention, weighting
+from imatrix.engine.compute import attention
 from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.graph import routing
 from imatrix.engine.graph.plan import NodeAction
@@ -59,7 +59,7 @@ class ForwardPass:
         if step.spans is not None:
             attention.attend(node, step.spans, self.multiplier)
         if step.weighting:
-            weighting.multiply(node, self.multiplier)
+            self.multiplier.scale_rows(node)
         for extra in step.extras:
             extra(node)
         if step.release:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from imatrix.engine.abi import paging
 from imatrix.engine.abi.tensor import COMPUTE, OUTPUT, Tensor, at, op_name, type_name
-from imatrix.engine.compute import attention, matmul, weighting
+from imatrix.engine.compute import attention, matmul
 
 _VIEWS = {"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"}
 _COPY = re.compile(r"[^#]+#(.*?)(#\d*)?")  # BACKEND#name#0, unless the name's end was cut off.
@@ -52,7 +52,7 @@ class Node:
     weights: set[str] = dataclasses.field(default_factory=set)
     use: WeightUse | None = None
     spans: attention.Spans | None = None  # Of attention that can be done in the engine's place.
-    weighting: bool = False  # Whether it is a product that `weighting` can do.
+    weighting: bool = False  # Whether it is a product that `Multiplier.scale_rows` can do.
     role: Role | None = None
     factor: float = 1.0  # Of a node that is LINEAR.
 
@@ -137,7 +137,7 @@ class Recorder:
             node.input_values = math.prod(tensor.source(1).ne)
         if op == "FLASH_ATTN_EXT":
             node.spans = attention.spans(tensor)
-        node.weighting = op == "MUL" and weighting.can_replace(tensor)
+        node.weighting = op == "MUL" and matmul.can_scale_rows(tensor)
         node.role = _role(tensor, op, bool(node.weights))
         if op == "SCALE":
             [node.factor] = struct.unpack_from("f", tensor.op_params)

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.engine.abi.library import llama, metadata
-from imatrix.engine.abi.pieces import token_piece
+from imatrix.engine.abi.library import llama, metadata, token_piece
 from imatrix.errors import EngineError, ModelError, SpellingError
 
 _TEMPLATE_KEYS = {
@@ -58,15 +57,16 @@ class Vocabulary:
 
     def piece(self, token: int) -> bytes:
         """What a token stands for. A special one is spelled out."""
-        return token_piece(self._pointer, token)
+        if token not in self._pieces:
+            self._pieces[token] = token_piece(self._pointer, token)
+        return self._pieces[token]
 
     def spell(self, tokens: NDArray[np.int32], before: int | None = None) -> bytes:
         """The text of `tokens`, which follow the token `before` or else start a text."""
         whole = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
         pieces = []
         for token in tokens.tolist():
-            if (piece := self._pieces.get(token)) is None:
-                piece = self._pieces[token] = self.piece(token)
+            piece = self.piece(token)
             starts = self._adds_blank and (before is None or self._attributes[before] & whole)
             pieces.append(piece.removeprefix(b" ") if starts else piece)
             before = token
@@ -90,7 +90,7 @@ class Vocabulary:
         adds_bos = llama.llama_vocab_get_add_bos(self._pointer) and bos >= 0
         # Which flags count differs between kinds of vocabulary, so see what an empty text gets.
         frame = self._tokenize(b"", True, False).tolist()
-        opened = int(len(frame) == 2 or (adds_bos and frame == [bos]))
+        opened = 1 if len(frame) == 2 or (adds_bos and frame == [bos]) else 0
         templates = {name: metadata(self._model, key) for name, key in _TEMPLATE_KEYS.items()}
         return {
             "size": size,
@@ -135,7 +135,8 @@ class Vocabulary:
 
     def _check_spelling(self, text: str) -> None:
         """llama.cpp aborts on a character that is no token and has a byte that is none either."""
-        if (known := self._alphabet) is None:
+        known = self._alphabet
+        if known is None:
             return
 
         def spelled(character: str) -> bool:
