@@ -1,8 +1,8 @@
 """Single nodes of our own making, which the engine's CPU backend computes on one thread."""
 
-import contextlib
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,14 +11,9 @@ from numpy.typing import NDArray
 
 from imatrix.engine.abi import blocks, library
 from imatrix.engine.abi.library import llama
-from imatrix.engine.abi.tensor import Tensor, arena, at, fill, new_tensor
+from imatrix.engine.abi.operations import Operations
+from imatrix.engine.abi.tensor import Tensor, fill, new_tensor
 from imatrix.ggml_types import I32
-
-
-def call(name: str, *args: Tensor | int | float | None) -> int:
-    """A function of ggml that returns a pointer or nothing."""
-    values = [arg.address if isinstance(arg, Tensor) else arg for arg in args]
-    return int(getattr(llama, name)(*values) or 0)
 
 
 def encode(kind: int, values: NDArray[Any]) -> NDArray[np.uint8]:
@@ -26,22 +21,18 @@ def encode(kind: int, values: NDArray[Any]) -> NDArray[np.uint8]:
     return blocks.encode(kind, values, np.ones(values.shape[-1], np.float32)).ravel()
 
 
-class Bench(contextlib.ExitStack):
-    """Its tensors last until it is closed."""
+class Bench(Operations):
+    """Each of its tensors has memory of its own, which lasts until it is closed."""
 
     def __init__(self) -> None:
-        super().__init__()
         library.start()
-        self.context = self.enter_context(arena())
-        self._device = llama.ggml_backend_dev_by_type(llama.GGML_BACKEND_DEVICE_TYPE_CPU)
-        self._backend = llama.ggml_backend_dev_init(self._device, None)
-        self.callback(llama.ggml_backend_free, self._backend)
+        super().__init__(llama.ggml_backend_dev_by_type(llama.GGML_BACKEND_DEVICE_TYPE_CPU))
         self._extension("ggml_backend_set_n_threads")(self._backend, 1)
 
     def allocate(self, buffer_type: int | None = None) -> None:
         """Gives memory to the tensors that have none yet."""
-        buffer_type = buffer_type or llama.ggml_backend_dev_buffer_type(self._device)
-        buffer = llama.ggml_backend_alloc_ctx_tensors_from_buft(self.context, buffer_type)
+        kind = buffer_type or self._kind
+        buffer = llama.ggml_backend_alloc_ctx_tensors_from_buft(self.context, kind)
         self.callback(llama.ggml_backend_buffer_free, buffer)
 
     def tensor(self, kind: int, shape: tuple[int, ...], buffer_type: int | None = None) -> Tensor:
@@ -55,12 +46,9 @@ class Bench(contextlib.ExitStack):
         return made
 
     def node(self, operation: str, *args: Tensor | float | None) -> Tensor:
-        made = at(call(operation, self.context, *args))
+        made: Tensor = getattr(self, operation.removeprefix("ggml_"))(*args)
         self.allocate()
         return made
-
-    def supports(self, node: Tensor) -> bool:
-        return bool(llama.ggml_backend_supports_op(self._backend, node.address))
 
     def runner(self, node: Tensor) -> Callable[[], object]:
         graph = llama.ggml_new_graph(self.context)
@@ -71,7 +59,7 @@ class Bench(contextlib.ExitStack):
         listing = self._extension("ggml_backend_dev_get_extra_bufts")
         if listing and (address := listing(self._device)):
             types = ctypes.cast(address, ctypes.POINTER(ctypes.c_void_p))
-            yield from iter(iter(types).__next__, None)  # Up to the null that ends them.
+            yield from itertools.takewhile(bool, types)  # A null ends them.
 
     def _extension(self, name: str) -> Any:
         return llama.extension(llama.ggml_backend_dev_backend_reg(self._device), name, f"{name}_t")

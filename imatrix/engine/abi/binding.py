@@ -1,6 +1,8 @@
 """A build's functions, structures and constants, under their names in C."""
 
+import contextlib
 import ctypes
+from collections.abc import Iterator
 from typing import Any
 
 from imatrix.builds import Build
@@ -76,6 +78,15 @@ class Binding:
         address = self.ggml_backend_reg_get_proc_address(backend, name.encode())
         return getattr(self, signature)(address) if address else None
 
+    @contextlib.contextmanager
+    def arena(self, size: int = 1 << 20, *, with_data: bool = False) -> Iterator[int]:
+        """A ggml context for a few tensors of our own."""
+        context = self.ggml_init(self.ggml_init_params(mem_size=size, no_alloc=not with_data))
+        try:
+            yield context
+        finally:
+            self.ggml_free(context)
+
     def _declares(self, name: str) -> bool:
         structure, _, field = name.partition(".")
         if field:
@@ -96,8 +107,8 @@ class Binding:
                 return ctypes.CFUNCTYPE(self._ctype(result), *map(self._ctype, parameters))
         members = list(enumerate(kind[1]))
         fields = [(field or f"_{index}", self._ctype(of)) for index, (field, of) in members]
-        attributes = {
-            "_anonymous_": [f"_{index}" for index, (field, _) in members if not field],
-            "_fields_": fields + [_SPARE] * (name in _GROWING),
-        }
+        if name in _GROWING:
+            fields.append(_SPARE)
+        anonymous = [f"_{index}" for index, (field, _) in members if not field]
+        attributes = {"_anonymous_": anonymous, "_fields_": fields}
         return type(name, (ctypes.Union if kind[0] == "union" else ctypes.Structure,), attributes)

@@ -69,7 +69,8 @@ def _shorten(context: int, key: str, kept: list[int]) -> None:
     index = llama.gguf_find_key(context, key.encode())
     kind = llama.gguf_get_arr_type(context, index)
     name = llama.gguf_type_name(kind)  # Such as i32.
-    if not (bits := b"8" if name == b"bool" else name[1:]).isdigit():
+    bits = b"8" if name == b"bool" else name[1:]
+    if not bits.isdigit():
         raise ModelError(f"The model's {key} holds no numbers; convert the model again.")
     size = int(bits) // 8
     start = llama.gguf_get_arr_data(context, index)
@@ -85,7 +86,7 @@ def _finished(context: int, listing: Listing) -> bytes:
         else:
             _put(context, key, value)
     for name, kind, shape in tensors:
-        with tensor.arena() as arena:
+        with llama.arena() as arena:
             described = tensor.new_tensor(arena, kind, *shape)
             described.name = name.encode()
             llama.gguf_add_tensor(context, described.address)

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from imatrix.engine.abi.library import llama
-from imatrix.engine.abi.tensor import Tensor, arena, at, fill, new_tensor, op_name
+from imatrix.engine.abi.tensor import Tensor, at, fill, new_tensor, op_name
 from imatrix.errors import EngineError
 from imatrix.ggml_types import F32
 
@@ -38,7 +38,7 @@ class Operations(contextlib.ExitStack):
         self.callback(lambda: llama.ggml_backend_free(self._backend))
         self._allocator = llama.ggml_gallocr_new(self._kind)
         self.callback(llama.ggml_gallocr_free, self._allocator)
-        self._context = self.enter_context(arena())
+        self.context = self.enter_context(llama.arena())
         self._inputs: list[tuple[Tensor, NDArray[Any]]] = []
 
     def __getattr__(self, name: str) -> Callable[..., Tensor]:
@@ -48,9 +48,9 @@ class Operations(contextlib.ExitStack):
             raise Unfit(f"this build of llama.cpp lacks ggml_{name}")
         function = getattr(llama, f"ggml_{name}")
 
-        def add(*args: Tensor | float) -> Tensor:
+        def add(*args: Tensor | float | None) -> Tensor:
             values = (arg.address if isinstance(arg, Tensor) else arg for arg in args)
-            return at(function(self._context, *values))
+            return at(function(self.context, *values))
 
         setattr(self, name, add)
         return add
@@ -63,18 +63,18 @@ class Operations(contextlib.ExitStack):
         self._backend = backend
 
     def begin(self) -> None:
-        llama.ggml_reset(self._context)
+        llama.ggml_reset(self.context)
         self._inputs = []
 
     def alias(self, tensor: Tensor, order: Sequence[int] = (0, 1, 2, 3)) -> Tensor:
         """Another graph's tensor as a leaf of ours, with its dimensions in this order."""
-        leaf = new_tensor(self._context, tensor.type, *(tensor.ne[axis] for axis in order))
+        leaf = new_tensor(self.context, tensor.type, *(tensor.ne[axis] for axis in order))
         leaf.nb[:] = [tensor.nb[axis] for axis in order]
         leaf.buffer, leaf.data = tensor.buffer, tensor.data
         return leaf
 
     def given(self, kind: int, values: NDArray[Any]) -> Tensor:
-        leaf = new_tensor(self._context, kind, *values.shape[::-1])
+        leaf = new_tensor(self.context, kind, *values.shape[::-1])
         llama.ggml_set_input(leaf.address)
         self._inputs.append((leaf, values))
         return leaf
@@ -82,7 +82,7 @@ class Operations(contextlib.ExitStack):
     def floats(self, tensor: Tensor) -> Tensor:
         """As contiguous float32, which is a copy only if it takes one."""
         plain = tensor.type == F32 and llama.ggml_is_contiguous(tensor.address)
-        return tensor if plain else at(llama.ggml_cast(self._context, tensor.address, F32))
+        return tensor if plain else at(llama.ggml_cast(self.context, tensor.address, F32))
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         """`mul_mat` that adds in float32. The backend may still round the factors to half."""
@@ -94,25 +94,28 @@ class Operations(contextlib.ExitStack):
     def zeros(self, shapes: Mapping[str, Sequence[int]]) -> "Resident":
         return Resident(self, self._kind, shapes)
 
+    def supports(self, node: Tensor) -> bool:
+        return bool(llama.ggml_backend_supports_op(self._backend, node.address))
+
     def compute(self, *results: Tensor) -> None:
         """They can then be read, until the next graph."""
-        graph = llama.ggml_new_graph_custom(self._context, _MOST_NODES, False)
+        graph = llama.ggml_new_graph_custom(self.context, _MOST_NODES, False)
         for result in results:
             llama.ggml_set_output(result.address)
             llama.ggml_set_output(result.storage().address)
             llama.ggml_build_forward_expand(graph, result.address)
         for index in range(llama.ggml_graph_n_nodes(graph)):
-            node = llama.ggml_graph_node(graph, index)
-            if not llama.ggml_backend_supports_op(self._backend, node):
-                raise Unfit(f"{self.name} lacks the operation {op_name(at(node).op)}")
+            node = at(llama.ggml_graph_node(graph, index))
+            if not self.supports(node):
+                raise Unfit(f"{self.name} lacks the operation {op_name(node.op)}")
         # Planned anew each time: the allocator takes graphs of equal length for the same.
-        allocator = self._allocator
-        if not llama.ggml_gallocr_reserve(allocator, graph):
+        if not llama.ggml_gallocr_reserve(self._allocator, graph):
             raise Unfit(f"{self.name} has too little memory left")
-        if (room := llama.ggml_gallocr_get_buffer_size(allocator, 0)) != self._room:
+        room = llama.ggml_gallocr_get_buffer_size(self._allocator, 0)
+        if room != self._room:
             self._room = room
             self.renew()
-        llama.ggml_gallocr_alloc_graph(allocator, graph)
+        llama.ggml_gallocr_alloc_graph(self._allocator, graph)
         for leaf, values in self._inputs:
             fill(leaf, values)
         if llama.ggml_backend_graph_compute(self._backend, graph):
@@ -124,9 +127,7 @@ class Resident(contextlib.ExitStack):
 
     def __init__(self, owner: Operations, kind: int, shapes: Mapping[str, Sequence[int]]) -> None:
         super().__init__()
-        size = len(shapes) * llama.ggml_tensor_overhead()
-        context = llama.ggml_init(llama.ggml_init_params(mem_size=size, no_alloc=True))
-        self.callback(llama.ggml_free, context)
+        context = self.enter_context(llama.arena(len(shapes) * llama.ggml_tensor_overhead()))
         self.tensors = {name: new_tensor(context, F32, *shape) for name, shape in shapes.items()}
         self._buffer = llama.ggml_backend_alloc_ctx_tensors_from_buft(context, kind)
         if not self._buffer:

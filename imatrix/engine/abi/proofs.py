@@ -6,14 +6,14 @@ that is read through a wrong layout must never be followed.
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from imatrix import ggml_types
 from imatrix.engine.abi import linking
 from imatrix.engine.abi.binding import Binding
-from imatrix.ggml_types import BF16, F16, F32, I32
+from imatrix.ggml_types import F16, F32
 
 # Defaults that follow from a field's meaning, and so stay as the structures change.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -59,7 +59,7 @@ def parameters(llama: Binding) -> None:
 
 def tensors(llama: Binding) -> None:
     """Tensors that ggml makes read back as they were made."""
-    with _context(llama) as context:
+    with llama.arena(with_data=True) as context:
         weight = llama.ggml_new_tensor_2d(context, F16, 5, 3)
         whole = llama.ggml_new_tensor_4d(context, F32, 7, 6, 3, 2)
         part = llama.ggml_view_2d(context, whole, 5, 4, 28, 8)
@@ -89,12 +89,8 @@ def tensors(llama: Binding) -> None:
 def types(llama: Binding) -> None:
     """ggml's types have the numbers and the sizes that GGUF files give them."""
     facts = {}
-    for name, number, size in (
-        ("F32", F32, 4),
-        ("F16", F16, 2),
-        ("BF16", BF16, 2),
-        ("I32", I32, 4),
-    ):
+    for name, size in {"F32": 4, "F16": 2, "BF16": 2, "I32": 4}.items():
+        number = getattr(ggml_types, name)
         traits = llama.ggml_type_traits.from_address(llama.ggml_get_type_traits(number))
         found = getattr(llama, f"GGML_TYPE_{name}"), traits.blck_size, traits.type_size
         facts[f"GGML_TYPE_{name}"] = found == (number, 1, size)
@@ -110,7 +106,7 @@ def backends(llama: Binding) -> None:
 def computing(llama: Binding) -> None:
     """The CPU computes a product, and skips it when it is told to."""
     device = llama.ggml_backend_dev_by_type(llama.GGML_BACKEND_DEVICE_TYPE_CPU)
-    with _context(llama) as context, contextlib.ExitStack() as stack:
+    with llama.arena(with_data=True) as context, contextlib.ExitStack() as stack:
         backend = llama.ggml_backend_dev_init(device, None)
         stack.callback(llama.ggml_backend_free, backend)
         registry = llama.ggml_backend_dev_backend_reg(device)
@@ -139,15 +135,6 @@ def computing(llama: Binding) -> None:
 
 #: In this order: each rests on those before it.
 ALL = {each.__name__: each for each in (parameters, tensors, types, backends, computing)}
-
-
-@contextlib.contextmanager
-def _context(llama: Binding) -> Iterator[int]:
-    context = llama.ggml_init(llama.ggml_init_params(mem_size=1 << 20))
-    try:
-        yield context
-    finally:
-        llama.ggml_free(context)
 
 
 def _require(llama: Binding, facts: dict[str, bool]) -> None:

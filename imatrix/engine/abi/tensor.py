@@ -1,10 +1,8 @@
 """ggml's tensor as Python sees it, and its elements by their byte strides."""
 
 import collections
-import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -114,15 +112,6 @@ def rows(tensor: Tensor) -> NDArray[np.float32]:
     return np.array(values, np.float32, order="C")
 
 
-@contextlib.contextmanager
-def arena() -> Iterator[int]:
-    """A ggml context for a few tensors of our own, without their data."""
-    context = llama.ggml_init(llama.ggml_init_params(mem_size=1 << 20, no_alloc=True))
-    try:
-        yield context
-    finally:
-        llama.ggml_free(context)
-
-
 def new_tensor(context: int, kind: int, *shape: int) -> Tensor:
-    return at(llama.ggml_new_tensor_4d(context, kind, *(*shape, 1, 1, 1)[:4]))
+    ones = [1] * (4 - len(shape))
+    return at(llama.ggml_new_tensor_4d(context, kind, *shape, *ones))

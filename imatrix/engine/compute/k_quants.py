@@ -7,7 +7,6 @@ once. A build of ggml that searches otherwise, or that fuses multiply-adds, keep
 
 import functools
 import threading
-from pathlib import Path
 
 import numpy as np
 
@@ -16,13 +15,9 @@ from imatrix.engine.abi.blocks import Blocks, Bytes, Floats
 from imatrix.engine.abi.kernel import Kernel
 from imatrix.engine.abi.library import llama
 from imatrix.engine.compute import kernel
-from imatrix.errors import EngineError
 from imatrix.ggml_types import TENSOR_TYPES
 
-SOURCE = b"".join(
-    (Path(__file__).with_name("kernel_source") / name).read_bytes()
-    for name in ("vectors.h", "k_quants.h")
-)
+SOURCE = kernel.read_source("vectors", "k_quants")
 _BITS = {TENSOR_TYPES[f"Q{bits}_K"]: bits for bits in (2, 4, 5)}
 _CALLED = "ggml_quantize_chunk", "ggml_fp32_to_fp16", "ggml_fp16_to_fp32"
 _proving = threading.Lock()
@@ -41,10 +36,9 @@ class KQuant(Blocks):
         assert weights.shape == values.shape[1:]
         per_row = len(weights) // self.size
         data = np.zeros((len(values), per_row * self.nbytes), np.uint8)
-        self._library.encode_k(
-            *(self.kind, _BITS[self.kind], self.nbytes, len(values) * per_row, per_row),
-            *(array.ctypes.data for array in (values, weights, data, self._functions)),
-        )
+        count = len(values) * per_row
+        addresses = [array.ctypes.data for array in (values, weights, data, self._functions)]
+        self._library.encode_k(self.kind, _BITS[self.kind], self.nbytes, count, per_row, *addresses)
         return data
 
     def agrees_with_ggml(self) -> bool:
@@ -67,14 +61,6 @@ def codec(kind: int) -> Blocks:
 
 @functools.cache
 def _proven(kind: int) -> Blocks:
-    library = _library()
+    library = kernel.load(source=SOURCE, fused=False)
     fast = KQuant(kind, library) if library else None
     return fast if fast and fast.agrees_with_ggml() else Blocks(kind)
-
-
-@functools.cache
-def _library() -> Kernel | None:
-    try:
-        return kernel.build(source=SOURCE, fused=False)
-    except EngineError:
-        return None

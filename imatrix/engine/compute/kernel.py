@@ -12,9 +12,14 @@ from imatrix.engine.abi.kernel import Kernel, bind
 from imatrix.errors import EngineError
 from imatrix.store import cache
 
-_PARTS = "vectors", "narrowing", "tiles", "products", "sums", "attention", "softmax", "rounding"
-SOURCE = b"".join(
-    (Path(__file__).with_name("kernel_source") / f"{part}.h").read_bytes() for part in _PARTS
+
+def read_source(*parts: str) -> bytes:
+    folder = Path(__file__).with_name("kernel_source")
+    return b"".join((folder / f"{part}.h").read_bytes() for part in parts)
+
+
+SOURCE = read_source(
+    "vectors", "narrowing", "tiles", "products", "sums", "attention", "softmax", "rounding"
 )
 
 _WINDOWS = sys.platform == "win32"
@@ -24,9 +29,9 @@ _COMPILERS = ("cc", "gcc", "clang")  # MSVC lacks the vector extensions.
 
 
 @functools.cache
-def load(*defines: str) -> Kernel | None:
+def load(*defines: str, source: bytes = SOURCE, fused: bool = True) -> Kernel | None:
     try:
-        return build(*defines)
+        return build(*defines, source=source, fused=fused)
     except EngineError:
         return None
 
@@ -67,7 +72,7 @@ def compiler() -> list[str]:
     except ValueError as error:
         raise EngineError(f"CC is no command: {error}") from None
     words = [word.strip('"') for word in words]
-    names = words[:1] or _COMPILERS
+    names = [words[0]] if words else _COMPILERS
     for name in names:
         # Not shutil.which, which on Windows looks in the current folder first.
         folders = [Path.cwd()] if Path(name).name != name else map(Path, os.get_exec_path())

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from imatrix.engine.abi import tensor
-from imatrix.engine.abi.bench import call
+from imatrix.engine.abi.library import llama
 from imatrix.engine.abi.tensor import INPUT
 from imatrix.engine.compute import attention, kernel
 from imatrix.engine.compute.matmul import Multiplier
@@ -102,5 +102,5 @@ def test_attention_with_sinks_is_left_to_the_engine():
     with Workshop() as made:
         node = build(made, *ONES, CAUSAL)
         assert attention.spans(node).tolist() == [[0, 1], [0, 2], [0, 3], [0, 4]]
-        call("ggml_flash_attn_ext_add_sinks", node, made.holding(F32, np.ones(1)))
+        llama.ggml_flash_attn_ext_add_sinks(node.address, made.holding(F32, np.ones(1)).address)
         assert attention.spans(node) is None
