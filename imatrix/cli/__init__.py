@@ -4,13 +4,12 @@ import importlib
 import itertools
 import logging
 import sys
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
 import imatrix
 from imatrix import interrupts
-from imatrix.cli.common import printable
 from imatrix.cli.llama_flags import LlamaCommand
 from imatrix.cli.sources import WORDS
 from imatrix.cli.streams import Forgiving, LogPrinter, fail

@@ -101,21 +101,27 @@ def _full_name(model: ModelHeader, key: str) -> str:
     return key if key.startswith(_UNPREFIXED) else f"{model.architecture}.{key}"
 
 
-def _own_keys(model: ModelHeader) -> tuple[dict[str, int], dict[str, list[Any]]]:
+def _own_keys(model: ModelHeader) -> tuple[dict[str, int], dict[str, Sequence[Any]]]:
     """The architecture's whole numbers, and its arrays."""
     prefix = f"{model.architecture}."
     prefixes = (prefix, *_UNPREFIXED)
+    lengths = {key: n for key, n in model.array_lengths.items() if key.startswith(prefixes)}
     with opened(model.paths[0], ModelError) as reader:
-        keys = read_keys(reader, {key for key in model.array_lengths if key.startswith(prefixes)})
-    own = {k.removeprefix(prefix): v for k, v in keys.values.items() if k.startswith(prefixes)}
-    numbers = {key: value for key, value in own.items() if type(value) is int}
-    return numbers, {key: value for key, value in own.items() if type(value) is list}
+        values = read_keys(reader, kept_arrays=lengths).values
+    numbers = {
+        key.removeprefix(prefix): value
+        for key, value in values.items()
+        if key.startswith(prefixes) and type(value) is int
+    }
+    # One that is too long to keep cannot be about layers, so only its length counts.
+    arrays = {key.removeprefix(prefix): values.get(key, range(n)) for key, n in lengths.items()}
+    return numbers, arrays
 
 
 def _check(
     model: ModelHeader,
     numbers: dict[str, int],
-    arrays: dict[str, list[Any]],
+    arrays: dict[str, Sequence[Any]],
     count: int,
     kept: Sequence[int],
 ) -> None:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 # pathlib turns hf:// into hf:/, and on Windows into hf:\.
-_SCHEME = re.compile(r"hf:[/\\]+", re.IGNORECASE)
+SCHEME = re.compile(r"hf:[/\\]+", re.IGNORECASE)
 _ADDRESS = re.compile(
     r"hf:/+(?P<name>[^/@:]+/[^/@:]+)(@(?P<revision>(?>refs/pr/\d+|[^/:]+)))?(:(?P<type>[^/]*))?"
     r"(/(?P<file>.+\.gguf|[^@]*[^@/])(@(?P<trailing>.+))?|/?)",
@@ -45,7 +45,7 @@ def resolve(
     Only a model can be named by its repository, and a model is wanted if `error` is ModelError.
     """
     name = os.fspath(given)
-    if not _SCHEME.match(name):
+    if not SCHEME.match(name):
         return Path(name)
     address = Address.parse(name)
     if not address or not (address.file or error is ModelError):

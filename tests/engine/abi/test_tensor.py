@@ -31,7 +31,7 @@ def test_host_rows_with_gaps_are_read_in_place():
 
 
 def test_null_data_is_never_read():
-    with tensor.arena() as context, pytest.raises(EngineError, match="has no data"):
+    with llama.arena() as context, pytest.raises(EngineError, match="has no data"):
         tensor.rows(tensor.new_tensor(context, F32, 4, 4))
 
 
