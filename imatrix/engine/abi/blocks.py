@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,31 +17,6 @@ Bytes = NDArray[np.uint8]
 
 _FILE_TYPE = re.compile(r"LLAMA_FTYPE_(?:MOSTLY|ALL)_(\w+)")
 _VECTORIZED = {F16: "ggml_cpu_fp16_to_fp32", BF16: "ggml_cpu_bf16_to_fp32"}
-
-
-class TypeTraits(NamedTuple):
-    """`block_size` values take `block_bytes`, and the function at `to_float` decodes them."""
-
-    block_size: int
-    block_bytes: int
-    to_float: int | None  # None for floats themselves.
-
-    def decode(self, address: int, values: Floats) -> None:
-        """Fills `values` from the blocks at `address`."""
-        if self.to_float:
-            llama.ggml_to_float_t(self.to_float)(address, values.ctypes.data, values.size)
-        else:
-            ctypes.memmove(values.ctypes.data, address, values.nbytes)
-
-
-@functools.cache
-def type_traits(kind: int) -> TypeTraits | None:
-    """None for a type that ggml cannot decode."""
-    start()
-    traits = llama.ggml_type_traits.from_address(llama.ggml_get_type_traits(kind))
-    to_float = (kind in _VECTORIZED and llama.address(_VECTORIZED[kind])) or traits.to_float
-    decodable = to_float or kind == F32
-    return TypeTraits(traits.blck_size, traits.type_size, to_float) if decodable else None
 
 
 @functools.cache
@@ -97,10 +72,15 @@ class Blocks:
     """One type, by its ggml number: `size` values take `nbytes`. Arrays hold whole rows."""
 
     def __init__(self, kind: int) -> None:
-        traits = type_traits(kind)
-        assert traits
-        self.kind, self.size, self.nbytes = kind, traits.block_size, traits.block_bytes
-        self._traits = traits
+        start()
+        traits = llama.ggml_type_traits.from_address(llama.ggml_get_type_traits(kind))
+        self.kind = kind
+        self.size: int = traits.blck_size
+        self.nbytes: int = traits.type_size
+        vectorized = llama.address(_VECTORIZED[kind]) if kind in _VECTORIZED else None
+        #: The address of the function that decodes it. None for floats themselves.
+        self.to_float: int | None = vectorized or traits.to_float
+        self.decodable = bool(self.to_float) or kind == F32
 
     def encode(self, values: Floats, importance: Floats | None) -> Bytes:
         """Raises FloatingPointError where the type cannot hold the values."""
@@ -116,9 +96,20 @@ class Blocks:
         return encode(self.kind, values, importance)
 
     def decode(self, data: Bytes) -> Floats:
+        assert self.decodable
         data = np.ascontiguousarray(data)
-        if not self._traits.to_float:
+        if not self.to_float:
             return data.view(np.float32)
         values = np.empty((len(data), data.shape[1] // self.nbytes * self.size), np.float32)
-        self._traits.decode(data.ctypes.data, values)
+        self.decode_from(data.ctypes.data, values)
         return values
+
+    def decode_from(self, address: int, values: Floats) -> None:
+        """Fills `values` from the blocks at `address`."""
+        if self.to_float:
+            llama.ggml_to_float_t(self.to_float)(address, values.ctypes.data, values.size)
+        else:
+            ctypes.memmove(values.ctypes.data, address, values.nbytes)
+
+
+blocks_of = functools.cache(Blocks)

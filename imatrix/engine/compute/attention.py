@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.engine.abi.blocks import type_traits
+from imatrix.engine.abi.blocks import blocks_of
 from imatrix.engine.abi.tensor import INPUT, Tensor, elements
 from imatrix.engine.compute import matmul
 from imatrix.ggml_types import F16, F32
@@ -39,7 +39,8 @@ def spans(node: Tensor) -> Spans | None:
         return None
     found = []
     for start in range(0, len(values), 256):  # A long chunk's whole mask runs to gigabytes.
-        seen = (some := values[start : start + 256]) == 0
+        some = values[start : start + 256]
+        seen = some == 0
         runs = (seen[:, 1:] > seen[:, :-1]).sum(axis=1) + seen[:, 0]
         if (runs != 1).any() or not (seen | (some == 0xFC00)).all():  # That is -inf.
             return None
@@ -50,8 +51,7 @@ def spans(node: Tensor) -> Spans | None:
 
 def attend(node: Tensor, seen: Spans, multiplier: matmul.Multiplier) -> None:
     q, k, v = (node.source(index) for index in range(3))
-    library, half = matmul.require_kernel(), type_traits(F16)
-    assert half
+    library = matmul.require_kernel()
     scale = float(np.int32(node.op_params[0]).view(np.float32))
     keys, group = int(seen.max()), q.ne[2] // k.ne[2]
     # The heads that share their keys go together, unless that would leave threads idle.
@@ -60,13 +60,14 @@ def attend(node: Tensor, seen: Spans, multiplier: matmul.Multiplier) -> None:
     def job(place: tuple[int, int]) -> None:
         chunk, head = place
         q_data, k_data, v_data, data = (t.data + chunk * t.nb[3] for t in (q, k, v, node))
+        room = matmul.scratch(library.attention_bytes(keys, q.ne[0], v.ne[0]))
         library.attend(
-            *(q_data + head * q.nb[2], q.nb[1], q.nb[2], q.ne[1], step, q.ne[0]),
-            *(k_data + head // group * k.nb[2], k.nb[1], keys),
-            *(v_data + head // group * v.nb[2], v.nb[1], v.ne[0]),
-            *(half.to_float, seen.ctypes.data, scale),
-            *(data + head * node.nb[1], node.nb[2], node.nb[1]),
-            matmul.scratch(library.attention_bytes(keys, q.ne[0], v.ne[0])).ctypes.data,
-        )
+            q_data + head * q.nb[2], q.nb[1], q.nb[2], q.ne[1], step, q.ne[0],
+            k_data + head // group * k.nb[2], k.nb[1], keys,
+            v_data + head // group * v.nb[2], v.nb[1], v.ne[0],
+            blocks_of(F16).to_float, seen.ctypes.data, scale,
+            data + head * node.nb[1], node.nb[2], node.nb[1],
+            room.ctypes.data,
+        )  # fmt: skip
 
     list(multiplier.map(job, itertools.product(range(q.ne[3]), range(0, q.ne[2], step))))

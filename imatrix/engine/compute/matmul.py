@@ -1,6 +1,7 @@
 """Multiplies by a weight in the engine's place, straight into the node's memory."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.engine.abi.blocks import TypeTraits, type_traits
+from imatrix.engine.abi.blocks import blocks_of
 from imatrix.engine.abi.kernel import Kernel, Routes, Weight
 from imatrix.engine.abi.tensor import Tensor, elements
 from imatrix.engine.compute import kernel
@@ -60,11 +61,11 @@ def require_kernel(*defines: str) -> Kernel:
 
 def backends(kind: int) -> list[str]:
     """How this machine can multiply a weight of this type, the engine aside. The best is last."""
-    if not (traits := type_traits(kind)):
+    if not blocks_of(kind).decodable:
         return []
     if not kernel.load():
         return ["blas"]
-    if traits.block_size > 1:
+    if blocks_of(kind).size > 1:
         narrow = ["int8"] if _is_native("int8") else ["int16"]
     else:
         narrow = {BF16: ["int16", "bf16"], F16: ["int16"]}.get(kind, [])
@@ -85,15 +86,15 @@ def _is_native(backend: str) -> bool:
 def can_replace(node: Tensor) -> bool:
     """Whether a matmul node is plain host memory throughout, with whole rows of weight."""
     weight = node.source(0)
-    traits = type_traits(weight.type)
-    return bool(
-        traits
+    blocks = blocks_of(weight.type)
+    return (
+        blocks.decodable
         and node.type == F32
         and not node.view_src
         and not node.op_params[1]  # A hint: the engine does something other than multiply.
         and not any(node.src[3:])
-        and weight.nb[0] == traits.block_bytes
-        and weight.nb[1] == weight.ne[0] // traits.block_size * traits.block_bytes
+        and weight.nb[0] == blocks.nbytes
+        and weight.nb[1] == weight.ne[0] // blocks.size * blocks.nbytes
         and all(tensor.on_host for tensor in (node, weight, node.source(1)))
     )
 
@@ -122,7 +123,7 @@ class Multiplier:
         if backend == "blas":
             product.by_blas()
         elif backend == "kernel" or weight.ne[0] % 32 or not product.narrowly(backend):
-            product.by_kernel(require_kernel(), x, product.traits.to_float)
+            product.by_kernel(require_kernel(), x, product.blocks.to_float)
 
     def scale_rows(self, node: Tensor) -> None:
         """The engine gives the same bits a value at a time, at up to a fifth of a chunk's cost."""
@@ -144,10 +145,11 @@ def _offsets(shape: tuple[int, int], strides: tuple[int, int]) -> Indices:
 
 class _Product:
     def __init__(self, weight: Tensor, x: Floats, y: Floats, routing: Routing, by: Multiplier):
-        traits = type_traits(weight.type)
-        assert traits
-        self.traits: TypeTraits = traits
-        self._weight, self._x, self._y, self._routing, self._by = weight, x, y, routing, by
+        self.blocks = blocks_of(weight.type)
+        self._weight = weight
+        self._x, self._y = x, y
+        self._routing = routing
+        self._by = by
         self._length, self._features, *matrices = weight.ne
         self._offsets = _offsets(tuple(matrices), tuple(weight.nb[2:]))
 
@@ -155,19 +157,19 @@ class _Product:
         x, weight = self._x, self._weight
         height = max(128, _JOB_VALUES // self._length // 64 * 64)
 
-        def job(group: tuple[int, Indices, Indices], first: int) -> None:
-            (matrix, inputs, outputs), y = group, self._y[:, first : first + height]
+        def job(place: tuple[tuple[int, Indices, Indices], int]) -> None:
+            (matrix, inputs, outputs), first = place
+            y = self._y[:, first : first + height]
             panel = scratch(4 * y.shape[1] * self._length).view(np.float32).reshape(y.shape[1], -1)
             address = weight.data + int(self._offsets[matrix]) + first * weight.nb[1]
-            self.traits.decode(address, panel)
+            self.blocks.decode_from(address, panel)
             if len(inputs) == len(x) == len(y):  # Every row, and so in order.
                 np.matmul(x, panel.T, out=y)
             else:
                 y[outputs] = x[inputs] @ panel.T
 
         firsts = range(0, self._features, height)
-        jobs = [(group, first) for group in self._routing.groups() for first in firsts]
-        list(self._by.map(lambda arguments: job(*arguments), jobs))
+        list(self._by.map(job, itertools.product(self._routing.groups(), firsts)))
 
     def by_kernel(self, library: Kernel, x: NDArray[Any], widen: int | None) -> None:
         """How the kernel's work is cut changes no bit of it, so one thread takes it whole."""
@@ -177,20 +179,21 @@ class _Product:
         some = -(-matrices // wanted)
         height = -(-self._features * min(matrices, wanted) // wanted // 64) * 64
 
-        def job(matrix: int, first: int) -> None:
+        def job(place: tuple[int, int]) -> None:
+            matrix, first = place
             routes = self._routes(matrix, min(some, matrices - matrix))
             room = scratch(library.scratch_bytes()).ctypes.data
-            library.multiply(
-                weight, routes, first, min(first + height, self._features), *rows, 0, room
-            )
+            last = min(first + height, self._features)
+            library.multiply(weight, routes, first, last, *rows, 0, room)
 
         jobs = [(m, n) for m in range(0, matrices, some) for n in range(0, self._features, height)]
-        list(self._by.map(lambda arguments: job(*arguments), jobs))
+        list(self._by.map(job, jobs))
 
     def narrowly(self, backend: str) -> bool:
         """Tells whether the result is close enough to float32's, on these very activations."""
-        library, (ready, tolerance) = require_kernel(backend.upper()), NARROW[backend]
-        x, length, widen = self._x, self._length, self.traits.to_float
+        library = require_kernel(backend.upper())
+        ready, tolerance = NARROW[backend]
+        x, length, widen = self._x, self._length, self.blocks.to_float
         size, step = library.narrow_bytes(length), -(-len(x) // self._by.threads)
         narrowed = scratch(size * len(x), "narrowed").reshape(-1, size)
         source, stride, target = x.ctypes.data, x.strides[0], narrowed.ctypes.data
@@ -201,19 +204,21 @@ class _Product:
 
         list(self._by.map(narrow, range(0, len(x), step)))
         self.by_kernel(library, narrowed, None if self._weight.type == ready else widen)
-        return not tolerance or tolerance >= library.largest_error(
-            *(self._described(widen), self._routes(0, len(self._offsets)), target, source, stride),
-            *(self._y.ctypes.data, self._y.strides[0], scratch(4 * length).ctypes.data),
-        )
+        if not tolerance:
+            return True
+        error: float = library.largest_error(
+            self._described(widen), self._routes(0, len(self._offsets)), target,
+            source, stride, self._y.ctypes.data, self._y.strides[0],
+            scratch(4 * length).ctypes.data,
+        )  # fmt: skip
+        return error <= tolerance
 
     def _described(self, widen: int | None) -> Weight:
-        weight = self._weight
-        return Weight(
-            weight.data, weight.nb[1], self._features, self._length, *self.traits[:2], widen
-        )
+        data, stride = self._weight.data, self._weight.nb[1]
+        size, nbytes = self.blocks.size, self.blocks.nbytes
+        return Weight(data, stride, self._features, self._length, size, nbytes, widen)
 
     def _routes(self, first: int, count: int) -> Routes:
         inputs, outputs, bounds = (array.ctypes.data for array in self._routing)
-        return Routes(
-            self._offsets.ctypes.data + 8 * first, bounds + 8 * first, inputs, outputs, count
-        )
+        offsets = self._offsets.ctypes.data
+        return Routes(offsets + 8 * first, bounds + 8 * first, inputs, outputs, count)

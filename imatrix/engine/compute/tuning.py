@@ -12,7 +12,7 @@ import numpy as np
 
 from imatrix.engine.abi import library
 from imatrix.engine.abi.bench import Bench, encode
-from imatrix.engine.abi.blocks import type_traits
+from imatrix.engine.abi.blocks import blocks_of
 from imatrix.engine.abi.tensor import INPUT, Tensor, elements, fill, rows
 from imatrix.engine.compute import attention, kernel, matmul
 from imatrix.engine.graph.record import weight_kind
@@ -52,7 +52,7 @@ def choose(
             chosen[kind] = matmul.narrowest(sample.type)
             continue
         if asked != "auto":
-            chosen[kind] = asked if type_traits(sample.type) else "ggml"
+            chosen[kind] = asked if blocks_of(sample.type).decodable else "ggml"
             continue
         seconds = timings(sample)
         engine = seconds.pop("repacked", seconds["ggml"])

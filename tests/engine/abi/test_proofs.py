@@ -80,7 +80,7 @@ class TestPlugIns:
         return tmp_path
 
     def test_they_come_from_the_build_and_bring_their_fast_conversions(self, download):
-        then = "print(blocks.type_traits(1).to_float == library.llama.address('{}'))"
+        then = "print(blocks.Blocks(1).to_float == library.llama.address('{}'))"
         found = outcome(builds.with_plug_ins(), then.format("ggml_cpu_fp16_to_fp32"), download)
         assert found.split() == ["CPU", "True"]
 
