@@ -14,9 +14,9 @@ VARIABLE = "IMATRIX_LLAMA_CPP"
 
 # Under a folder of libraries, a build folder, a prefix, or a checkout.
 _PLACES = (
-    *(".", "bin", "bin/*", "lib", "lib64", "lib/*-linux-*", "Library/bin", "llama_cpp/lib"),
-    *("build/bin", "build/bin/*", "build*/bin", "build*/bin/*"),
-)
+    ".", "bin", "bin/*", "lib", "lib64", "lib/*-linux-*", "Library/bin", "llama_cpp/lib",
+    "build/bin", "build/bin/*", "build*/bin", "build*/bin/*",
+)  # fmt: skip
 _STATIC_PLACES = ("src", "src/*", "lib", "lib64", "build*/src", "build*/src/*")
 _FILE_NAMES = ("lib{}.so", "lib{}.dylib", "{}.dll", "lib{}.dll")
 _REINSTALL = "pip install --force-reinstall --no-cache-dir --no-deps llama-cpp-python"
@@ -44,8 +44,10 @@ class Build:
         """The command that compiles it again on this machine, with a CMake option."""
         if self.packaged:
             version = metadata.version("llama-cpp-python")
-            return f"{option and f'CMAKE_ARGS={option} '}{_REINSTALL}=={version}"
-        folder, source = _cmake_folder(self.libraries), self.headers[0].parent
+            command = f"{_REINSTALL}=={version}"
+            return f"CMAKE_ARGS={option} {command}" if option else command
+        folder = _cmake_folder(self.libraries)
+        source = self.headers[0].parent
         where = f"-S {source} -B {folder}" if folder else "-B build"
         return (
             f"cmake {where} {option or '-DGGML_NATIVE=ON'} && "
@@ -73,7 +75,8 @@ class Build:
 
 def find(given: str | os.PathLike[str] | None = None) -> Build:
     """The build that is given, or else named in the environment, or else llama-cpp-python's."""
-    if not (given := given or os.environ.get(VARIABLE)):
+    given = given or os.environ.get(VARIABLE)
+    if not given:
         return _packaged()
     try:
         root = Path(os.path.realpath(given))
@@ -91,7 +94,7 @@ def find(given: str | os.PathLike[str] | None = None) -> Build:
 
 def _packaged() -> Build:
     spec = importlib.util.find_spec("llama_cpp")  # Which does not import it.
-    libraries = spec and spec.origin and Path(spec.origin).absolute().with_name("lib")
+    libraries = Path(spec.origin).absolute().with_name("lib") if spec and spec.origin else None
     if not libraries or not _library(libraries, "llama"):  # It can be installed uncompiled.
         raise EngineError(
             f"There is no llama.cpp to run on; name a build with --llama-cpp or {VARIABLE}, "
@@ -152,7 +155,8 @@ def _homes(libraries: Path) -> Iterator[Path]:
     yield libraries
     if folder := _cmake_folder(libraries):
         # The cache of a checkout that has been moved still names the old place.
-        yield from filter(_is_checkout, [folder.parent])
+        if _is_checkout(folder.parent):
+            yield folder.parent
         text = (folder / "CMakeCache.txt").read_text(encoding="utf-8", errors="replace")
         yield from map(Path, _SOURCE.findall(text))
     yield from filter(_is_checkout, libraries.parents[:3])

@@ -70,7 +70,8 @@ def uninterrupted(action: Callable[[], T], turn: "threading.Lock | None" = None)
     will not do, since an interruption can leave their locks held.
     """
     outcome: list[tuple[Any, BaseException | None]] = []
-    running, interruption = threading.Lock(), None
+    running = threading.Lock()
+    interruption = None
 
     def run() -> None:
         try:

@@ -130,7 +130,7 @@ class Entry:
         return self.split(other.matrices, other.per_head)
 
     def describe_shape(self) -> str:
-        size = f"{self.columns} column{'s' * (self.columns != 1)}"
+        size = "1 column" if self.columns == 1 else f"{self.columns} columns"
         return size if self.matrices == 1 else f"{self.matrices} × {size}"
 
     def scale(self, factors: Floats) -> None:

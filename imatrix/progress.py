@@ -27,7 +27,9 @@ class Progress:
     ) -> None:
         self._callback = to if callable(to) else None
         self._printing = bool(to) and not callable(to) and sys.stderr is not None
-        self._description, self.total, self._unit = description, total, unit
+        self._description = description
+        self.total = total
+        self._unit = unit
         self._done: float = 0
         self._text = ""
         self._bars: list[Any] = []  # The figures, and under them the text, which would be cut off.
@@ -79,7 +81,8 @@ class Progress:
             return
         from tqdm import tqdm
 
-        self._last_line, self._done_at_last_line = time.monotonic(), self._done
+        self._last_line = time.monotonic()
+        self._done_at_last_line = self._done
         known = self.total is not None and self.total >= self._done
         figures = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}" if known else "{n_fmt} [{elapsed}"
         line = tqdm.format_meter(

@@ -45,7 +45,8 @@ class _Command(LlamaCommand):
             if record := parameter.get_help_record(ctx):
                 default = "Options"
                 if parameter.param_type_name == "argument":  # Without its Python type.
-                    default, record = "Arguments", (record[0].split(" <")[0], record[1])
+                    default = "Arguments"
+                    record = (record[0].split(" <")[0], record[1])
                 panel = getattr(parameter, "rich_help_panel", None) or default
                 panels.setdefault(panel, []).append(record)
         for title, records in panels.items():

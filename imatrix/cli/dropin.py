@@ -48,7 +48,8 @@ class _Settings:
 
     def put(self, flag: Flag, value: str, origin: str) -> None:
         if flag.name == "--rope-scale":  # One setting with two flags: the later one wins.
-            flag, value = BY_SPELLING["--rope-freq-scale"], _reciprocal(value, origin)
+            flag = BY_SPELLING["--rope-freq-scale"]
+            value = _reciprocal(value, origin)
         earlier = self.values.get(flag.name, []) if flag.repeats else []
         self.values[flag.name] = [*earlier, value]
         self.origins[flag.name] = origin

@@ -119,7 +119,8 @@ def _rules_in_order(args: list[str]) -> list[str]:
     """
     flags = [word.partition("=")[0] for word in args]
     last = max((i for i, flag in enumerate(flags) if flag == "--tensor-type"), default=0)
-    words, before = [], iter(args[:last])
+    words = []
+    before = iter(args[:last])
     for word in before:
         flag, joined, value = word.partition("=")
         if flag == "--tensor-type-file":

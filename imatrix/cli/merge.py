@@ -53,7 +53,8 @@ def merge(
     from imatrix.formats.shards import missing_shards
     from imatrix.store.outputs import claiming
 
-    weights, written_as = _weights(weight), format_of(output, output_format)
+    weights = _weights(weight)
+    written_as = format_of(output, output_format)
     with claiming(output, file_kinds.IMATRIX):
         total = imatrix.merge(
             files, weights=weights, union=union, chunk_size=chunk_size, progress=True

@@ -28,10 +28,7 @@ class Encoder:
         self._grams: dict[tuple[str, str | None], Gram] = {}
 
     def headers(
-        self,
-        model: Path,
-        file_type: int | str,
-        parts: Sequence[container.Listing],
+        self, model: Path, file_type: int | str, parts: Sequence[container.Listing]
     ) -> list[bytes]:
         number = blocks.file_type_number(file_type) if isinstance(file_type, str) else file_type
         return container.headers(model, number, parts)
@@ -60,14 +57,15 @@ class Encoder:
             return self._slabs.map(*arguments)
 
         key = rounding.matmul, rounding.device
-        return Tools(
-            spread, self._grams.get(key) or self._grams.setdefault(key, Gram(spread, *key))
-        )
+        if key not in self._grams:
+            self._grams.setdefault(key, Gram(spread, *key))  # Another thread may be quicker.
+        return Tools(spread, self._grams[key])
 
     def _matrix(self, job: Job, matrix: int) -> dict[str, str | None]:
         """Does one matrix of each tensor. For those converted: why by the standard way, if so."""
         reasons: dict[str, str | None] = {}
-        by_size, standard = collections.defaultdict(list), collections.defaultdict(list)
+        by_size = collections.defaultdict(list)
+        standard = collections.defaultdict(list)
         for conversion in job.conversions:
             if conversion.source.type == conversion.type:
                 standard[conversion.source].append(conversion)
@@ -87,8 +85,10 @@ class Encoder:
         self, job: Job, matrix: int, size: int, conversions: Sequence[Conversion]
     ) -> list[str | None]:
         """Encodes them by the job's rounding. Gives the reason for each that it could not."""
-        if size == 1 or not job.rounding:
-            return [jobs.NO_BLOCKS if size == 1 else jobs.NO_INPUT] * len(conversions)
+        if size == 1:
+            return [jobs.NO_BLOCKS] * len(conversions)
+        if not job.rounding:
+            return [jobs.NO_INPUT] * len(conversions)
         try:
             encode = job.rounding.prepare(matrix, size, self._tools(job.rounding))
         except (FloatingPointError, np.linalg.LinAlgError):
@@ -106,7 +106,8 @@ class Encoder:
 
     def _standard(self, conversions: Sequence[Conversion], matrix: int) -> None:
         """One tensor in any number of types, as llama-quantize does it."""
-        source, given = conversions[0].source, conversions[0].importances
+        source = conversions[0].source
+        given = conversions[0].importances
         importance = None if given is None else given[matrix]
         encode: Encode = lambda values, to, _: to.encode(values, importance)  # noqa: E731
         ways = [(each, None if each.type == source.type else encode) for each in conversions]
@@ -120,7 +121,8 @@ class Encoder:
 
     def _start(self, ways: Ways, matrix: int) -> list[Future[None]]:
         columns, rows = ways[0][0].source.shape[:2]
-        everything, step = range(matrix * rows, (matrix + 1) * rows), jobs.slab_rows(columns)
+        everything = range(matrix * rows, (matrix + 1) * rows)
+        step = jobs.slab_rows(columns)
         slabs = (everything[first : first + step] for first in range(0, rows, step))
         return [self._slabs.submit(_convert, ways, slab) for slab in slabs]
 

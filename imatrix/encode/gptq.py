@@ -63,7 +63,8 @@ def prepare(products: Floats, rows: int, size: int, spread: Spread = map) -> Fee
     columns = (order[:, None] * size + np.arange(size)).ravel()
     # Only ratios count, and ggml's encoders take very small importances for none.
     scale = np.float32(diagonal.mean(dtype=float))
-    usual, extra = damping(diagonal[columns] / scale, rows), 0
+    usual = damping(diagonal[columns] / scale, rows)
+    extra = 0
     while True:
         h = products[np.ix_(columns, columns)]
         h /= scale
@@ -118,10 +119,12 @@ def shift(feedback: Feedback, sums: Floats, spread: Spread = map) -> Floats:
     A column that is quiet on the calibration text could get any values, and so none gets over
     STRETCH times those of the columns that count.
     """
-    gains, size = feedback.gains, feedback.importance.shape[1]
+    gains = feedback.gains
+    size = feedback.importance.shape[1]
     columns = (feedback.order[:, None] * size + np.arange(size)).ravel()
     blocks = [slice(start, start + size) for start in range(0, len(gains), size)]
-    inverses, back = [np.linalg.inv(gains[block, block]) for block in blocks], np.argsort(columns)
+    inverses = [np.linalg.inv(gains[block, block]) for block in blocks]
+    back = np.argsort(columns)
 
     def solve(first: int) -> None:
         z = sums[first : first + _SOLVED].take(columns, axis=1) / feedback.scale
@@ -197,7 +200,8 @@ def quantize(
     weights: Floats, feedback: Feedback, codec: Codec, blocks: Sequence[Block] = ()
 ) -> Bytes:
     """Some rows of a weight, encoded. Each row is a problem of its own."""
-    rows, size = len(weights), feedback.importance.shape[1]
+    rows = len(weights)
+    size = feedback.importance.shape[1]
     errors = np.empty_like(weights)  # W − Q, in the order of encoding.
     encoded = {}
     for turn, number in enumerate(feedback.order.tolist()):

@@ -54,9 +54,11 @@ class Target:
 
     def split_keys(self, index: int) -> list[tuple[str, int]]:
         """In the order of the tool that splits so: llama-gguf-split, or llama-quantize."""
+        if len(self.paths) <= 1:
+            return []
         count, total = ("split.count", len(self.paths)), ("split.tensors.count", len(self.tensors))
         rest = (total, count) if self.counts else (count, total)
-        return [("split.no", index), *rest] if self.paths[1:] else []
+        return [("split.no", index), *rest]
 
 
 def target_for(
@@ -70,7 +72,7 @@ def target_for(
     limit = recipe.split_max_size
     counts = splits.divide(map(padded_size, choices), limit) if limit else []
     paths = [] if output is None else [Path(output)]
-    if output is not None and (recipe.keep_split or counts[1:]):
+    if output is not None and (recipe.keep_split or len(counts) > 1):
         stem = splits.stem(os.fspath(output))
         paths = list(map(Path, splits.part_names(stem, len(counts) or len(model.paths))))
     overrides = {

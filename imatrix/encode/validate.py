@@ -67,12 +67,12 @@ def warnings(
         if problem.severity != "note":
             kinds[problem.severity, problem.kind].append(problem)
     for (severity, _), alike in kinds.items():
-        yield "a real run would fail: " * (severity == "error") + _summed(alike)
+        yield f"a real run would fail: {_summed(alike)}" if severity == "error" else _summed(alike)
     names = prune(model, recipe.prune_layers).names  # Rules see the output's names.
     renamed = [replace(choice, name=names[choice.name]) for choice in choices]
     idle = list(_idle_rules(recipe, renamed))
-    if more := len(idle[_RULES_NAMED:]):
-        idle[_RULES_NAMED:] = [f"{more} more of the rules have no effect"]
+    if len(idle) > _RULES_NAMED:
+        idle[_RULES_NAMED:] = [f"{len(idle) - _RULES_NAMED} more of the rules have no effect"]
     others = _without_effect(recipe, choices, has_imatrix), _of_the_file(model, recipe, choices)
     yield from (f"{warning}." for warning in itertools.chain(idle, *others))
 
@@ -113,7 +113,8 @@ def _without_effect(recipe: Recipe, choices: Sequence[Choice], imatrix: bool) ->
         "token_embedding_type": [choice for choice in choices if choice.name in EMBEDDINGS],
     }
     for name, tensors in ends.items():
-        if (kind := getattr(recipe, name)) and not _is_granted(kind, tensors):
+        kind = getattr(recipe, name)
+        if kind and not _is_granted(kind, tensors):
             yield f"{flag(name)} has no effect: {tied if tensors is head and not head else why}"
     if recipe.leave_output_tensor and not head:
         yield f"--leave-output-tensor has no effect: {tied}"

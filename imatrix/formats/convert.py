@@ -5,7 +5,7 @@ from os import PathLike
 
 from imatrix.errors import MismatchError
 from imatrix.formats import file_kinds
-from imatrix.formats.imatrices import format_of, load, warn_if_unfinished
+from imatrix.formats.imatrices import ImatrixSource, format_of, load, warn_if_unfinished
 from imatrix.formats.model import ModelHeader, read_model
 from imatrix.matrix import Imatrix, holds_experts, in_model_order
 from imatrix.progress import Reporting
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def convert(
-    source: Imatrix | str | PathLike[str],
+    source: ImatrixSource,
     output: str | PathLike[str],
     *,
     model: str | PathLike[str] | None = None,

@@ -72,7 +72,8 @@ def write(matrix: Imatrix, datasets: list[str], path: Path) -> None:
     with path.open("wb") as file:
         file.write(_integers(len(matrix)))
         for name in sorted(matrix):
-            entry, encoded = matrix[name], name.encode()
+            entry = matrix[name]
+            encoded = name.encode()
             if len(encoded) > MAX_NAME_BYTES:
                 raise ValueError(f"the name {name[:80]!r} is over {MAX_NAME_BYTES} bytes long")
             calls = -(-int(entry.counts.max()) // chunk_size)

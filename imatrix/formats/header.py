@@ -170,7 +170,9 @@ def _value(reader: Reader, kind: int, what: str) -> Any:
 
 def _skip_strings(reader: Reader, count: int, what: str) -> None:
     # Locals, and one check at the end: this loop runs once for each token of a vocabulary.
-    length_at, data, position = struct.Struct("<Q").unpack_from, reader.data, reader.position
+    length_at = struct.Struct("<Q").unpack_from
+    data = reader.data
+    position = reader.position
     try:
         for _ in range(count):
             position += 8 + length_at(data, position)[0]

@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from os import PathLike, fspath
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,6 @@ from imatrix.matrix import Floats, Imatrix, Place, in_model_order
 from imatrix.progress import Progress, Reporting
 
 log = logging.getLogger(__name__)
-
 
 # Collected only on request, so any file of a model may or may not have them.
 _OPTIONAL = {OUTPUT, *EMBEDDINGS, "nextn.post_projection.weight"}
@@ -43,11 +41,13 @@ def merge(
         raise OptionError("merge takes a list of imatrices or paths, not a single one.")
     count = len(items) if isinstance(items, Sized) else None
     shares = None if weights is None else _checked(weights, count)
-    total, room = _Total(union), Room()
+    total = _Total(union)
+    room = Room()
     # What a .dat file adds depends on what the others say of sizes and experts, so it goes last.
     legacy: list[tuple[ImatrixSource, str, float | None]] = []
     datasets: list[str] = []
-    sizes, number = set(), 0
+    sizes = set()
+    number = 0
     with Progress(progress, "Merging", count, unit="file") as bar:
         for number, item in enumerate(items, 1):
             if shares is not None and number > len(shares):
@@ -74,10 +74,8 @@ def merge(
     if not number:
         raise OptionError("There is nothing to merge; give at least one imatrix.")
     result = total.finish()
-    result.datasets, result.chunk_size_assumed = (
-        list(dict.fromkeys(datasets)),
-        bool(legacy and not size),
-    )
+    result.datasets = list(dict.fromkeys(datasets))
+    result.chunk_size_assumed = bool(legacy and not size)
     return result
 
 
@@ -114,7 +112,7 @@ def _wrong_number(weights: int, inputs: object) -> OptionError:
 
 class _Total:
     def __init__(self, union: bool) -> None:
-        self.labels: list[str] = []
+        self._labels: list[str] = []
         self._matrix = Imatrix()
         self._union = union
         self._neutral: set[str] = set()
@@ -128,23 +126,21 @@ class _Total:
         if self._matrix and matrix:
             self._check_same_model(matrix, label)
         self._shards.enter(matrix.metadata, label)
-        if signature in self._signatures:
-            log.warning(
-                "%s holds the same data as %s, so it counts twice.",
-                label,
-                self._signatures[signature],
-            )
+        if twin := self._signatures.get(signature):
+            log.warning("%s holds the same data as %s, so it counts twice.", label, twin)
         self._signatures.setdefault(signature, label)
         if len({self._matrix.chunk_size, matrix.chunk_size} - {0}) > 1:
             log.warning(
                 "%s has chunks of %d tokens; the result's number of chunks counts them as of %d.",
-                *(label, matrix.chunk_size, self._matrix.chunk_size),
+                label,
+                matrix.chunk_size,
+                self._matrix.chunk_size,
             )
         warn_if_unfinished(matrix, label)
         self._unfinished += unfinished(matrix.metadata)
         self._reconcile_metadata(matrix)
         self._matrix.add(matrix if weight is None else self._weighted(matrix, weight))
-        self.labels.append(label)
+        self._labels.append(label)
 
     def finish(self) -> Imatrix:
         total = self._matrix
@@ -160,7 +156,8 @@ class _Total:
         return total
 
     def _check_same_model(self, matrix: Imatrix, label: str) -> None:
-        total, earlier = self._matrix, self.labels[0] + (" and others" if self.labels[1:] else "")
+        total = self._matrix
+        earlier = self._labels[0] + (" and others" if len(self._labels) > 1 else "")
 
         def refuse(difference: str, remedy: str = "merge files of one model") -> MismatchError:
             return MismatchError(f"{label} does not match {earlier}: {difference}; {remedy}.")
@@ -180,17 +177,18 @@ class _Total:
         if not self._union:
             extra = _unexplained(matrix, matrix.neutral, total)
             lacking = _unexplained(total, self._neutral, matrix)
-            for name in in_model_order(extra | lacking)[:1]:
+            if extra or lacking:
+                name = in_model_order(extra | lacking)[0]
                 raise refuse(f"it {'alone has' if name in extra else 'lacks'} {name}", force)
 
     def _reconcile_metadata(self, matrix: Imatrix) -> None:
         """Keep what any input says of the model, and the settings that all are known to share."""
         self._neutral |= matrix.neutral
         ours, theirs = self._matrix.metadata, copy.deepcopy(matrix.metadata)
-        if self.labels:
-            settings = _agreed(ours.pop("settings", {}), theirs.pop("settings", {}))
-            if settings:
-                ours["settings"] = settings
+        if self._labels:
+            first, second = ours.pop("settings", {}), theirs.pop("settings", {})
+            if agreed := {k: v for k, v in first.items() if k in second and second[k] == v}:
+                ours["settings"] = agreed
         for key in theirs.keys() - {"run", "shard", "shards", "neutral", "unfinished"}:
             if key == "model":
                 ours[key] = theirs[key] | ours.get(key, {})
@@ -208,7 +206,8 @@ class _Total:
         total = self._matrix
         for name, entry in matrix.items():
             if name not in total:
-                total.entries[name], self._shares[name] = entry.copy(), np.array([weight])
+                total.entries[name] = entry.copy()
+                self._shares[name] = np.array([weight])
                 continue
             ours = total.entries[name] = total[name].shaped_like(entry)
             theirs = entry.shaped_like(ours).copy()
@@ -222,10 +221,6 @@ class _Total:
         return Imatrix(
             chunk_count=matrix.chunk_count, chunk_size=matrix.chunk_size, datasets=matrix.datasets
         )
-
-
-def _agreed(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in ours.items() if key in theirs and theirs[key] == value}
 
 
 def _signature(matrix: Imatrix, label: str) -> int:

@@ -135,7 +135,8 @@ class ModelHeader:
     @property
     def head_names(self) -> tuple[str, ...]:
         """The weight that gives the logits: the output head, or the embeddings if they are tied."""
-        return tuple(name for name in (OUTPUT, EMBEDDINGS[0]) if name in self.tensors)[:1]
+        name = OUTPUT if OUTPUT in self.tensors else EMBEDDINGS[0]
+        return (name,) if name in self.tensors else ()
 
     def needing_entries(self) -> list[str]:
         """The tensors that llama-quantize may quantize, and then wants an entry for."""

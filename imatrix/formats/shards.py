@@ -52,13 +52,11 @@ class ShardList:
             elif lacking:
                 ((count, held),) = divisions.items()
                 absent = (f"{i}/{count}" for i in range(1, count + 1) if i not in held)
-                listed, number = ", ".join(itertools.islice(absent, _LISTED)), count - len(held)
-                more = f" and {number - _LISTED} more" if number > _LISTED else ""
-                yield (
-                    f"shards {listed}{more} are missing"
-                    if number > 1
-                    else (f"shard {listed} is missing")
-                )
+                listed = ", ".join(itertools.islice(absent, _LISTED))
+                number = count - len(held)
+                if number > _LISTED:
+                    listed += f" and {number - _LISTED} more"
+                yield f"shards {listed} are missing" if number > 1 else f"shard {listed} is missing"
 
 
 def missing_shards(metadata: Mapping[str, Any]) -> list[str]:

@@ -54,7 +54,8 @@ def fix(
             f"{label} cannot be mended for {header.paths[0]}: {why}; "
             "collect an imatrix from this model."
         )
-    matrix = matrix.copy() if matrix is imatrix else matrix
+    if matrix is imatrix:
+        matrix = matrix.copy()
     changes = [Change(None, "metadata", f"mended: {flaw}") for flaw in matrix.flaws]
     matrix.flaws = []
     changes += _stack_experts(matrix, header)
@@ -64,11 +65,8 @@ def fix(
         changes += _repair(name, matrix[name])
         changes += _guess(name, matrix[name])
     if output is not None:
-        with claiming(
-            output,
-            file_kinds.IMATRIX,
-            [*header.paths, *([] if isinstance(imatrix, Imatrix) else [label])],
-        ):
+        inputs = header.paths if isinstance(imatrix, Imatrix) else [*header.paths, label]
+        with claiming(output, file_kinds.IMATRIX, inputs):
             matrix.save(output, output_format)
     return Mended(matrix, changes)
 
@@ -199,12 +197,11 @@ def _repair(name: str, entry: Entry) -> Iterator[Change]:
 
 
 def _guess(name: str, entry: Entry) -> Iterator[Change]:
-    importance, seen = entry.importance, entry.counts > 0
+    importance = entry.importance
+    seen = entry.counts > 0
     blank = ~seen & (importance == 1).all(axis=1)
     if seen.any() and blank.any():
         importance[blank] = guess_from(importance[seen])
         entry.guess = importance
-        message = (
-            f"{blank.sum()} of {entry.matrices} experts were never seen; guessed from the rest"
-        )
-        yield Change(name, "guessed", message)
+        unseen = f"{blank.sum()} of {entry.matrices} experts were never seen"
+        yield Change(name, "guessed", f"{unseen}; guessed from the rest")

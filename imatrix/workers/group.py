@@ -67,7 +67,8 @@ class WorkerGroup(Generic[T]):
         calls = {worker.submit(_call(request, tasks[worker])): worker for worker in self.workers}
         waiting = set(calls)
         while waiting:
-            waiting.remove(future := first_done(waiting))
+            future = first_done(waiting)
+            waiting.remove(future)
             try:
                 future.result()
             except WorkerLost as loss:
@@ -94,11 +95,15 @@ class WorkerGroup(Generic[T]):
             while not ended and self._idle() and len(queue) < 2 * len(self.workers):
                 try:
                     queue.append(_Job(_call(request, next(source))))
+                except StopIteration:
+                    ended = True
                 except Exception as error:
-                    ended, failure = True, None if isinstance(error, StopIteration) else error
+                    ended = True
+                    failure = error
                 else:
                     self._start(queue[-1])
-            if queue and (future := queue[0].future) and future not in self._running:
+            future = queue[0].future if queue else None
+            if future and future not in self._running:
                 queue.popleft()
                 yield future.result()
             elif self._running:
@@ -130,7 +135,8 @@ class WorkerGroup(Generic[T]):
         """Frees the workers that have finished. Tells whether a task in `queue` has failed."""
         failed = False
         for future in [future for future in self._running if future.done()]:
-            worker, error = self._running.pop(future), future.exception()
+            worker = self._running.pop(future)
+            error = future.exception()
             jobs = [job for job in queue if job.future is future]  # None after an abandoned map.
             if isinstance(error, WorkerLost):
                 self._drop(worker, error)

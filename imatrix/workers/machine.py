@@ -40,7 +40,8 @@ class Machine:
 
 
 def threads_per_core() -> int:
-    return max(1, (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1 << 20))
+    threads, cores = psutil.cpu_count(), psutil.cpu_count(logical=False)
+    return max(1, threads // cores) if threads and cores else 1
 
 
 def _control_groups(root: Path) -> Iterator[Path]:

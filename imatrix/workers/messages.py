@@ -48,7 +48,8 @@ def pack(message: object) -> Packed:
     large: list[memoryview] = []
 
     def is_small(buffer: pickle.PickleBuffer) -> bool:
-        if (view := buffer.raw()).nbytes >= _LARGE:
+        view = buffer.raw()
+        if view.nbytes >= _LARGE:
             large.append(view)
         return view.nbytes < _LARGE
 
@@ -63,7 +64,8 @@ def send(stream: IO[bytes], packed: Packed) -> None:
 
 def receive(stream: IO[bytes]) -> Any:
     length, sizes = pickle.load(stream)
-    body, large = stream.read(length), [returnable(size) for size in sizes]
+    body = stream.read(length)
+    large = [returnable(size) for size in sizes]
     for buffer in large:
         if stream.readinto(buffer) != len(buffer):  # type: ignore[attr-defined]
             raise EOFError

@@ -108,8 +108,11 @@ class _Pipes:
         launch: Launch,
         on_report: Callable[[Any], None],
     ) -> None:
-        self._process, self._name, self._on_report = process, name, on_report
-        self._llama_cpp, self._ready = launch.llama_cpp, False
+        self._process = process
+        self._name = name
+        self._on_report = on_report
+        self._llama_cpp = launch.llama_cpp
+        self._ready = False
         self._requests: queue.SimpleQueue[messages.Packed | None] = queue.SimpleQueue()
         self._tickets = itertools.count()
         self._waiting: dict[int, Future[Any]] = {}
@@ -119,7 +122,8 @@ class _Pipes:
         self._others = _started(self._write, process.stdin), _started(self._read, process.stdout)
 
     def submit(self, call: Call) -> Future[Any]:
-        ticket, future = next(self._tickets), Future[Any]()
+        ticket = next(self._tickets)
+        future = Future[Any]()
         self._waiting[ticket] = future
         self._requests.put(messages.pack((ticket, call)))
         self._fail_waiting()

@@ -36,7 +36,8 @@ class Host:
     """The actor. Its workers end with it, as they do with any process that started them."""
 
     def __init__(self, name: str, launch: Launch) -> None:
-        self._name, self._local = name, Local(launch)
+        self._name = name
+        self._local = Local(launch)
         self._workers: dict[int, Remote[Any]] = {}
 
     def answer(self, request: bytes) -> bytes:
@@ -48,7 +49,8 @@ class Host:
 
     def inspect(self, version: str, fingerprints: Mapping[str, str]) -> tuple[Machine, int]:
         """The machine, and the threads of each of its cores."""
-        if (here := importlib.metadata.version("imatrix")) != version:
+        here = importlib.metadata.version("imatrix")
+        if here != version:
             raise MismatchError(f"imatrix is version {here}, not {version}; install that one.")
         for path, fingerprint in fingerprints.items():
             try:

@@ -50,7 +50,8 @@ def report(value: object) -> None:
 def _answer(ticket: int, compute: Callable[[], Any]) -> None:
     """A method that returns a future is answered once that is done, and others are meanwhile."""
     try:
-        if isinstance(result := compute(), Future):
+        result = compute()
+        if isinstance(result, Future):
             result.add_done_callback(lambda done: _answer(ticket, done.result))
         else:
             _reply(ticket, result)

@@ -98,7 +98,8 @@ def _has_cpu(folder: Path) -> bool:
 def _owner(address: int) -> ctypes.CDLL:
     """The loaded library that holds an address."""
     if sys.platform == "win32":
-        handle, from_address = c_void_p(), 4
+        handle = c_void_p()
+        from_address = 4
         ctypes.windll.kernel32.GetModuleHandleExW(from_address, c_void_p(address), byref(handle))
         return ctypes.CDLL("ggml-cpu", handle=handle.value)
     found = (c_char_p * 4)()  # A Dl_info, which begins with the file's name.

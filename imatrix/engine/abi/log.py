@@ -31,7 +31,8 @@ def receiver(error: int, continued: int) -> Callable[[int, bytes, object], None]
 
     def receive(level: int, raw: bytes, _: object) -> None:
         nonlocal is_error
-        is_error = is_error if level == continued else level == error
+        if level != continued:
+            is_error = level == error
         text = raw.decode(errors="replace")
         if is_error and text.strip():
             _errors.append(text.strip())

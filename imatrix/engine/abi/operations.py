@@ -33,7 +33,9 @@ class Operations(contextlib.ExitStack):
         super().__init__()
         self.name = llama.ggml_backend_dev_name(device).decode(errors="replace")
         self._kind = llama.ggml_backend_dev_buffer_type(device)
-        self._device, self._backend, self._room = device, None, 0
+        self._device = device
+        self._backend: int | None = None
+        self._room = 0
         self.renew()
         self.callback(lambda: llama.ggml_backend_free(self._backend))
         self._allocator = llama.ggml_gallocr_new(self._kind)

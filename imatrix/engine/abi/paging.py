@@ -13,8 +13,9 @@ _READ_AHEAD = 128 << 10  # Linux may read no more than this for one request.
 
 def is_mapped(tensor: Tensor) -> bool:
     """Only such memory may be dropped: any other would come back as zeros."""
-    name = tensor.buffer and tensor.data and llama.ggml_backend_buffer_name(tensor.buffer)
-    return bool(name == b"CPU_Mapped")
+    if not (tensor.buffer and tensor.data):
+        return False
+    return bool(llama.ggml_backend_buffer_name(tensor.buffer) == b"CPU_Mapped")
 
 
 def release(spans: Iterable[tuple[int, int]]) -> None:

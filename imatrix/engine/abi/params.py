@@ -50,12 +50,11 @@ def for_model(
     layers = ALL_LAYERS if options.n_gpu_layers is None else options.n_gpu_layers
     split_mode = options.split_mode if sharing else "layer"
     placed = [{"pattern": pattern.encode(), "buft": to.buffer_handle} for pattern, to in rules]
+    if placed:
+        fields["tensor_buft_overrides"] = ended(llama.llama_model_tensor_buft_override, placed)
     return filled(
         llama.llama_model_default_params(),
         devices=(c_void_p * (len(sharing) + 1))(*(device.handle for device in sharing)),
-        tensor_buft_overrides=ended(llama.llama_model_tensor_buft_override, placed)
-        if rules
-        else None,
         n_gpu_layers=layers if sharing else 0,
         split_mode=_enumerator("LLAMA_SPLIT_MODE", split_mode, "--split-mode"),
         # With split mode none, the list of devices is already down to the main one.
@@ -73,10 +72,9 @@ def for_context(options: EngineOptions, size: int, step: int, threads: int, **fi
     """For sequences of `size` tokens, computed `step` at a time: a part of one, or several."""
     sequences = max(1, step // size)
     given = {name: getattr(options, name) for name in _SAME_NAME_IN_CONTEXT}
-    if scaling := options.rope_scaling:
-        fields["rope_scaling_type"] = _enumerator(
-            "LLAMA_ROPE_SCALING_TYPE", scaling, "--rope-scaling"
-        )
+    if options.rope_scaling:
+        scaling = _enumerator("LLAMA_ROPE_SCALING_TYPE", options.rope_scaling, "--rope-scaling")
+        fields["rope_scaling_type"] = scaling
     return filled(
         llama.llama_context_default_params(),
         n_ctx=size * sequences,

@@ -33,7 +33,8 @@ def parse(
     texts: Mapping[str, str], first: str
 ) -> tuple[dict[str, int], dict[str, Any], dict[str, Any]]:
     """`texts` are by file name. Raises LookupError for a missing header, or SyntaxError."""
-    preprocessor, output = _Preprocessor(texts), io.StringIO()
+    preprocessor = _Preprocessor(texts)
+    output = io.StringIO()
     standard = "".join(f"typedef int {name};" for name in _STANDARD)
     preprocessor.parse(f'#include "{first}"\n')
     preprocessor.write(output)

@@ -23,7 +23,8 @@ class Residence(contextlib.ExitStack):
 
     def __init__(self, device: Device, names: Container[str]) -> None:
         super().__init__()
-        self._device, self._names = device, names
+        self._device = device
+        self._names = names
         self._homes: dict[int, int] = {}  # Where each tensor's values lie in the file's map.
         self._staying: set[int] = set()
         self._window = self.enter_context(contextlib.ExitStack())
@@ -32,13 +33,12 @@ class Residence(contextlib.ExitStack):
     def notice(self, node: Tensor) -> None:
         """Takes each node of the model's graph, before anything has moved."""
         for source in map(at, filter(None, node.src)):
-            if (weight := source.storage()).label in self._names and paging.is_mapped(weight):
+            weight = source.storage()
+            if weight.label in self._names and paging.is_mapped(weight):
                 self._homes[weight.address] = weight.data
                 # A table is mostly idle, and looking rows up is cheap on the host.
-                lookup = op_name(node.op) == "GET_ROWS"
-                if lookup or not llama.ggml_backend_dev_supports_op(
-                    self._device.handle, node.address
-                ):
+                supported = llama.ggml_backend_dev_supports_op(self._device.handle, node.address)
+                if op_name(node.op) == "GET_ROWS" or not supported:
                     self._staying.add(weight.address)
 
     def hold(self, names: Container[str]) -> None:
@@ -82,6 +82,5 @@ class Residence(contextlib.ExitStack):
 
 def _point(tensor: Tensor, buffer: int) -> None:
     tensor.buffer = tensor.data = tensor.extra = None
-    llama.ggml_backend_tensor_alloc(
-        buffer, tensor.address, llama.ggml_backend_buffer_get_base(buffer)
-    )
+    base = llama.ggml_backend_buffer_get_base(buffer)
+    llama.ggml_backend_tensor_alloc(buffer, tensor.address, base)

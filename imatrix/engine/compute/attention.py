@@ -53,7 +53,8 @@ def attend(node: Tensor, seen: Spans, multiplier: matmul.Multiplier) -> None:
     q, k, v = (node.source(index) for index in range(3))
     library = matmul.require_kernel()
     scale = float(np.int32(node.op_params[0]).view(np.float32))
-    keys, group = int(seen.max()), q.ne[2] // k.ne[2]
+    keys = int(seen.max())
+    group = q.ne[2] // k.ne[2]
     # The heads that share their keys go together, unless that would leave threads idle.
     step = group if k.ne[2] >= multiplier.threads else 1
 

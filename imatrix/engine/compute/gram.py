@@ -27,7 +27,8 @@ class Gram:
     """Calling it gives the sum of aᵀ b. If the device fails, the host takes over for good."""
 
     def __init__(self, spread: Spread, matmul: str, device: str | None = None) -> None:
-        self._spread, self._turn = spread, threading.Lock()
+        self._spread = spread
+        self._turn = threading.Lock()
         self._backend = matmul if matmul in ("blas", "kernel") else narrowest(F16)
         self._device = next((d.handle for d in available() if d.name == device), None)
         self._operations: Operations | None = None
@@ -41,30 +42,36 @@ class Gram:
                     self._operations = self._operations or Operations(self._device)
                     return _on_device(self._operations, batches)
                 except Unfit as reason:
-                    self._device, self.failure = None, str(reason)
+                    self._device = None
+                    self.failure = str(reason)
         return self._on_host(batches)
 
     def _on_host(self, batches: Batches) -> Floats:
-        total, half = None, False
+        total = None
+        half = False
         for a, b in batches():
             if total is None:
-                total, half = np.zeros((a.shape[1], b.shape[1]), np.float32), a is b
+                total = np.zeros((a.shape[1], b.shape[1]), np.float32)
+                half = a is b
             odd = a.shape[1] % 32 or b.shape[1] % 32
             job = _by_blas if odd or self._backend == "blas" else self._by_kernel
             list(self._spread(job(total, a, b), range(0, b.shape[1], _STRIP)[::-1]))
         assert total is not None
-        for stop in range(_STRIP, len(total) * half, _STRIP):
-            strip = slice(stop - _STRIP, stop)
-            total[stop:, strip] = total[strip, stop:].T
+        if half:
+            for stop in range(_STRIP, len(total), _STRIP):
+                strip = slice(stop - _STRIP, stop)
+                total[stop:, strip] = total[strip, stop:].T
         return total
 
     def _by_kernel(self, total: Floats, a: Floats, b: Floats) -> Callable[[int], None]:
         """Each column has its own scales, so rounding to 16 bits needs no check for outliers."""
-        library, across = require_kernel(), _across(b, "b")
+        library = require_kernel()
+        across = _across(b, "b")
         x = across if a is b else _across(a, "a")
         length = across.shape[1] // 4
         if self._backend == "int16":
-            library, wide = require_kernel("INT16"), x
+            library = require_kernel("INT16")
+            wide = x
             x = scratch(len(x) * library.narrow_bytes(length), "narrowed").reshape(len(x), -1)
             library.narrow(wide.ctypes.data, 4 * length, len(x), length, x.ctypes.data)
         every = np.arange(len(x), dtype=np.int64)
@@ -75,16 +82,17 @@ class Gram:
             library.multiply(
                 Weight(across.ctypes.data, 4 * length, len(across), length, 1, 4, None),
                 Routes(*(each.ctypes.data for each in (every, bounds, every, every)), 1),
-                *(first, last, x.ctypes.data, x.strides[0], total.ctypes.data),
-                *(total.strides[0], 1, scratch(library.scratch_bytes()).ctypes.data),
-            )
+                first, last, x.ctypes.data, x.strides[0], total.ctypes.data, total.strides[0], 1,
+                scratch(library.scratch_bytes()).ctypes.data,
+            )  # fmt: skip
 
         return job
 
 
 def _across(rows: Floats, use: str) -> NDArray[Any]:
     """Transposed, as bytes, with zeros up to a multiple of 32 rows."""
-    rows, length = np.ascontiguousarray(rows), -(-len(rows) // 32) * 32
+    rows = np.ascontiguousarray(rows)
+    length = -(-len(rows) // 32) * 32
     across = scratch(4 * rows.shape[1] * length, use).reshape(rows.shape[1], -1)
     require_kernel().transposed(rows.ctypes.data, *rows.shape, across.ctypes.data, length)
     return across
@@ -101,7 +109,9 @@ def _by_blas(total: Floats, a: Floats, b: Floats) -> Callable[[int], None]:
 
 def _on_device(ops: Operations, batches: Batches) -> Floats:
     """Only the total comes back. A corner of it is checked against the host's."""
-    held, corner, lengths = None, np.zeros(1), [np.zeros(1), np.zeros(1)]
+    held = None
+    corner = np.zeros(1)
+    lengths = [np.zeros(1), np.zeros(1)]
     try:
         for a, b in batches():
             if held is None:

@@ -173,7 +173,9 @@ class _Product:
 
     def by_kernel(self, library: Kernel, x: NDArray[Any], widen: int | None) -> None:
         """How the kernel's work is cut changes no bit of it, so one thread takes it whole."""
-        weight, matrices, threads = self._described(widen), len(self._offsets), self._by.threads
+        weight = self._described(widen)
+        matrices = len(self._offsets)
+        threads = self._by.threads
         rows = x.ctypes.data, x.strides[0], self._y.ctypes.data, self._y.strides[0]
         wanted = 1 if threads == 1 else 4 * threads
         some = -(-matrices // wanted)
@@ -193,8 +195,11 @@ class _Product:
         """Tells whether the result is close enough to float32's, on these very activations."""
         library = require_kernel(backend.upper())
         ready, tolerance = NARROW[backend]
-        x, length, widen = self._x, self._length, self.blocks.to_float
-        size, step = library.narrow_bytes(length), -(-len(x) // self._by.threads)
+        x = self._x
+        length = self._length
+        widen = self.blocks.to_float
+        size = library.narrow_bytes(length)
+        step = -(-len(x) // self._by.threads)
         narrowed = scratch(size * len(x), "narrowed").reshape(-1, size)
         source, stride, target = x.ctypes.data, x.strides[0], narrowed.ctypes.data
 

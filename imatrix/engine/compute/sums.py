@@ -33,8 +33,11 @@ def by_matrix(ops: Operations, node: Tensor) -> Parts:
 
 def by_expert(ops: Operations, node: Tensor) -> Parts:
     """For MUL_MAT_ID: those, and the counts. They are products with the one-hot routing."""
-    experts, x, ids = node.source(0).ne[2], node.source(1), node.source(2)
-    columns, (slots, tokens) = x.ne[0], ids.ne[:2]
+    experts = node.source(0).ne[2]
+    x = node.source(1)
+    ids = node.source(2)
+    columns = x.ne[0]
+    slots, tokens = ids.ne[:2]
     if x.ne[1] not in (1, slots):
         raise Unfit("a token's experts share some of its rows")
     chosen = ops.reshape_2d(ops.cast(ops.alias(ids), F32), slots * tokens, 1)

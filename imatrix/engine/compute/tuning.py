@@ -45,7 +45,9 @@ def choose(
 
     Each sample comes with its part of the model's work. Only "auto" is decided by the clock.
     """
-    chosen, best, repacked = {}, 0.0, 0.0
+    chosen = {}
+    best = 0.0
+    repacked = 0.0
     for sample, work in samples:
         kind = weight_kind(sample.type, bool(sample.experts))
         if asked == "narrow":
@@ -99,7 +101,8 @@ def _remembered(
 
 
 def _time_matmul(sample: Sample, backends: list[str], bench: Bench) -> dict[str, float]:
-    random, matrices = np.random.default_rng(0), max(sample.experts, 1)
+    random = np.random.default_rng(0)
+    matrices = max(sample.experts, 1)
     values = random.standard_normal((sample.rows, 1, sample.columns), np.float32)
     # A few rows are repeated, since some types encode slowly.
     pattern = encode(sample.type, random.standard_normal((8, sample.columns), np.float32))
@@ -117,7 +120,8 @@ def _time_matmul(sample: Sample, backends: list[str], bench: Bench) -> dict[str,
         fill(weight, np.resize(pattern, weight.nbytes))
         return node
 
-    node, multiplier = build(None), matmul.Multiplier(1)
+    node = build(None)
+    multiplier = matmul.Multiplier(1)
     assert node
     engine = {"ggml": bench.runner(node)}
     if repacked := next(filter(None, map(build, bench.repacking_buffer_types())), None):
@@ -130,7 +134,8 @@ def _time_matmul(sample: Sample, backends: list[str], bench: Bench) -> dict[str,
 
 
 def _time_attention(bench: Bench) -> dict[str, float]:
-    tokens, random = 512, np.random.default_rng(0)
+    tokens = 512
+    random = np.random.default_rng(0)
     q, k, v = (random.standard_normal((heads, tokens, 128), np.float32) for heads in (2, 1, 1))
     mask = bench.holding(F16, np.triu(np.full((tokens, tokens), -np.inf), 1))
     mask.flags |= INPUT
@@ -144,7 +149,8 @@ def _time_attention(bench: Bench) -> dict[str, float]:
 
 def _race(node: Tensor, engine: dict[str, Run], ours: dict[str, Run]) -> dict[str, float]:
     engine["ggml"]()
-    expected, runs = elements(node).copy(), dict(engine)
+    expected = elements(node).copy()
+    runs = dict(engine)
     for backend, run in ours.items():
         elements(node)[:] = 0
         run()

@@ -51,7 +51,8 @@ class ForwardPass:
         if step.collect and self.on_device and not node.source(1).on_host:
             self.on_device(step.collect, node)
         elif step.collect or step.backend:
-            x, routes = rows(node.source(1)), routing.route(node)
+            x = rows(node.source(1))
+            routes = routing.route(node)
             if step.collect:
                 self.sink(step.collect, x, routes)
             if step.backend:
@@ -83,7 +84,9 @@ class Hook:
 
     def _call(self, address: int, asking: bool, _: object) -> bool:
         # An exception that escaped would drop the rest of the graph, and nobody would know.
-        node, compute, visit = at(address), False, False
+        node = at(address)
+        compute = False
+        visit = False
         if asking and node.flags & _SKIPPED:
             node.flags ^= _SKIPPED | COMPUTE
         try:

@@ -101,11 +101,13 @@ class Recorder:
         self._handed_on, self._outputs = self._outputs, set()
 
     def record(self, tensor: Tensor) -> None:
-        index, node = len(self.nodes), Node(tensor.op, self._stage)
+        index = len(self.nodes)
+        node = Node(tensor.op, self._stage)
         self.nodes.append(node)
         if not tensor.view_src:
             self._made[tensor.address] = index
-        storage, op = self._storage(tensor), op_name(tensor.op)
+        storage = self._storage(tensor)
+        op = op_name(tensor.op)
         self._named[tensor.label] |= self._sources(tensor)
         if not tensor.flags & COMPUTE:  # A branch that this batch does not take.
             return
@@ -121,15 +123,18 @@ class Recorder:
             return
         for source in map(at, filter(None, tensor.src)):
             node.reads |= self._sources(source)
-            if not (owner := source.storage()).op and (copy := _COPY.fullmatch(owner.label)):
+            owner = source.storage()
+            if not owner.op and (copy := _COPY.fullmatch(owner.label)):
                 self._readers[copy[1]].append(index)
-            if (weight := self._original(source).storage()).label in self._weights:
+            weight = self._original(source).storage()
+            if weight.label in self._weights:
                 node.weights.add(weight.label)
                 if paging.is_mapped(weight):
                     self.mapped[weight.label] = weight.data, weight.nbytes
                     self.maps.add(paging.mapping(weight))
         node.reads |= self._handed_on
-        node.writes, node.size = storage, tensor.storage().nbytes
+        node.writes = storage
+        node.size = tensor.storage().nbytes
         if tensor.view_src:  # It changes a part, and the rest must be there.
             node.reads.add(storage)
         if op in ("MUL_MAT", "MUL_MAT_ID") and min(tensor.ne):

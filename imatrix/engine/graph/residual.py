@@ -11,9 +11,7 @@ class Landing(NamedTuple):
 
     join: int
     factor: float
-    gates: tuple[
-        int, ...
-    ]  # The nodes that multiply each row by a number, as a router's weights do.
+    gates: tuple[int, ...]  # The nodes that multiply each row by a number, such as a router's.
 
 
 def joins(nodes: Sequence[Node], live: Sequence[bool]) -> list[int]:
@@ -32,7 +30,9 @@ def joins(nodes: Sequence[Node], live: Sequence[bool]) -> list[int]:
 
 def landing(nodes: Sequence[Node], use: int, join: int) -> Landing | None:
     """If all that happens to the result of the node `use` on its way to `join` is linear."""
-    reached, factor, gates = {nodes[use].writes}, 1.0, []
+    reached = {nodes[use].writes}
+    factor = 1.0
+    gates = []
     for index in range(use + 1, join + 1):
         node = nodes[index]
         if node.writes is None or not node.reads & reached:

@@ -57,8 +57,8 @@ def refuse_split_mode(sharing: list[Device], options: EngineOptions, hooked: boo
     if options.split_mode == "tensor" and hooked:
         # The engine raises no error, but a graph that stops at nodes then computes nonsense.
         raise OptionError("Activations cannot be read with --split-mode tensor; use layer.")
-    for device in sharing if options.split_mode == "row" else ():
-        if not device.splits_rows:
+    for device in sharing:
+        if options.split_mode == "row" and not device.splits_rows:
             raise OptionError(
                 f"--split-mode row cannot work, since this build's {device.backend} backend does "
                 "not cut weights by rows; use layer."

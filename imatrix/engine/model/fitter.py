@@ -43,19 +43,23 @@ class Fitter:
             owner = next((owner for pattern, owner in rules if re.search(pattern, name)), None)
             if owner:
                 self.pinned[owner.name] += nbytes
-                self._ruled_out += nbytes * (owner.kind == CPU)
+                if owner.kind == CPU:
+                    self._ruled_out += nbytes
             elif not _INPUT.match(name):  # The input layer never leaves the CPU.
                 block = _BLOCK.search(name)
                 layer = min(int(block[1]), blocks) if block else blocks
                 self._whole[layer] += nbytes
                 self._weights[layer] += nbytes
-                self._experts[layer] += nbytes * bool(re.search(EXPERTS, name))
+                if re.search(EXPERTS, name):
+                    self._experts[layer] += nbytes
         self.compute = [0] * len(sharing)
 
     @property
     def layer_bytes(self) -> list[int]:
         pairs = enumerate(zip(self._whole, self._experts, strict=True))
-        return [whole - experts * (n < self._without_experts) for n, (whole, experts) in pairs]
+        return [
+            size - experts if n < self._without_experts else size for n, (size, experts) in pairs
+        ]
 
     def left_on_host(self, layers: int) -> int:
         """Bytes of the weights that are multiplied by."""
@@ -76,7 +80,7 @@ class Fitter:
         """Bytes for layers on each device. Negative where not even the graph fits."""
         given = self.options.fit_target  # One value serves all devices; a list may end early.
         filler = given[0] if len(given) == 1 else EngineOptions().fit_target[0]
-        targets = [*given, *[filler] * len(self.sharing)]
+        targets = list(given) + [filler] * len(self.sharing)
         return [
             device.free
             - round(targets[index] * MIB)
@@ -86,9 +90,9 @@ class Fitter:
         ]
 
     def shares(self) -> list[float]:
-        given = [*self.options.tensor_split, *[0.0] * len(self.sharing)][: len(self.sharing)]
+        given = list(self.options.tensor_split[: len(self.sharing)])
         if any(given):
-            return given
+            return given + [0.0] * (len(self.sharing) - len(given))
         # Recorded, since llama.cpp would otherwise split by what is free at each load.
         rooms = [float(max(room, 0) // MIB) for room in self.room()]
         return rooms if any(rooms) else [1.0] * len(rooms)
@@ -121,13 +125,13 @@ class Fitter:
         count = len(self._whole)
         giving_way = [0, *(layer + 1 for layer, nbytes in enumerate(self._experts) if nbytes)]
         trials = [(count, first) for first in giving_way]
-        for layers, self._without_experts in (
-            trials + [(n, giving_way[-1]) for n in range(count)][::-1]
-        ):
-            own_choice = (
-                [] if any(self.options.tensor_split) or not layers else [self.packed(layers)]
-            )
-            for shares in (self.shares(), *own_choice):
+        trials += [(layers, giving_way[-1]) for layers in reversed(range(count))]
+        for layers, without_experts in trials:
+            self._without_experts = without_experts
+            divisions = [self.shares()]
+            if layers and not any(self.options.tensor_split):
+                divisions.append(self.packed(layers))
+            for shares in divisions:
                 if self.fits(layers, shares):
                     return self.options_for(layers, shares)
         return None

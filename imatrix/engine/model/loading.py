@@ -32,7 +32,8 @@ class Model:
         self.options = options
         self._contexts: list[Context] = []
         found = available(options.rpc)
-        sharing, rules = devices.chosen(found, options), devices.tensor_rules(found, options)
+        sharing = devices.chosen(found, options)
+        rules = devices.tensor_rules(found, options)
         if options.numa:
             params.start_numa(options.numa)
         self._offloading = bool(sharing)
