@@ -14,6 +14,7 @@ from imatrix.formats.imatrices import load
 from imatrix.formats.model import read_model
 from imatrix.ggml_types import FILE_TYPES
 from imatrix.options.recipe import Recipe
+from imatrix.stages.collect.run import collect
 from imatrix.workflows.quantize import quantize
 from tests.support import convert, random_models as models
 
@@ -164,6 +165,23 @@ def test_weak_data_and_idle_rules_draw_warnings(peer_imatrix, dense_model, tmp_p
     quantize(dense_model, tmp_path / "out", "Q4_0", imatrix=matrix, tensor_type={"atn_v": "q8_0"})
     assert re.search(f"{Q}: no entry.*1 more like it", caplog.text)
     assert "atn_v matches no tensor" in caplog.text
+
+
+def test_the_imatrix_of_a_variant_draws_a_warning(text_file, tmp_path, caplog):
+    """A merged LoRA has other matrices, but the same name, shapes and norms."""
+
+    def other_matrix(tensors):
+        tensors[Q] *= -1
+
+    model = models.dense(tmp_path / "model", layers=1)
+    variant = models.dense(tmp_path / "variant", layers=1, alter=other_matrix)
+    assert read_model(variant).lineage == read_model(model).lineage
+    matrix = collect(variant, text_file, ctx_size=64, chunks=2, threads=1, matmul="ggml")
+    quantize(variant, tmp_path / "own", "Q4_0", imatrix=matrix)
+    assert "another model's imatrix" not in caplog.text
+    quantize(model, tmp_path / "out", "Q4_0", imatrix=matrix)
+    assert "another model's imatrix: its model has other weights" in caplog.text
+    assert (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(
