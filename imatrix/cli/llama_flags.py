@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Callable, Container, Iterable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from typer.core import TyperCommand, TyperOption
+import typer
+from typer.core import TyperCommand
 
 from imatrix.errors import OptionError
 from imatrix.formats.hub import Address
@@ -13,15 +14,6 @@ from imatrix.options.recipe import read_rules
 Command = TypeVar("Command", bound=Callable[..., None])
 
 _MODELS = ("MODEL", "BASE")  # What a command may call its model in --help.
-_MODEL_FLAGS = {
-    "m": (["-m", "--model"], "FILE", "The model, in place of the argument."),
-    "hf_repo": (
-        ["-hf", "-hfr", "--hf-repo"],
-        "OWNER/REPO[:TYPE]",
-        "Take the model from this repository on the Hub.",
-    ),
-    "hf_file": (["-hff", "--hf-file"], "FILE", "Its file there, whatever TYPE is."),
-}
 
 _KINDS = "attn_q attn_k attn_v attn_qkv attn_output ffn_gate ffn_down ffn_up"
 _LEAVE_OUT = "leave it out"
@@ -64,6 +56,29 @@ def reads_repositories(command: Command) -> Command:
     return command
 
 
+def _model_flags(
+    m: Annotated[
+        str | None,
+        typer.Option("-m", "--model", metavar="FILE", help="The model, in place of the argument."),
+    ] = None,
+    hf_repo: Annotated[
+        str | None,
+        typer.Option(
+            "-hf",
+            "-hfr",
+            "--hf-repo",
+            metavar="OWNER/REPO[:TYPE]",
+            help="Take the model from this repository on the Hub.",
+        ),
+    ] = None,
+    hf_file: Annotated[
+        str | None,
+        typer.Option("-hff", "--hf-file", metavar="FILE", help="Its file there, whatever TYPE is."),
+    ] = None,
+) -> None:
+    """Only declares them."""
+
+
 class LlamaCommand(TyperCommand):
     """A command whose model is its first argument or its -m takes it in all of llama.cpp's ways."""
 
@@ -73,12 +88,15 @@ class LlamaCommand(TyperCommand):
         by_flag = next((p for p in self.params if "-m" in p.opts), None)
         self._model = by_flag or (first if first and first.metavar in _MODELS else None)
         if self._model:
+            holder = typer.Typer(add_completion=False)
+            holder.command()(_model_flags)
+            flags = typer.main.get_command(holder).params
+            if by_flag:
+                del flags[0]  # The command has its own -m.
+            for flag in flags:
+                flag.expose_value = False
             place = self.params.index(self._model) + 1
-            self.params[place:place] = [
-                TyperOption(param_decls=[key, *flags], metavar=value, help=text, expose_value=False)
-                for key, (flags, value, text) in _MODEL_FLAGS.items()
-                if not (by_flag and key == "m")
-            ]
+            self.params[place:place] = flags
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         known = {flag for parameter in self.get_params(ctx) for flag in parameter.opts}

@@ -145,8 +145,8 @@ def _check(
             if any(moves) and (key in numbers or len(set(arrays[key])) > 1):
                 cause = f"its {key} ties layers to their places"
                 raise _refusal(model, cause, "prune the last ones")
-        elif key == "n_deepstack_layers":
-            if list(kept[:value]) != list(range(value)):
+        elif key == "n_deepstack_layers" and key in numbers:
+            if list(kept[: numbers[key]]) != list(range(numbers[key])):
                 raise _refusal(model, f"its first {value} layers take in images", "keep those")
         elif not _FOR_EACH_LAYER.fullmatch(key) and (key in arrays or _SUSPECT.search(key)):
             raise _refusal(model, f"its {key} would no longer be true")

@@ -65,8 +65,8 @@ def fix(
         changes += _repair(name, matrix[name])
         changes += _guess(name, matrix[name])
     if output is not None:
-        inputs = header.paths if isinstance(imatrix, Imatrix) else [*header.paths, label]
-        with claiming(output, file_kinds.IMATRIX, inputs):
+        files = [] if isinstance(imatrix, Imatrix) else [label]
+        with claiming(output, file_kinds.IMATRIX, [*header.paths, *files]):
             matrix.save(output, output_format)
     return Mended(matrix, changes)
 

@@ -59,7 +59,7 @@ class Bench(Operations):
         listing = self._extension("ggml_backend_dev_get_extra_bufts")
         if listing and (address := listing(self._device)):
             types = ctypes.cast(address, ctypes.POINTER(ctypes.c_void_p))
-            yield from itertools.takewhile(bool, types)  # A null ends them.
+            yield from itertools.takewhile(bool, iter(types))  # A null ends them.
 
     def _extension(self, name: str) -> Any:
         return llama.extension(llama.ggml_backend_dev_backend_reg(self._device), name, f"{name}_t")
