@@ -11,11 +11,12 @@ from tests.support.imatrices import Q, plain, written
 def test_a_refusal_is_one_line_of_text_and_status_1(cli, tmp_path):
     plain(Q).save(tmp_path / "a")
     plain(Q, "\x1b[2J\n").save(tmp_path / "b")
-    done = cli("merge", "a", "b", "-o", written(tmp_path / "out", b"old"), "--json", cwd=tmp_path)
+    old = (tmp_path / "a").read_bytes()
+    done = cli("merge", "a", "b", "-o", written(tmp_path / "out", old), "--json", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "")
     (line,) = done.stderr.splitlines()
     assert line.startswith(r"error: b does not match a: it alone has \x1b[2J\n;")
-    assert (tmp_path / "out").read_bytes() == b"old"
+    assert (tmp_path / "out").read_bytes() == old
 
 
 def test_warnings_go_to_standard_error(cli, tmp_path):

@@ -118,7 +118,7 @@ def test_faulty_standard_keys_are_noted_and_the_sums_kept(tmp_path):
     suffix=st.sampled_from(["gguf", "dat"]),
 )
 def test_importances_survive_a_file(tmp_path_factory, means, counts, name, suffix):
-    path = tmp_path_factory.getbasetemp() / f"round-trip.{suffix}"
+    path = tmp_path_factory.mktemp("round-trip") / f"a.{suffix}"
     counts = np.array(counts[: len(means)])
     Imatrix({name: entry(means, counts)}, chunk_size=512).save(path)
     expected = np.where(counts[:, None] > 0, means, 1)
@@ -170,10 +170,11 @@ def test_datasets_are_saved_without_their_folders(tmp_path):
     ],
 )
 def test_what_could_not_be_loaded_is_not_saved(tmp_path, matrix, cause):
-    path = written(tmp_path / "a.gguf", b"old")
+    old = gguf_bytes()
+    path = written(tmp_path / "a.gguf", old)
     with pytest.raises(OutputError, match=f"a.gguf cannot hold this imatrix: .*{cause}"):
         matrix.save(path)
-    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
 
 
 def test_llama_cpp_loads_the_longest_name_and_a_file_without_datasets(tmp_path, peer):

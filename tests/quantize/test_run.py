@@ -210,10 +210,10 @@ def test_a_failure_halfway_leaves_the_old_output_and_nothing_else(tmp_path, keep
 
     model = models.dense(tmp_path / "nan.gguf", alter=spoil)
     output = tmp_path / "out-00001-of-00001.gguf"
-    output.write_text("old")
+    old = models.dense(output, layers=1).read_bytes()
     with pytest.raises(EngineError, match=r"blk\.1\.ffn_up"):
         quantize(model, output, "Q4_0", keep_split=keep_split)
-    assert output.read_text() == "old"
+    assert output.read_bytes() == old
     assert set(tmp_path.iterdir()) == {model, output}
 
 
