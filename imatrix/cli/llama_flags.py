@@ -1,8 +1,8 @@
 """What llama.cpp's users may type to any command: -m, -hf, ordered rules, and a fork's flags."""
 
 import itertools
-from collections.abc import Callable, Container, Iterable
-from typing import Annotated, Any, TypeVar
+from collections.abc import Container, Iterable
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -10,8 +10,6 @@ from typer.core import TyperCommand
 from imatrix.errors import OptionError
 from imatrix.formats.hub import Address
 from imatrix.options.recipe import read_rules
-
-Command = TypeVar("Command", bound=Callable[..., None])
 
 _MODELS = ("MODEL", "BASE")  # What a command may call its model in --help.
 
@@ -49,11 +47,6 @@ def refuse_fork_flags(words: Iterable[str], known: Container[str]) -> None:
                 f"{flag} is a flag of ik_llama.cpp, which llama.cpp and imatrix do not take; "
                 f"{_OF_THE_FORK[flag]}."
             )
-
-
-def reads_repositories(command: Command) -> Command:
-    """Does nothing: every command gets its model as it was given."""
-    return command
 
 
 def _model_flags(

@@ -15,7 +15,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from imatrix.cli.llama_flags import LlamaCommand, reads_repositories
+from imatrix.cli.llama_flags import LlamaCommand
 from imatrix.errors import EngineError, ModelError
 from imatrix.options.run import Launch
 from imatrix.store.workdir import WorkDir
@@ -248,11 +248,10 @@ def test_a_repository_gives_its_best_weights_and_no_more(weights, checkout, gguf
     assert not asked & set(unwanted)
 
 
-def test_a_command_that_reads_repositories_gets_hf_unresolved():
+def test_a_command_gets_hf_unresolved():
     app = typer.Typer()
 
     @app.command(cls=LlamaCommand)
-    @reads_repositories
     def command(model: str = typer.Argument(metavar="MODEL")):
         print(model)
 

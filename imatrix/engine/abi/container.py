@@ -33,13 +33,6 @@ def opened(path: str | Path) -> Iterator[int]:
         llama.gguf_free(context)
 
 
-def tensor_sizes(path: str) -> Iterator[tuple[str, int]]:
-    with opened(path) as header:
-        for index in range(llama.gguf_get_n_tensors(header)):
-            name = llama.gguf_get_tensor_name(header, index).decode(errors="replace")
-            yield name, llama.gguf_get_tensor_size(header, index)
-
-
 def headers(model: Path, file_type: int, parts: Sequence[Listing]) -> list[bytes]:
     """For each part, all that precedes its tensors. The first begins with `model`'s keys."""
     with contextlib.ExitStack() as stack:

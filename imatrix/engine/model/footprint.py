@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from imatrix.engine.abi import container
 from imatrix.engine.abi.library import llama
 from imatrix.engine.model import stages
 from imatrix.engine.model.loading import Model
-from imatrix.formats import splits
+from imatrix.formats.model import read_model
 from imatrix.options.engine import EngineOptions
 
 MIB = 2**20
@@ -46,4 +45,4 @@ def measure(path: str, options: EngineOptions, demand: Demand) -> Footprint:
 
 def tensor_sizes(path: str) -> dict[str, int]:
     """The bytes of each tensor, over all parts of the model."""
-    return dict(size for part in splits.all_parts(path) for size in container.tensor_sizes(part))
+    return {name: tensor.nbytes for name, tensor in read_model(path).tensors.items()}
