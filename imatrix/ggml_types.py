@@ -35,3 +35,14 @@ FILE_TYPES = {
     "Q1_0": 40, "Q2_0": 41, "Q4_0": 2, "Q4_1": 3, "Q5_0": 8, "Q5_1": 9, "Q8_0": 7,
     "TQ1_0": 36, "TQ2_0": 37, "MXFP4_MOE": 38, "F16": 1, "BF16": 32, "F32": 0, "COPY": 0,
 }  # fmt: skip
+
+#: Publishers' names for a mixture whose embeddings and output head are Q8_0.
+DERIVED_TYPES = {
+    "Q2_K_L": "Q2_K",
+    "Q3_K_XL": "Q3_K_L",
+    "Q4_K_L": "Q4_K_M",
+    "Q5_K_L": "Q5_K_M",
+    "Q6_K_L": "Q6_K",
+}
+#: All that --type takes on any build of llama.cpp.
+TYPE_NAMES = (*FILE_TYPES, *DERIVED_TYPES)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import typer
 
-from imatrix.ggml_types import FILE_TYPES
+from imatrix.ggml_types import FILE_TYPES, TYPE_NAMES
 
 
 class Positional(NamedTuple):
@@ -36,6 +36,6 @@ class Positional(NamedTuple):
 
 def _known(word: str) -> str | None:
     """The type's name as llama-quantize prints it: for a number, the shortest."""
-    if word.upper() in FILE_TYPES:
+    if word.upper() in TYPE_NAMES:
         return word.upper()
     return min((name for name, n in FILE_TYPES.items() if str(n) == word), key=len, default=None)

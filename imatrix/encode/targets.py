@@ -77,7 +77,7 @@ def target_for(
         paths = list(map(Path, splits.part_names(stem, len(counts) or len(model.paths))))
     overrides = {
         key: value.encode(errors="replace") if isinstance(value, str) else value
-        for key, value in (*keys.items(), *recipe.override_kv)
+        for key, value in (*keys.items(), *recipe.keys)
     }
     kind = file_type(model, recipe)
     return Target(paths, choices, kind, {}, overrides, counts, recipe.prune_layers)
@@ -90,7 +90,7 @@ def padded_size(choice: Choice) -> int:
 def file_type(model: ModelHeader, recipe: Recipe) -> int | str:
     """A copy keeps its source's, which llama.cpp guesses from the tensors if it is not stated."""
     if recipe.type != "COPY":
-        return recipe.type
+        return recipe.for_engine().type
     if isinstance(stated := model.metadata.get("general.file_type"), int):
         return stated
     [(commonest, _)] = collections.Counter(t.type for t in model.tensors.values()).most_common(1)

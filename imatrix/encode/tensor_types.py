@@ -28,7 +28,7 @@ def require_types(recipe: Recipe, launch: Launch) -> None:
     if recipe.has_new_types():
         quantizer: Remote[Quantizer] = Remote(_QUANTIZER, launch)
         with quantizer:
-            quantizer.call(lambda it: it.require_types(recipe))
+            quantizer.call(lambda it: it.require_types(recipe.for_engine()))
 
 
 def choose_types(
@@ -44,8 +44,9 @@ def choose_types(
     def choose(recipe: Recipe) -> list[Choice]:
         former = {new: old for old, new in prune(model, recipe.prune_layers).names.items()}
         pruned = len(model.tensors) - len(former)
+        plain = recipe.for_engine()
         try:
-            choices = quantizer.call(lambda it: it.choose(path, recipe, with_imatrix, pruned))
+            choices = quantizer.call(lambda it: it.choose(path, plain, with_imatrix, pruned))
         except CrashError as crash:  # Some mixtures abort on a model without layers: a projector.
             remedy = "" if recipe.pure else " Add --pure, which needs none of its mixtures."
             raise ModelError(

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath, PureWindowsPath
 
 from imatrix.formats import splits
-from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
+from imatrix.ggml_types import TENSOR_TYPES, TYPE_NAMES
 
 PROJECTOR = "mmproj"
 
-_TYPES = "|".join([*FILE_TYPES, *TENSOR_TYPES, "FP16", "FP32"])
+_TYPES = "|".join([*TYPE_NAMES, *TENSOR_TYPES, "FP16", "FP32"])
 _TYPE_AT_END = re.compile(rf"(?:^|[-._])(?:{_TYPES})$", re.IGNORECASE)
 _NO_MODELS = ("imatrix", PROJECTOR, "mtp-", "dflash-", "eagle3-", "dspark-")
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from imatrix import families
 from imatrix.errors import OptionError
-from imatrix.ggml_types import FILE_TYPES
+from imatrix.ggml_types import TYPE_NAMES
 from imatrix.options.declaring import Group, Value, option
 from imatrix.options.recipe import Recipe
 from imatrix.options.values import PATH, FilePath, several
@@ -37,7 +37,7 @@ class Size(NamedTuple):
             raise OptionError(f"--size has over {_LONGEST} characters; give it with fewer digits.")
         if match := re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]+)?) ?bpw", text, re.IGNORECASE):
             return cls(f"{match[1]}bpw", bits=float(match[1]))
-        if text.upper() in FILE_TYPES and text.upper() != "COPY":
+        if text.upper() in TYPE_NAMES and text.upper() != "COPY":
             mixture = Recipe(text).type
             return cls(mixture, mixture=mixture)
         try:

@@ -1,24 +1,27 @@
 """What the quantizer is asked for."""
 
+import hashlib
 import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import webencodings
 
 from imatrix.errors import OptionError
-from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES, UNCONVERTIBLE
+from imatrix.ggml_types import DERIVED_TYPES, FILE_TYPES, TENSOR_TYPES, TYPE_NAMES, UNCONVERTIBLE
 from imatrix.options.declaring import Group, Value, flag, option
 from imatrix.options.engine_values import KV_RULES, kv_override
 from imatrix.options.values import PATHS, SWITCH, FilePath, integer, several
 from imatrix.units import parse_size
 
 log = logging.getLogger(__name__)
+
+CHAT_TEMPLATE = "tokenizer.chat_template"
 
 _OPTION_FILE_BYTES = 1 << 20  # Room for a rule for each of 20,000 tensors.
 
@@ -32,12 +35,12 @@ def _file_type(given: str | int) -> str:
             return wanted if wanted == "COPY" else name
     if wanted.isidentifier():
         return wanted
-    raise OptionError(f"'{given}' is no quantization type; use one of {', '.join(FILE_TYPES)}.")
+    raise OptionError(f"'{given}' is no quantization type; use one of {', '.join(TYPE_NAMES)}.")
 
 
 def _tensor_type(text: Any) -> str | None:
     name = str(text).strip().upper()
-    mixture = name in FILE_TYPES and name not in TENSOR_TYPES
+    mixture = name in TYPE_NAMES and name not in TENSOR_TYPES
     if text and (mixture or name in UNCONVERTIBLE or not name.isidentifier()):
         raise ValueError(f"a type for a single tensor ({', '.join(TENSOR_TYPES)})")
     return name if text else None
@@ -176,6 +179,8 @@ class Recipe(FileOptions, MixtureOptions, TensorOptions):
     type: str = field(kw_only=False)
     # `EngineOptions` has its flag and its help.
     override_kv: Sequence[tuple[str, Any]] = _whole("", KV_RULES._replace(read=_keys), "", ())
+    #: The text of --chat-template-file.
+    chat_template: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "type", _file_type(self.type))
@@ -188,6 +193,23 @@ class Recipe(FileOptions, MixtureOptions, TensorOptions):
         if self.keep_split and self.split_max_size:
             raise OptionError("Give --keep-split or --split-max-size, not both.")
 
+    @property
+    def keys(self) -> list[tuple[str, Any]]:
+        """All that it sets in the model's header."""
+        template = [(CHAT_TEMPLATE, self.chat_template)] if self.chat_template else []
+        return [*template, *self.override_kv]
+
+    def for_engine(self) -> Self:
+        """A derived type is spelled out as llama-quantize takes it. The user's own pins win."""
+        if self.type not in DERIVED_TYPES:
+            return self
+        return replace(
+            self,
+            type=DERIVED_TYPES[self.type],
+            token_embedding_type=self.token_embedding_type or "Q8_0",
+            output_tensor_type=self.output_tensor_type or "Q8_0",
+        )
+
     def takes_entry(self, name: str) -> bool:
         """Whether this tensor's entry of an imatrix is to be used."""
         if self.include_weights:
@@ -198,13 +220,15 @@ class Recipe(FileOptions, MixtureOptions, TensorOptions):
         rules = " ".join(map("=".join, self.tensor_type)) or None
         given = self.given()
         values = {n: value for n, value in super().affecting_results().items() if n in given}
+        if self.chat_template:
+            values["chat_template"] = hashlib.sha256(self.chat_template.encode()).hexdigest()[:32]
         return values | {"type": self.type, "tensor_type": rules}
 
     def has_new_types(self) -> bool:
         """Whether it names a type that is either misspelt, or known to the engine alone."""
         single = self.output_tensor_type, self.token_embedding_type
         names = {*single, *(name for _, name in self.tensor_type)} - {None}
-        return self.type not in FILE_TYPES or not names <= TENSOR_TYPES.keys()
+        return self.type not in TYPE_NAMES or not names <= TENSOR_TYPES.keys()
 
     def refuse(self, reasons: Mapping[str, str], culprit: str) -> None:
         """Those of these options that are given, since `culprit` cannot go with them."""

@@ -71,7 +71,7 @@ class TokenOptions(Group):
         llama="")
     chat_template_file: str | None = _text(
         "--chat-template-file FILE", Value(_file, "FilePath"),
-        "A Jinja chat template to use in place of the model's own.")
+        "A Jinja chat template to use in place of the model's own. A model that is made gets it.")
     # fmt: on
 
 

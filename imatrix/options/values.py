@@ -26,7 +26,7 @@ def integer(lowest: int, highest: int = INT32_MAX) -> Value:
             number = int(value) if isinstance(value, str) else operator.index(value)
         except (TypeError, ValueError):
             number = lowest - 1
-        if not lowest <= number <= highest:
+        if isinstance(value, bool) or not lowest <= number <= highest:
             limit = "up" if highest >= INT32_MAX else f"to {highest:,}"
             raise ValueError(f"a whole number from {lowest} {limit}")
         return number

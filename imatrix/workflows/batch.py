@@ -6,9 +6,10 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from imatrix.analysis import entry_shapes
 from imatrix.analysis.suspects import Problem
@@ -26,12 +27,14 @@ from imatrix.matrix import Imatrix
 from imatrix.options.declaring import flag
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import Launch, RunOptions
+from imatrix.options.text import TokenOptions
 from imatrix.options.values import FilePath
 from imatrix.progress import Progress
 from imatrix.stages.allocate.plans import PLANNED, Plan
 from imatrix.stages.refine.run import Refinement, Refining
 from imatrix.store.outputs import claiming, replacing_together, require_room
 from imatrix.text.chunks import Corpus
+from imatrix.text.readers.files import read_template
 from imatrix.workers.machine import Machine
 
 log = logging.getLogger(__name__)
@@ -95,6 +98,12 @@ class _Output:
     @property
     def has_blocks(self) -> bool:
         return any(choice.converted and choice.block_size > 1 for choice in self.target.tensors)
+
+
+def recipe_of(keywords: Mapping[str, Any], kind: str) -> Recipe:
+    """With the chat template that a command's keywords name."""
+    path = TokenOptions.of(keywords).chat_template_file
+    return Recipe.of(keywords, type=kind, chat_template=read_template(path))
 
 
 def foresee(

@@ -36,7 +36,7 @@ from imatrix.store.outputs import Kind, beside, claiming_all, replacing
 from imatrix.store.workdir import Record, WorkDir
 from imatrix.text.chunks import Corpus
 from imatrix.text.sources import BUILT_IN
-from imatrix.workflows.batch import Request, quantize_all
+from imatrix.workflows.batch import Request, quantize_all, recipe_of
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class Planning:
         texts: Iterable[Any] | None,
         imatrix: ImatrixSource | None,
     ) -> None:
-        self._pins = Recipe.of(keywords, type=families.PROBE)
+        self._pins = recipe_of(keywords, families.PROBE)
         self._pins.refuse(NOT_WITH_A_SIZE, "--size")
         self.options = RunOptions.for_recipe(keywords, self._pins)
         self.options.engine.require_windows()

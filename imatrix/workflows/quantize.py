@@ -25,7 +25,7 @@ from imatrix.stages.allocate.plans import PLANNED
 from imatrix.stages.refine.run import NOT_WHEN_REFINING
 from imatrix.store.outputs import claiming_all, output_folder
 from imatrix.text.chunks import Corpus
-from imatrix.workflows.batch import Quantized, Request, quantize_all
+from imatrix.workflows.batch import Quantized, Request, quantize_all, recipe_of
 from imatrix.workflows.plan import Planning
 
 log = logging.getLogger(__name__)
@@ -189,13 +189,13 @@ def _recipes(keywords: dict[str, Any], types: Sequence[str]) -> list[Recipe]:
     """One for each type, however often and by whichever names it is given."""
     if not types:
         raise OptionError("The list of types is empty; name at least one.")
-    first = Recipe.of(keywords, type=types[0])
+    first = recipe_of(keywords, types[0])
     return list({each.type: each for each in (replace(first, type=t) for t in types)}.values())
 
 
 def _refuse_idle(keywords: Mapping[str, Any], refine: bool) -> None:
     """Of a call without a size, the options that would have no effect."""
-    used = {*Recipe.declarations(), *CommonOptions.declarations(), "threads"}
+    used = {*Recipe.declarations(), *CommonOptions.declarations(), "threads", "chat_template_file"}
     for name, value in keywords.items():
         if value is not None and name in (*PlanOptions.declarations(), "check"):
             raise OptionError(f"{flag(name)} is only for --size; leave it out.")

@@ -322,3 +322,32 @@ def test_a_copy_of_a_model_that_states_no_file_type_gets_llama_cpps_guess(peer, 
     peer.run("quantize", zoo["llama-dense"], tmp_path / "theirs", "COPY")
     assert "general.file_type" not in read_model(zoo["llama-dense"]).metadata
     assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("derived", "mixture"), [("Q4_K_L", "Q4_K_M"), ("q2_k_l", "Q2_K"), ("Q3_K_XL", "Q3_K_L")]
+)
+def test_a_derived_type_is_its_mixture_with_both_ends_in_q8_0(
+    thin_model, peer, tmp_path, derived, mixture
+):
+    ends = "--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"
+    peer.run("quantize", *ends, thin_model, tmp_path / "theirs.gguf", mixture)
+    assert quantize(thin_model, tmp_path / "ours.gguf", derived).type == derived.upper()
+    assert (tmp_path / "ours.gguf").read_bytes() == (tmp_path / "theirs.gguf").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"type": "Q8_0"},
+        {"type": "Q4_0", "refine": True, "chunks": 2, "ctx_size": 32},
+        {"size": "700K", "only_types": "legacy", "check": False, "chunks": 2, "ctx_size": 32},
+    ],
+    ids=["standard", "refined", "planned"],
+)
+def test_a_chat_template_of_any_length_is_written_into_the_model(thin_model, tmp_path, how):
+    template = "{# " + "é, " * 20_000 + "#}{% for m in messages %}{{ m.content }}{% endfor %}"
+    (file := tmp_path / "mended.jinja").write_text(template, "utf-8")
+    quantize(thin_model, output := tmp_path / "out.gguf", chat_template_file=file, **how)
+    assert gguf.GGUFReader(output).fields["tokenizer.chat_template"].contents() == template
+    assert "size" not in how or output.stat().st_size <= 700 << 10
