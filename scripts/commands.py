@@ -55,6 +55,7 @@ def keywords() -> str:
         parents = [parent for parent in group.__bases__ if parent is not Group]
         bases = ", ".join(map(typed, parents)) or "TypedDict"
         own = {n: o for n, o in group.declarations().items() if n in group.__annotations__}
+        own.pop("types", None)  # A parameter of `release` itself.
         lines = [f"    {keyword}: {each.value.python} | None\n" for keyword, each in own.items()]
         classes[name] = f"class {name}({bases}, total=False):\n{''.join(lines)}"
         return name

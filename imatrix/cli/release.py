@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import imatrix
 from imatrix.cli.common import Json, counted, print_json, print_table, say
 from imatrix.cli.flags import with_options
 from imatrix.units import byte_size
@@ -13,7 +14,7 @@ from imatrix.units import byte_size
 if TYPE_CHECKING:
     from imatrix.workflows.release.results import Release, Schedule, ScheduledFile
 
-_SPLIT = "Write a larger model in parts with at most SIZE of tensors each. Default: 48G."
+_SPLIT = "Write a larger model in parts with at most SIZE of tensors each. Default: 195G."
 
 
 @with_options(
@@ -24,82 +25,31 @@ _SPLIT = "Write a larger model in parts with at most SIZE of tensors each. Defau
     chunks={"help": "Calibrate on at most N chunks. Default: all."},
 )
 def release(
+    options: dict[str, Any],
     model: Annotated[
-        str,
+        str | None,
         typer.Argument(
             metavar="MODEL",
             help="A GGUF model, a folder of safetensors, or OWNER/REPO on the Hub.",
+            show_default=False,
         ),
-    ],
-    options: dict[str, Any],
+    ] = None,
     output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="FOLDER", help="Where the release goes.")
-    ],
-    types: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--type",
-            metavar="TYPE",
-            help="A type to make, as in llama-quantize; repeatable. Default, unless there is a "
-            "--size: the 18 usual ones from IQ2_M to Q8_0.",
-        ),
+        Path | None,
+        typer.Option("-o", "--output", metavar="FOLDER", help="Where the release goes."),
     ] = None,
-    sizes: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--size",
-            metavar="SIZE",
-            help="Plan a file of this size, such as 22G, 4.5bpw or Q4_K_M; repeatable.",
-        ),
-    ] = None,
-    refine: Annotated[
-        bool,
-        typer.Option("--refine", help="Refine each file: slower, and better at the same size."),
-    ] = False,
-    imatrix: Annotated[
-        str | None,
-        typer.Option("--imatrix", metavar="FILE", help="Use this imatrix, and collect none."),
-    ] = None,
-    files: Annotated[
-        list[str] | None,
-        typer.Option(
-            "-f",
-            "--file",
-            metavar="TEXT",
-            help="Calibration text: a file, a folder or hf://datasets/OWNER/REPO[/FILE]; "
-            "repeatable, each with its own text options after it. Default: the built-in corpus.",
-        ),
-    ] = None,
-    test_files: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--test-file",
-            metavar="TEXT",
-            help="Text to measure the files on, which takes no part in calibrating; repeatable. "
-            "Default: a built-in text.",
-        ),
-    ] = None,
-    test_chunks: Annotated[
-        int | None,
-        typer.Option(
-            "--test-chunks", metavar="N", min=1, help="Measure on at most N chunks. Default: all."
-        ),
-    ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only show the files and the disk that they take.")
-    ] = False,
     as_json: Json = False,
 ) -> None:
     """Make a folder of quantized models, measured, with a model card for the Hub."""
-    from imatrix.workflows.release import run
+    if "config" not in options and (model is None or output is None):
+        raise typer.BadParameter("give MODEL and -o FOLDER, or a --config that has them")
 
     def show(schedule: "Schedule") -> None:
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             _print_schedule(schedule)
 
-    options |= {"sizes": sizes, "refine": refine, "imatrix": imatrix, "files": files}
-    options |= {"test_files": test_files, "test_chunks": test_chunks, "dry_run": dry_run}
-    result = run.release(model, output, types, on_schedule=show, progress=True, **options)
+    result = imatrix.release(model, output, on_schedule=show, progress=True, **options)
+    dry_run = result.card is None
     if as_json:
         described = asdict(result)
         print_json({**described.pop("schedule"), **described, "dry_run": dry_run})
@@ -130,7 +80,7 @@ def _print_summary(result: "Release") -> None:
 
     size, *rest = figures(result.models[0].cosine is not None)
     rows = [
-        [m.label, size.cell(m), f"{m.bits_per_weight:.2f}", *(column.cell(m) for column in rest)]
+        [m.tag, size.cell(m), f"{m.bits_per_weight:.2f}", *(column.cell(m) for column in rest)]
         for m in result.models
     ]
     say()
@@ -138,5 +88,8 @@ def _print_summary(result: "Release") -> None:
     kept = sum(file.done for file in result.schedule.files if file.kind == "model")
     made = counted(len(result.models) - kept, "model") + (f" and kept {kept}" if kept else "")
     say(f"Made {made}. The card is {result.card}.", indent=2)
+    if result.uploaded_to:
+        say(f"All of it is in {result.uploaded_to}.", indent=2)
+        return
     say("Nothing was uploaded. To publish the folder, run:")
     print(f"  {result.upload}")  # It is quoted for a terminal already.

@@ -23,7 +23,8 @@ def attach(context: Any, values: dict[str, Any], options: dict[str, Any]) -> Non
     An option that stands in one place only serves every source, unless it is a weight.
     """
     name = next((each.name for each in context.command.params if "-f" in each.opts), "")
-    files = list(values.get(name) or ())
+    holder = options if name in options else values
+    files = list(holder.get(name) or ())
     # By place: 0 is before the first -f, and 1 after it.
     given: list[dict[str, Any]] = [{}]
     for spelling, value in _valued(context.meta.get(WORDS, ()), context.command.params):
@@ -47,7 +48,7 @@ def attach(context: Any, values: dict[str, Any], options: dict[str, Any]) -> Non
         if len(files) > 1 and (places > 1 or option == "weight"):
             del options[option]
     if len(files) == len(given) - 1 > 1:
-        values[name] = [_source(*pair) for pair in zip(files, given[1:], strict=True)]
+        holder[name] = [_source(*pair) for pair in zip(files, given[1:], strict=True)]
 
 
 def _source(path: str, own: Mapping[str, Any]) -> str | TextSource:

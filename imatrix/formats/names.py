@@ -11,7 +11,7 @@ PROJECTOR = "mmproj"
 
 _TYPES = "|".join([*TYPE_NAMES, *TENSOR_TYPES, "FP16", "FP32"])
 _TYPE_AT_END = re.compile(rf"(?:^|[-._])(?:{_TYPES})$", re.IGNORECASE)
-_NO_MODELS = ("imatrix", PROJECTOR, "mtp-", "dflash-", "eagle3-", "dspark-")
+NO_MODELS = ("imatrix", PROJECTOR, "mtp-", "dflash-", "eagle3-", "dspark-")
 
 
 def model_name(file_name: str) -> str:
@@ -39,7 +39,7 @@ def models_among(paths: Iterable[str]) -> list[str]:
     return [
         path
         for path in filter(is_whole, paths)
-        if not any(word in PurePosixPath(path).name for word in _NO_MODELS)
+        if not any(word in PurePosixPath(path).name for word in NO_MODELS)
     ]
 
 

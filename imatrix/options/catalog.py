@@ -9,6 +9,7 @@ from imatrix.options.declaring import Function, Group, Option, document
 from imatrix.options.engine import EngineOptions
 from imatrix.options.plan import PlanOptions
 from imatrix.options.recipe import FileOptions, MixtureOptions, TensorOptions
+from imatrix.options.release import ReleaseOptions
 from imatrix.options.run import (
     CalibrationOptions,
     ChunkOptions,
@@ -21,17 +22,18 @@ from imatrix.options.text import TextOptions, TokenOptions
 
 _ENGINE = CommonOptions, MachineOptions, EngineOptions
 _RUN = ResumeOptions, ChunkOptions, TextOptions, *_ENGINE
+_COLLECTING = SumOptions, CalibrationOptions, LengthOptions
 _RECIPE = TensorOptions, MixtureOptions, FileOptions
 
 GROUPS: dict[str, tuple[type[Group], ...]] = {
-    "collect": (OutputOptions, SumOptions, CalibrationOptions, LengthOptions, *_RUN),
+    "collect": (OutputOptions, *_COLLECTING, *_RUN),
     "Collector": (ContextOptions, TokenOptions, SumOptions, CalibrationOptions, *_ENGINE),
     "corpus": (ChunkOptions, TextOptions, CommonOptions),
     "check": (TensorOptions, MixtureOptions, CommonOptions),
     "plan": (PlanOptions, TensorOptions, CalibrationOptions, *_RUN),
     "quantize": (*_RECIPE, PlanOptions, CalibrationOptions, *_RUN),
     "evaluate": _RUN,
-    "release": (*_RECIPE, PlanOptions, SumOptions, CalibrationOptions, LengthOptions, *_RUN),
+    "release": (ReleaseOptions, *_RECIPE, PlanOptions, *_COLLECTING, *_RUN),
     "doctor": (CommonOptions,),
 }
 

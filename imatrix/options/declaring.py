@@ -1,6 +1,7 @@
 """How an option is declared, read and documented."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
@@ -71,17 +72,21 @@ class Group:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
 
     def __post_init__(self) -> None:
-        for name, declared in self.declarations().items():
-            value = getattr(self, name)
-            default = getattr(type(self), name)
-            try:
-                normal = default if value is None else declared.value.read(value)
-            except ValueError as expected:
-                shown = declared.long_flag or flag(name)
-                raise OptionError(f"{shown} takes {expected}, not {value!r:.80}.") from None
-            object.__setattr__(self, name, default if normal == () else normal)
+        for name in self.declarations():
+            object.__setattr__(self, name, self.normal(name, getattr(self, name)))
 
     @classmethod
+    def normal(cls, name: str, value: Any) -> Any:
+        declared = cls.declarations()[name]
+        try:
+            normal = None if value is None else declared.value.read(value)
+        except ValueError as expected:
+            shown = declared.long_flag or flag(name)
+            raise OptionError(f"{shown} takes {expected}, not {value!r:.80}.") from None
+        return getattr(cls, name) if normal is None or normal == () else normal
+
+    @classmethod
+    @functools.cache
     def declarations(cls) -> dict[str, Option]:
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         return {field.name: field.metadata["option"] for field in fields if field.metadata}

@@ -90,6 +90,14 @@ def kv_override(value: Any) -> tuple[str, bool | int | float | str]:
     return key, result
 
 
+def kv_text(override: tuple[str, Any]) -> str:
+    """As `kv_override` reads it."""
+    key, value = override
+    return (
+        f"{key}={type(value).__name__}:{str(value).lower() if isinstance(value, bool) else value}"
+    )
+
+
 def _kv_overrides(value: Any) -> tuple[Any, ...]:
     pairs = value.items() if isinstance(value, Mapping) else value
     return several(kv_override, _row)(pairs)

@@ -136,6 +136,25 @@ class _File(TypedDict, total=False):
     max_buffer_size: int | None
 
 
+class _Release(TypedDict, total=False):
+    config: FilePath | None
+    sizes: str | int | Iterable[str | int] | None
+    refine: bool | None
+    imatrix: FilePath | None
+    files: FilePath | Sequence[FilePath] | None
+    test_files: FilePath | Sequence[FilePath] | None
+    test_chunks: int | None
+    mmproj_types: str | Iterable[str] | None
+    dry_run: bool | None
+    trust_remote_code: bool | None
+    converter_python: FilePath | None
+    upload: str | None
+    keep_uploaded: bool | None
+    public: bool | None
+    repo: str | None
+    card_template: FilePath | None
+
+
 class CollectKeywords(_Output, _Sum, _Calibration, _Length, _Resume, _Chunk, _Text, _Common,
     _Machine, _Engine):
     pass
@@ -167,8 +186,8 @@ class EvaluateKeywords(_Resume, _Chunk, _Text, _Common, _Machine, _Engine):
     pass
 
 
-class ReleaseKeywords(_Tensor, _Mixture, _File, _Plan, _Sum, _Calibration, _Length, _Resume, _Chunk,
-    _Text, _Common, _Machine, _Engine):
+class ReleaseKeywords(_Release, _Tensor, _Mixture, _File, _Plan, _Sum, _Calibration, _Length,
+    _Resume, _Chunk, _Text, _Common, _Machine, _Engine):
     pass
 
 

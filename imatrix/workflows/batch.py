@@ -127,11 +127,13 @@ def quantize_all(
     corpus: Corpus | None = None,
     dry_run: bool = False,
     inputs: Iterable[FilePath] = (),
+    quiet: bool = False,
 ) -> list[Quantized]:
     """Makes the models, once none of them is refused, and returns a result for each in order.
 
     They appear together or not at all. With a `corpus` they are refined instead, one after
-    another. No output may replace the model, the imatrix, the text or any of `inputs`.
+    another. No output may replace the model, the imatrix, the text or any of `inputs`. It is
+    `quiet` about a file whose recipe is not the user's.
     """
     started = time.monotonic()
     matrix, label = (None, "") if imatrix is None else given(imatrix)
@@ -157,7 +159,7 @@ def quantize_all(
         sources = *model.paths, *(corpus.paths if corpus else ()), *filter(None, [imatrix_file])
         _claim(stack, [output.target.paths for output in outputs], [*sources, *inputs])
         for warning in dict.fromkeys(warnings):
-            log.warning("%s", warning)
+            log.log(logging.DEBUG if quiet else logging.WARNING, "%s", warning)
         _make(model, [output for output in outputs if output.target.paths], corpus, options)
         for first, *_ in filter(None, (output.target.paths for output in outputs)):
             remove_other_splits(first, [*sources, *inputs])

@@ -12,6 +12,7 @@ from imatrix.errors import ImatrixError, ModelError
 from imatrix.formats.model import read_model
 from imatrix.options.run import Launch
 from imatrix.store.workdir import WorkDir
+from imatrix.workflows.release.converter import Converting
 from imatrix.workflows.release.sources import find_source
 from tests.evaluate.test_embeddings import bert, pooled
 from tests.release.test_sources import SCRIPT
@@ -147,7 +148,7 @@ def test_a_converter_is_refused_if_it_lacks_a_package_that_its_help_does_not_nee
 
 def test_a_trial_of_the_converter_gives_the_header_and_reads_no_weight(folder, checkout, tmp_path):
     (checkout / "convert_hf_to_gguf.py").write_text(LAZY_SCRIPT)
-    source = find_source(folder, Launch(llama_cpp=checkout))
+    source = find_source(folder, Converting(Launch(llama_cpp=checkout)))
     tensors = gguf.GGUFReader(source.stand_in(tmp_path)).tensors
     assert [(each.name, each.n_bytes) for each in tensors] == [
         ("a.weight", 4 << 24),
@@ -195,7 +196,11 @@ def embedder(folder):
 
 def test_every_module_is_carried_and_counts_as_the_source(embedder, checkout, tmp_path):
     def obtain():
-        return find_source(embedder, Launch(llama_cpp=checkout)).obtain(WorkDir(tmp_path)).model
+        return (
+            find_source(embedder, Converting(Launch(llama_cpp=checkout)))
+            .obtain(WorkDir(tmp_path))
+            .model
+        )
 
     assert {"dense_2.weight", "dense_3.weight"} <= read_model(obtain()).tensors.keys()
     obtain()

@@ -20,6 +20,7 @@ from imatrix.errors import EngineError, ModelError
 from imatrix.options.run import Launch
 from imatrix.store.workdir import WorkDir
 from imatrix.workflows.release import credits
+from imatrix.workflows.release.converter import Converting
 from imatrix.workflows.release.credits import Credits
 from imatrix.workflows.release.sources import find_source
 from tests.support import convert, random_models as models
@@ -90,14 +91,14 @@ def test_a_gguf_stays_as_it_is_with_its_own_projectors(gguf_model, tmp_path):
     for name in (*own, "mmproj-Other-9B-f16.gguf"):
         projector(tmp_path / name)
     for given in (model, tmp_path):
-        source = find_source(given, Launch())
+        source = find_source(given, Converting(Launch()))
         obtained = source.obtain(WorkDir(tmp_path / "unused"))
         assert (source.name, source.nbytes) == ("Seer-2B", model.stat().st_size)
         assert (obtained.model, obtained.projectors) == (model, [tmp_path / name for name in own])
         assert source.credits == obtained.credits == Credits("o/m", "mit")
     shutil.copy(model, tmp_path / "Other-9B.gguf")
     with pytest.raises(ModelError, match="holds several models"):
-        find_source(tmp_path, Launch())
+        find_source(tmp_path, Converting(Launch()))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_a_projector_must_fit_the_model(gguf_model, tmp_path, caplog, file, head
         projector(tmp_path / file, **header)
     else:
         (tmp_path / file).write_bytes(header if isinstance(header, bytes) else model.read_bytes())
-    assert find_source(model, Launch()).projectors == ([] if cause else [file])
+    assert find_source(model, Converting(Launch())).projectors == ([] if cause else [file])
     assert (cause or "") in caplog.text
 
 
@@ -127,9 +128,9 @@ def test_a_model_that_takes_images_is_refused_with_only_a_wrong_projector(tmp_pa
     model = models.dense(tmp_path / "Seer.gguf", width=64, chat_template="{{ part.image }}")
     projector(tmp_path / "mmproj-F16.gguf", width=128)
     with pytest.raises(ModelError, match="takes images or sound, but mmproj-F16"):
-        find_source(model, Launch())
+        find_source(model, Converting(Launch()))
     projector(tmp_path / "mmproj-Seer.gguf", width=64)
-    assert find_source(model, Launch()).projectors == ["mmproj-Seer.gguf"]
+    assert find_source(model, Converting(Launch())).projectors == ["mmproj-Seer.gguf"]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,9 @@ def test_a_model_that_takes_images_or_sound_gets_its_projector(
     (checkout / "conversion/__init__.py").write_text(registry)
     (weights / "config.json").write_text(json.dumps(config | {"hidden_size": models.WIDTH}))
     projector(weights / "mmproj-F16.gguf", "Other")
-    obtained = find_source(weights, Launch(llama_cpp=checkout)).obtain(WorkDir(tmp_path))
+    obtained = find_source(weights, Converting(Launch(llama_cpp=checkout))).obtain(
+        WorkDir(tmp_path)
+    )
     assert obtained.projectors == ([tmp_path / "mmproj-My Model's-BF16.gguf"] if made else [])
 
 
@@ -159,7 +162,7 @@ def test_a_change_to_the_converters_packages_converts_again(weights, checkout, t
     (checkout / file).parent.mkdir(parents=True)
     for text in ("old = 1", "old = 1", "new = 1"):
         (checkout / file).write_text(text)
-        find_source(weights, Launch(llama_cpp=checkout)).obtain(WorkDir(tmp_path))
+        find_source(weights, Converting(Launch(llama_cpp=checkout))).obtain(WorkDir(tmp_path))
     assert (checkout / "runs").read_text() == "mm"
 
 
@@ -180,7 +183,9 @@ def test_the_converter_ends_with_a_release_that_is_killed(weights, checkout, tmp
 
 def test_a_folder_is_converted_again_only_when_something_has_changed(weights, checkout, tmp_path):
     def obtain():
-        return find_source(weights, Launch(llama_cpp=checkout)).obtain(WorkDir(tmp_path))
+        return find_source(weights, Converting(Launch(llama_cpp=checkout))).obtain(
+            WorkDir(tmp_path)
+        )
 
     first = obtain()
     assert first == obtain() and first.model == tmp_path / "My Model's-BF16.gguf"
@@ -197,7 +202,7 @@ def test_a_failed_conversion_gives_the_scripts_reason_and_leaves_nothing(
 ):
     (weights / "config.json").write_text('{"architectures": ["Unknown"]}')
     (output := tmp_path / "out").mkdir()
-    source = find_source(weights / "model.safetensors", Launch(llama_cpp=checkout))
+    source = find_source(weights / "model.safetensors", Converting(Launch(llama_cpp=checkout)))
     with pytest.raises(ModelError, match="Model's: Model Unknown is not supported;"):
         source.obtain(WorkDir(output))
     (checkout / "convert_hf_to_gguf.py").write_text("import no_torch")
@@ -208,10 +213,12 @@ def test_a_failed_conversion_gives_the_scripts_reason_and_leaves_nothing(
 
 def test_without_the_script_the_message_has_a_line_that_converts(weights, checkout):
     with pytest.raises(ModelError, match="after running: git clone") as refusal:
-        find_source(weights, Launch())
+        find_source(weights, Converting(Launch()))
     _, *converting = shlex.split(str(refusal.value).rpartition(" && ")[2])
     subprocess.run([sys.executable, *converting], cwd=checkout.parent, check=True)
-    assert find_source(checkout.parent / "My Model's.gguf", Launch()).name == "My Model's"
+    assert (
+        find_source(checkout.parent / "My Model's.gguf", Converting(Launch())).name == "My Model's"
+    )
 
 
 FROM_THE_HUB = """
@@ -219,7 +226,7 @@ import json, sys
 from imatrix.options.run import Launch
 from imatrix.workflows.release.sources import find_source
 for model in sys.argv[1:]:
-    got = find_source(model, Launch(llama_cpp="llama.cpp")).obtain(WorkDir(Path(".")))
+    got = find_source(model, Converting(Launch(llama_cpp="llama.cpp"))).obtain(WorkDir(Path(".")))
     print(json.dumps([got.model.name, [path.name for path in got.projectors], got.credits]))
 """
 

@@ -10,10 +10,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from imatrix import builds
 from imatrix.errors import EngineError, ModelError
 from imatrix.options.run import Launch
+from imatrix.options.values import FilePath
 from imatrix.shell import command_line
 from imatrix.workflows.release import converter_main
 
@@ -26,6 +28,14 @@ _OWN_CODE = re.compile(r"custom code|trust_remote_code|file named \S+\.py")
 _CLONE = "git", "clone", "--depth", "1", "https://github.com/ggml-org/llama.cpp"
 
 
+class Converting(NamedTuple):
+    """What the user has said of the converter."""
+
+    launch: Launch
+    python: FilePath | None = None
+    trusts_code: bool = False
+
+
 @dataclass(frozen=True)
 class Converter:
     script: Path
@@ -35,8 +45,9 @@ class Converter:
     """Whether it writes only a model's header, and leaves a hole for the weights."""
 
     @classmethod
-    def find(cls, launch: Launch) -> "Converter | None":
+    def find(cls, asked: Converting) -> "Converter | None":
         """In the build's checkout or prefix. It runs in a .venv there, or else in our Python."""
+        launch = asked.launch
         if not (given := launch.llama_cpp or os.environ.get(builds.VARIABLE)):
             return None
         folders = [Path(given).absolute()]

@@ -25,6 +25,7 @@ from imatrix.store.keys import Key
 from imatrix.store.outputs import on_disk
 from imatrix.store.workdir import Record, WorkDir
 from imatrix.units import byte_size
+from imatrix.workflows.release.uploader import Destination
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ PRIVATE = ".imatrix"
 _WORKSPACE = re.compile(r"(step|work)-[0-9a-f]{32}")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Step:
     """A piece of work that is done again only if its key changes."""
 
@@ -41,7 +42,7 @@ class Step:
     make_key: Callable[[], Key]
     """It may read a whole model, so it is called only when that is needed."""
     files: Sequence[str] = ()
-    """Those that it is expected to put into the release."""
+    """Those that it is expected to put into the release. Their names are no part of its key."""
     nbytes: int = 0
 
     @cached_property
@@ -50,8 +51,13 @@ class Step:
 
 
 class Inventory:
-    def __init__(self, work: WorkDir, progress: Reporting = False) -> None:
+    """With a `destination`, a file that is there counts as made, though it is not here."""
+
+    def __init__(
+        self, work: WorkDir, progress: Reporting = False, destination: Destination | None = None
+    ) -> None:
         self.work = work
+        self.destination = destination
         self.folder = work.folder.parent
         self._progress = progress
         self._digests: dict[Stamp, str] = {}
@@ -67,7 +73,10 @@ class Inventory:
         record = self.work.records.get(step.name)
         if not record or record.key != step.key:
             return False
-        return all(self._holds(name, [digest]) for name, digest in record.outputs.items())
+        outputs = record.outputs.items()
+        return all(
+            self._holds(name, [digest]) or self._sent(name, digest) for name, digest in outputs
+        )
 
     def is_ours(self, name: str) -> bool:
         """Whether the file is there, and is still as a release made it."""
@@ -111,19 +120,80 @@ class Inventory:
         """The disk that the step has taken already, and takes no second time."""
         return _used_bytes(self.workspace_of(step.key)) if self._workspaces() else 0
 
+    def staged(self, step: Step) -> Path:
+        """Where it makes its file. That takes its real name only when it is published."""
+        return self.workspace(step) / f"staged{Path(step.files[0]).suffix}"
+
     def publish(
         self, step: Step, files: Sequence[Path], facts: Mapping[str, Any] | None = None
     ) -> None:
         """Moves `files` into the release, in place of all that the step made before."""
-        made = {path.name: self.digest(path) for path in files}
+        names = _named_after(step.files[0], files)
+        made = dict(zip(names, map(self.digest, files), strict=True))
+        facts = {**(facts or {}), "bytes": sum(path.stat().st_size for path in files)}
         earlier = [path.name for path in self.paths(step)]
         with on_disk(self.folder):
             for name in dict.fromkeys([*earlier, *made]):
                 self._vacate(name)
-            self.work.commit(step.name, Record(step.key, dict(facts or {}), outputs=made))
-            for path in reversed(files):  # A split model loads only once all of it is there.
-                path.replace(self.folder / path.name)
+            self.work.commit(step.name, Record(step.key, facts, outputs=made))
+            # A split model loads only once all of it is there.
+            for path, name in reversed(list(zip(files, names, strict=True))):
+                path.replace(self.folder / name)
         shutil.rmtree(self.workspace_of(step.key), ignore_errors=True)
+
+    def bring_here(self, step: Step) -> list[Path]:
+        """The files of a step that is done, under their present names. It may download them."""
+        paths = self.paths(step)
+        record = self.work.records[step.name]
+        is_here = all(self._holds(name, [digest]) for name, digest in record.outputs.items())
+        if is_here and not self.is_misnamed(step):
+            return paths
+        workspace = self.workspace(step)
+        staged = [workspace / name for name in _named_after(self.staged(step).name, paths)]
+        found = []
+        for path, (name, digest) in zip(paths, record.outputs.items(), strict=True):
+            if not self._holds(name, [digest]):
+                assert self.destination
+                path = self.destination.fetch(name, workspace)
+            found.append(path)
+        with on_disk(self.folder):
+            for path, place in zip(found, staged, strict=True):
+                path.replace(place)
+        self.publish(step, staged, record.facts)
+        return self.paths(step)
+
+    def is_misnamed(self, step: Step) -> bool:
+        paths = self.paths(step)
+        return [path.name for path in paths] != _named_after(step.files[0], paths)
+
+    def upload(self, steps: Mapping[Step, Sequence[Path]]) -> None:
+        """The files of these steps, in place of those that the same steps uploaded before."""
+        destination = self.destination
+        assert destination
+        files: dict[str, tuple[Path, str]] = {}
+        stale = []
+        records = {}
+        for step, paths in steps.items():
+            recorded = (
+                self.work.records[step.name].outputs if step.name in self.work.records else {}
+            )
+            now = {path.name: recorded.get(path.name) or self.digest(path) for path in paths}
+            files |= {path.name: (path, now[path.name]) for path in paths}
+            name = f"{step.name} in {destination.name}"
+            before = self.work.records[name].facts if name in self.work.records else {}
+            stale += [file for file in before if self._sent(file, before[file])]
+            if before != now:
+                records[name] = Record(Key("upload 1"), now)
+        destination.put(files, [file for file in stale if file not in files])
+        for name, record in records.items():
+            self.work.commit(name, record)
+
+    def delete_uploaded(self, step: Step) -> None:
+        """Only a file that is ours, and that the Hub has under the same hash."""
+        for name, digest in self.work.records[step.name].outputs.items():
+            if self._holds(name, [digest]) and self._sent(name, digest):
+                with on_disk(self.folder):
+                    (self.folder / name).unlink()
 
     def leftovers(self, wanted: Collection[str]) -> list[str]:
         """The files that earlier releases made here, other than these."""
@@ -162,6 +232,9 @@ class Inventory:
         path = self.folder / name
         return bool(expected) and path.is_file() and self.digest(path) in expected
 
+    def _sent(self, name: str, digest: str) -> bool:
+        return self.destination is not None and self.destination.digest(name) == digest
+
     def _vacate(self, name: str) -> None:
         path = self.folder / name
         if self.is_ours(name):
@@ -172,6 +245,13 @@ class Inventory:
             place.parent.mkdir(exist_ok=True)
             path.replace(place)
             log.warning("%s is not as the release made it, and was moved to %s.", path, place)
+
+
+def _named_after(name: str, files: Sequence[Path]) -> list[str]:
+    """For the same number of parts, if the files are a split model's."""
+    if splits.count(files[0].name):
+        return splits.part_names(splits.stem(name), len(files))
+    return [f"{splits.stem(name)}.gguf" if splits.count(name) else name]
 
 
 def _used_bytes(folder: Path) -> int:

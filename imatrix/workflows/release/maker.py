@@ -1,28 +1,33 @@
 """Does the steps of a release that are not done: each by the function that has that job alone."""
 
+import functools
+import itertools
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from imatrix.errors import ModelError
-from imatrix.formats import imatrices, names, sensitivities
+from imatrix.errors import MismatchError, ModelError, OptionError
+from imatrix.formats import imatrices, provenance, sensitivities
+from imatrix.formats.model import read_model
 from imatrix.formats.sensitivities import Sensitivities
+from imatrix.options.values import FilePath
 from imatrix.pipeline.checkpoint import Checkpoint
+from imatrix.stages.allocate import sizes
 from imatrix.stages.collect.run import Collecting
 from imatrix.stages.evaluate import bases
 from imatrix.stages.evaluate.run import run_evaluation
 from imatrix.stages.evaluate.scores import Evaluation, Score
 from imatrix.stages.sensitivity.run import Measuring, measuring_key
 from imatrix.store import migrations
-from imatrix.store.outputs import on_disk, replacing
+from imatrix.store.outputs import free_bytes, on_disk, replacing
 from imatrix.store.workdir import Record
 from imatrix.workflows.batch import Request, quantize_all
 from imatrix.workflows.release.inventory import Inventory, Step
-from imatrix.workflows.release.order import Order
-from imatrix.workflows.release.steps import ModelSteps, Steps
+from imatrix.workflows.release.order import SPLIT_MAX_SIZE, Order, with_default_split
+from imatrix.workflows.release.steps import ModelSteps, Projector, Standard, Steps
 
 log = logging.getLogger(__name__)
 
@@ -33,33 +38,77 @@ class Maker:
         self._steps = steps
         self._inventory = inventory
         self._model = steps.header.paths[0]
+        self._sound_base = ""
         self.imatrix = inventory.folder / steps.imatrix.files[0]
 
     def make(self) -> None:
         steps = self._steps
         if not steps.is_done(steps.base):
-            self._save_base()  # First, so that a test text that is too short costs no hours.
-        for step, source in steps.copies.items():
+            self._saved_base()  # First, so that a test text that is too short costs no hours.
+        self._make_small_files()
+        steps.name_models()
+        steps.require_free_names()
+        for step, projector in steps.projectors.items():
             if not steps.is_done(step):
-                self._copy(step, source)
-        if not steps.is_done(steps.imatrix):
-            self._collect()
+                self._make_projector(step, projector)
+            self._hand_over(step)
+        # What an earlier run made comes first, since uploading it makes room.
+        self._score([model for model in steps.models if steps.is_done(model.making)])
+        missing = [model for model in steps.models if not steps.is_done(model.making)]
+        while missing:
+            batch = self._next_batch(missing)
+            self._quantize(batch)
+            self._score(batch)
+            missing = [model for model in missing if model not in batch]
         for model in steps.models:
-            if model.planning and not steps.is_done(steps.sensitivities):
+            standard = steps.standard_for(model)
+            if standard and not steps.is_done(standard.scoring):
+                self._score_standard(standard)
+
+    def _make_small_files(self) -> None:
+        steps = self._steps
+        if not steps.is_done(steps.imatrix):
+            self._make_imatrix()
+        self._have(steps.imatrix)
+        for model in steps.models:
+            if not model.planning:
+                continue
+            if not steps.is_done(steps.sensitivities):
                 self._measure(model)
-            if model.planning and not steps.is_done(model.planning):
+            self._have(steps.sensitivities)
+            if not steps.is_done(model.planning):
                 self._plan(model, model.planning)
+            self._have(model.planning)
         wanted_at = self._order.planning.sensitivities
         if wanted_at is not None and not steps.measured:
             self._sensitivities().save(Path(wanted_at))
-        missing = [model for model in steps.models if not steps.is_done(model.making)]
-        standard = [model for model in missing if not model.wanted.refined]
-        self._quantize([model for model in standard if not model.quantizes])
-        self._quantize([model for model in standard if model.quantizes])
-        for model in missing:
-            if model.wanted.refined:  # One after another, so that each appears when it is done.
-                self._quantize([model])
-        self._score([model for model in steps.models if not steps.is_done(model.scoring)])
+
+    def _have(self, step: Step) -> None:
+        if not self._steps.is_in_place(step):
+            self._inventory.bring_here(step)
+
+    def _next_batch(self, missing: Sequence[ModelSteps]) -> list[ModelSteps]:
+        """Standard models share one pass over the source. A refined one is made alone."""
+        first = min(missing, key=lambda model: (model.wanted.refined, model.quantizes))
+        if first.wanted.refined:
+            return [first]
+        alike = [m for m in missing if not m.wanted.refined and m.quantizes == first.quantizes]
+        if not self._order.options.deletes:
+            return alike
+        room = free_bytes(self._inventory.folder) // 2
+        totals = itertools.accumulate(model.making.nbytes for model in alike)
+        return alike[: max(1, sum(total <= room for total in totals))]
+
+    def _hand_over(self, step: Step) -> None:
+        """Uploads a large file that is finished, if that is asked, and makes room for the next."""
+        inventory = self._inventory
+        is_ours = not self._steps.is_in_place(step)
+        if is_ours and inventory.is_misnamed(step):
+            inventory.bring_here(step)
+        if inventory.destination:
+            inventory.upload({step: self._steps.paths(step)})
+        if is_ours and self._order.options.deletes:
+            inventory.delete_uploaded(step)
 
     def evaluation(self) -> Evaluation:
         """Of all the models, whichever runs measured them."""
@@ -71,18 +120,16 @@ class Maker:
         found = Evaluation.from_json(inventory.facts(self._steps.base))
         return replace(found, base=_at(found.base, self._model), models=models)
 
-    def _staged(self, step: Step) -> Path:
-        return self._inventory.workspace(step) / step.files[0]
-
     def _publish(self, step: Step, files: Sequence[Path], facts: Mapping[str, Any]) -> None:
         self._steps.require_unchanged()
         self._inventory.publish(step, files, {"build": self._steps.build, **facts})
 
-    def _save_base(self) -> Path:
+    def _saved_base(self) -> Path:
         order, step, work = self._order, self._steps.base, self._inventory.work
         if self._steps.is_done(step):
             for name in work.records[step.name].files:
-                if bases.is_sound(work.folder / name):
+                if name == self._sound_base or bases.is_sound(work.folder / name):
+                    self._sound_base = name
                     return work.folder / name
         staged = self._inventory.workspace(step) / "predictions"
         found = run_evaluation(
@@ -95,28 +142,35 @@ class Maker:
         work.commit(step.name, Record(step.key, facts, {path.name: migrations.unchecked(path)}))
         return path
 
-    def _copy(self, step: Step, source: Path) -> None:
-        copy = self._staged(step)
-        if step is self._steps.imatrix and self._steps.given:
-            imatrices.without_folders(self._steps.given).save(copy)
-        else:
-            with replacing(copy) as file:
-                shutil.copyfile(source, file)
-        self._steps.require_unchanged()
-        self._inventory.publish(step, [copy])
+    def _make_imatrix(self) -> None:
+        steps = self._steps
+        output = self._inventory.staged(steps.imatrix)
+        if steps.given is not None:
+            imatrices.without_folders(steps.given).save(output)
+            steps.require_unchanged()
+            self._inventory.publish(steps.imatrix, [output])
+            return
+        options = replace(steps.collecting, output=output, resume=True)
+        Collecting(steps.header, self._order.corpus, options).execute()
+        self._publish(steps.imatrix, [output], {"head": options.process_output})
 
-    def _collect(self) -> None:
-        output = self._staged(self._steps.imatrix)
-        options = replace(self._steps.collecting, output=output, resume=True)
-        Collecting(self._steps.header, self._order.corpus, options).execute()
-        self._publish(self._steps.imatrix, [output], {"head": options.process_output})
+    def _make_projector(self, step: Step, projector: Projector) -> None:
+        output = self._inventory.staged(step)
+        if projector.recipe:
+            request = Request(projector.recipe, output)
+            quantize_all(read_model(projector.source), [request], self._order.run, quiet=True)
+        else:
+            with replacing(output) as file:
+                shutil.copyfile(projector.source, file)
+        self._steps.require_unchanged()
+        self._inventory.publish(step, [output])
 
     def _measure(self, model: ModelSteps) -> None:
         order, steps = self._order, self._steps
-        output = self._staged(steps.sensitivities)
+        output = self._inventory.staged(steps.sensitivities)
         key = measuring_key(steps.header, order.corpus, order.run)
         with Checkpoint.of(output, key, [steps.header]) as checkpoint:
-            names = order.planner(steps.header, model.recipe).measurable
+            names = order.planner(steps.header, model.wanted).measurable
             measuring = Measuring(steps.header, names, order.corpus, order.run, checkpoint)
             (steps.measured or measuring.execute()).save(output)
             self._publish(steps.sensitivities, [output], {})
@@ -129,28 +183,29 @@ class Maker:
 
     def _plan(self, model: ModelSteps, step: Step) -> None:
         assert model.wanted.size
-        planner = self._order.planner(self._steps.header, model.recipe)
+        planner = self._order.planner(self._steps.header, model.wanted)
         plan = planner.plan(model.wanted.size, self._sensitivities(), model.wanted.refined)
         for warning in plan.warnings():
             log.warning("%s", warning)
-        with replacing(recipe := self._staged(step)) as file:
+        with replacing(recipe := self._inventory.staged(step)) as file:
             file.write_text(plan.text, "ascii", newline="")
-        self._publish(step, [recipe], {"type": plan.type, "keys": plan.keys})
+        facts = {"type": plan.type, "file_type": plan.file_type, "stock": plan.stock.name}
+        self._publish(step, [recipe], facts | {"keys": plan.keys})
 
     def _request(self, model: ModelSteps) -> Request:
-        name = names.file_name(self._steps.name, model.wanted.tag)
-        output = self._inventory.workspace(model.making) / name
+        output = self._inventory.staged(model.making)
+        recipe = model.wanted.recipe
+        if model.making.nbytes > SPLIT_MAX_SIZE:
+            recipe = with_default_split(recipe)
         if not model.planning:
-            return Request(model.recipe, output)
+            return Request(recipe, output)
         facts = self._inventory.facts(model.planning)
         rules = self._inventory.paths(model.planning)
-        recipe = replace(model.recipe, type=facts["type"], tensor_type=(), tensor_type_file=rules)
+        recipe = replace(recipe, type=facts["type"], tensor_type=(), tensor_type_file=rules)
         return Request(recipe, output, facts["keys"])
 
     def _quantize(self, models: Sequence[ModelSteps]) -> None:
         """The models are alike in how they are calibrated."""
-        if not models:
-            return
         order = self._order
         refined = models[0].wanted.refined
         made = quantize_all(
@@ -164,23 +219,59 @@ class Maker:
             self._publish(model.making, result.outputs, {})
 
     def _score(self, models: Sequence[ModelSteps]) -> None:
-        if not models:
-            return
-        order, inventory = self._order, self._inventory
-        base = self._save_base()
-        by_path = {str(inventory.paths(model.making)[0].absolute()): model for model in models}
+        """Each is handed over as soon as it has its figures."""
+        by_path = {}
+        for model in models:
+            if self._steps.is_done(model.scoring):
+                self._finish(model)
+            else:
+                by_path[str(self._inventory.bring_here(model.making)[0].absolute())] = model
 
         def keep(score: Score) -> None:
-            if score.path in by_path and not score.error:
-                step = by_path[score.path].scoring
-                facts = asdict(_at(score, Path(Path(score.path).name)))
-                inventory.work.commit(step.name, Record(step.key, facts))
+            self._keep(by_path[score.path].scoring, score)
+            self._finish(by_path[score.path])
 
-        scratch = inventory.workspace(self._steps.base)
+        if by_path:
+            self._evaluate(list(by_path), keep)
+
+    def _finish(self, model: ModelSteps) -> None:
+        """Notes what the card will say of its header, since the file may then be gone."""
+        inventory, step = self._inventory, model.making
+        if "bits_per_weight" not in inventory.facts(step):
+            header = read_model(inventory.bring_here(step)[0])
+            record = inventory.work.records[step.name]
+            record.facts["bits_per_weight"] = 8 * header.nbytes / sizes.weights(header)
+            record.facts["chunks"] = header.metadata.get(provenance.CHUNKS, 0)
+            inventory.work.commit(step.name, record)
+        self._hand_over(step)
+
+    def _score_standard(self, standard: Standard) -> None:
+        path = self._inventory.workspace(standard.scoring).absolute() / standard.scoring.files[0]
         try:
-            run_evaluation(
-                [base, *by_path], order.test, order.scoring, on_score=keep, scratch_dir=scratch
+            request = Request(standard.recipe, path)
+            quantize_all(
+                self._steps.header, [request], self._order.run, imatrix=self.imatrix, quiet=True
             )
+            self._evaluate([str(path)], functools.partial(self._keep, standard.scoring))
+        except (ModelError, MismatchError, OptionError) as error:  # The release does not need it.
+            log.warning("There is no standard %s to compare with: %s", standard.recipe.type, error)
+        finally:
+            path.unlink(missing_ok=True)
+
+    def _keep(self, step: Step, score: Score) -> None:
+        facts = asdict(_at(score, Path(Path(score.path).name)))
+        self._inventory.work.commit(step.name, Record(step.key, facts))
+
+    def _evaluate(self, paths: Sequence[str], keep: Callable[[Score], None]) -> None:
+        def take(score: Score) -> None:
+            if score.path in paths and not score.error:
+                keep(score)
+
+        models: list[FilePath] = [self._saved_base(), *paths]
+        scratch = self._inventory.workspace(self._steps.base)
+        order = self._order
+        try:
+            run_evaluation(models, order.test, order.scoring, on_score=take, scratch_dir=scratch)
         except ModelError as error:
             raise ModelError(
                 f"{str(error).rstrip('.')}; it must not be published, so name only the other types."

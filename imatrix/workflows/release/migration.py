@@ -1,31 +1,36 @@
 """A release whose state has version 1, in today's terms. It keeps all that is finished."""
 
+import collections
 import contextlib
 import dataclasses
 import hashlib
 import json
+import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from imatrix import families
 from imatrix.errors import ImatrixError
 from imatrix.formats import provenance
 from imatrix.formats.model import read_model
-from imatrix.ggml_types import FILE_TYPES
-from imatrix.options.recipe import Recipe
+from imatrix.options.recipe import Recipe, read_rules
 from imatrix.stages.allocate.plans import PLANNED
 from imatrix.stages.evaluate.scores import Evaluation, Score
 from imatrix.store import documents, migrations
 from imatrix.store.documents import Damaged
 from imatrix.store.keys import Key
-from imatrix.store.outputs import on_disk
+from imatrix.store.outputs import beside, on_disk
 from imatrix.store.workdir import MANIFEST, Record
 from imatrix.text.chunks import Corpus
+from imatrix.workflows.batch import Request, foresee
 from imatrix.workflows.release.inventory import Inventory, Step
-from imatrix.workflows.release.order import Order, tagged
+from imatrix.workflows.release.order import Order
 from imatrix.workflows.release.steps import ModelSteps, Steps
 
 _METHOD = "release state 1"
+_SPLIT_MAX_SIZE = 48 * 10**9  # Its default.
 
 
 def records(private: Path) -> dict[str, Record] | None:
@@ -39,8 +44,8 @@ def records(private: Path) -> dict[str, Record] | None:
     for name, step in state["steps"].items():
         outputs = dict(step["files"].items())
         record = Record(Key(_METHOD, str(step["inputs"])), dict(step["facts"]), outputs=outputs)
-        if " model " in name:
-            name = _renamed(name, private.parent / next(iter(outputs)))
+        if " model " in name and _is_costly(private.parent / next(iter(outputs))):
+            name += " as refined or planned"  # Its name did not say so, and must not be reused.
         if _is_sound(name, record.facts):
             found[name] = record
     return found
@@ -60,21 +65,16 @@ def adopt(order: Order, steps: Steps, inventory: Inventory, dry_run: bool) -> No
             with on_disk(work.folder):
                 _move_unfinished(work.folder / f"work-{inputs}", step, steps, inventory)
     for model in steps.models:
-        if model.planning and not inventory.is_done(model.making):
-            _reopen_plan(model, steps, inventory)
+        if model.planning:
+            _complete_plan(model, steps, inventory)
     if not dry_run and work.records:
         work.commit(*next(iter(work.records.items())))
 
 
-def _renamed(name: str, model: Path) -> str:
-    """Its files keep their names, which did not say how they were made."""
-    prefix, _, label = name.rpartition(" ")
+def _is_costly(model: Path) -> bool:
     with contextlib.suppress(ImatrixError):
-        keys = read_model(model).metadata
-        label = label.removesuffix("_planned")
-        planned = PLANNED in keys and label in FILE_TYPES
-        return f"{prefix} {tagged(label, planned, provenance.REFINED in keys)}"
-    return name
+        return bool(read_model(model).metadata.keys() & {PLANNED, provenance.REFINED})
+    return False
 
 
 def _is_sound(name: str, facts: dict[str, Any]) -> bool:
@@ -101,27 +101,46 @@ def _move_unfinished(old: Path, step: Step, steps: Steps, inventory: Inventory) 
         work.records[step.name] = dataclasses.replace(work.records[step.name], files=files)
     for checkpoint in list(old.rglob("*.checkpoint")):
         owner = steps.sensitivities if checkpoint.name == "measuring.checkpoint" else step
-        target = inventory.workspace(owner) / f"{owner.files[0]}.checkpoint"
+        target = beside(inventory.staged(owner), ".checkpoint")
         if not target.exists():
             checkpoint.replace(target)
 
 
-def _reopen_plan(model: ModelSteps, steps: Steps, inventory: Inventory) -> None:
-    """A plan stays only if refining has begun on it. Else it is made again, as is what it needs."""
-    assert model.planning
-    work = inventory.work
-    record = work.records.get(model.planning.name)
-    if record and "type" not in record.facts:
-        begun = inventory.workspace_of(model.making.key) / f"{model.making.files[0]}.checkpoint"
-        with contextlib.suppress(Damaged), documents.trusting():
-            [run] = (migrations.checkpoint(begun, Key(""), []) or {}).values()
-            record.facts["type"] = run.key.options["--type"]
-            record.facts["keys"] = {PLANNED: model.wanted.label.removesuffix("_planned")}
-        if "type" not in record.facts:
-            work.records[model.planning.name] = dataclasses.replace(record, key=Key(_METHOD))
-    record = work.records.get(steps.imatrix.name)
-    if record and "head" not in record.facts and steps.imatrix not in steps.copies:
-        work.records[steps.imatrix.name] = dataclasses.replace(record, key=Key(_METHOD))
+def _complete_plan(model: ModelSteps, steps: Steps, inventory: Inventory) -> None:
+    """A plan stays if its model is made, or refining has begun on it. Else it is made again."""
+    assert model.planning and model.wanted.size
+    records = inventory.work.records
+    record = records.get(model.planning.name)
+    if not record or "type" in record.facts or not inventory.is_done(model.planning):
+        return
+    kind = _type_so_far(model, inventory)
+    if kind is None:
+        records[model.planning.name] = dataclasses.replace(record, key=Key(_METHOD))
+        if (matrix := records.get(steps.imatrix.name)) and "head" not in matrix.facts:
+            records[steps.imatrix.name] = dataclasses.replace(matrix, key=Key(_METHOD))
+        return
+    # Its recipe gives the true type, where its header may not.
+    header = steps.header
+    rules = dict(read_rules(inventory.paths(model.planning)[0]))
+    weights = collections.Counter[str]()
+    for name, tensor in header.tensors.items():
+        if chosen := next((kind for rule, kind in rules.items() if re.search(rule, name)), None):
+            weights[chosen] += math.prod(tensor.shape)
+    bits = sum(families.bits(name) * count for name, count in weights.items()) / weights.total()
+    nearest = Recipe(families.nearest_file_type(weights, bits)).type
+    stock = model.wanted.size.mixture or nearest
+    keys = {PLANNED: model.wanted.size.label}
+    record.facts.update(type=kind, file_type=nearest, stock=stock, keys=keys)
+
+
+def _type_so_far(model: ModelSteps, inventory: Inventory) -> str | None:
+    if inventory.is_done(model.making):
+        return "Q8_0"  # Any will do, since the recipe names every tensor.
+    begun = inventory.workspace_of(model.making.key) / "staged.gguf.checkpoint"
+    with contextlib.suppress(Damaged), documents.trusting():
+        [run] = (migrations.checkpoint(begun, Key(""), []) or {}).values()
+        return str(run.key.options["--type"])
+    return None
 
 
 class _OldInputs:
@@ -141,13 +160,20 @@ class _OldInputs:
 
     def each(self) -> Iterator[tuple[Step, str]]:
         order, steps = self._order, self._steps
-        options = order.test_chunks, order.run.ctx_size, order.run.engine.affecting_results()
+        options = (
+            order.options.test_chunks,
+            order.run.ctx_size,
+            order.run.engine.affecting_results(),
+        )
         testing = [self._origin, steps.header.paths[0].name, self._text(order.test.corpus), options]
         base = _digest(steps.base.name, testing)
         yield steps.base, base
         imatrix = _digest(steps.imatrix.name, self._calibration)
         for step, source in steps.copies.items():
-            inputs = _digest(step.name, [step.files[0], self._inventory.digest(source)])
+            file = step.files[0]
+            if step is steps.imatrix and not file.endswith(".dat"):
+                file = f"{steps.name}-imatrix.gguf"
+            inputs = _digest(step.name, [file, self._inventory.digest(source)])
             if step is steps.imatrix:
                 imatrix = inputs  # It is copied again, since it may have named private folders.
             else:
@@ -163,23 +189,35 @@ class _OldInputs:
     def _of_model(
         self, model: ModelSteps, imatrix: str, measured: str, base: str
     ) -> Iterator[tuple[Step, str]]:
-        name, wanted, plan = self._steps.name, model.wanted, None
+        name, wanted = self._steps.name, model.wanted
+        label = wanted.label
+        if wanted.size and any(not w.size and w.label == label for w in self._order.wanted):
+            label += "_planned"
+        recipe = wanted.recipe
+        if model.making.nbytes > _SPLIT_MAX_SIZE and not (
+            recipe.keep_split or recipe.split_max_size
+        ):
+            recipe = dataclasses.replace(recipe, split_max_size=_SPLIT_MAX_SIZE)
+        plan = None
         if model.planning:
-            pins = _recorded(dataclasses.replace(wanted.recipe, split_max_size=None))
-            plan = _digest(
-                f"{name} recipe {wanted.label}", [measured, wanted.size, self._order.refine, pins]
-            )
+            pins = _recorded(dataclasses.replace(recipe, split_max_size=None))
+            plan = _digest(f"{name} recipe {label}", [measured, wanted.size, wanted.refined, pins])
             yield model.planning, plan
         guide: object = self._origin
         if model.quantizes:
             guide = self._calibration if wanted.refined else [guide, imatrix]
-        files = [f"-{wanted.label}".join(f.rsplit(f"-{wanted.tag}", 1)) for f in model.making.files]
-        facts = [files, guide, wanted.refined, _recorded(model.recipe), plan]
-        yield model.making, _digest(f"{name} model {wanted.label}", facts)
+        files = [f"{name}-{label}.gguf"]
+        if not model.planning:
+            request = Request(recipe, files[0])
+            launch = self._order.run.launch
+            [target] = foresee(self._steps.header, [request], with_imatrix=True, launch=launch)
+            files = [path.name for path in target.paths]
+        facts = [files, guide, wanted.refined, _recorded(recipe), plan]
+        yield model.making, _digest(f"{name} model {label}", facts)
         record = self._inventory.work.records.get(model.making.name)
         if record and record.key == model.making.key:
             scored = [base, list(record.outputs.values())]
-            yield model.scoring, _digest(f"{name} score {wanted.label}", scored)
+            yield model.scoring, _digest(f"{name} score {label}", scored)
 
     def _text(self, corpus: Corpus) -> object:
         files = list(map(self._inventory.digest, corpus.paths))

@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from imatrix import builds
 from imatrix.encode.tensor_types import require_types
@@ -16,17 +16,22 @@ from imatrix.formats.sensitivities import Sensitivities
 from imatrix.options.collect import CollectOptions, LengthOptions, SumOptions
 from imatrix.options.declaring import Group, flag
 from imatrix.options.plan import NOT_WITH_A_SIZE, PlanOptions, Size
-from imatrix.options.recipe import Recipe
+from imatrix.options.recipe import Recipe, TensorOptions
+from imatrix.options.release import ReleaseOptions
 from imatrix.options.run import CommonOptions, Launch, RunOptions
 from imatrix.options.text import TextOptions
-from imatrix.options.values import FilePath, as_paths, integer
+from imatrix.options.values import FilePath, as_paths
 from imatrix.stages.allocate.planner import Planner
 from imatrix.stages.evaluate.passages import Text
 from imatrix.stages.evaluate.run import for_scoring
 from imatrix.stages.refine.run import NOT_WHEN_REFINING
 from imatrix.stages.sensitivity.run import measuring_key
 from imatrix.text.chunks import Corpus
-from imatrix.workflows.release.converter import Converter
+from imatrix.workflows.batch import recipe_of
+from imatrix.workflows.release import config, file_names
+from imatrix.workflows.release.config import Table
+from imatrix.workflows.release.converter import Converter, Converting
+from imatrix.workflows.release.file_names import Wanted
 
 log = logging.getLogger(__name__)
 
@@ -34,61 +39,41 @@ LADDER = (
     "IQ2_M", "Q2_K", "IQ3_XXS", "IQ3_XS", "Q3_K_S", "IQ3_M", "Q3_K_M", "Q3_K_L", "IQ4_XS",
     "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M", "Q4_1", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0",
 )  # fmt: skip
-#: The Hub takes 50 GB in one file, and a part has a header besides its tensors.
-SPLIT_MAX_SIZE = "48G"
+#: The Hub advises files under 200 GB, and a part has a header besides its tensors.
+SPLIT_MAX_SIZE = 195 * 10**9
 _UNQUANTIZED = ("F32", "F16", "BF16", "COPY")
-
-
-class Wanted(NamedTuple):
-    """One model. For a `size`, the recipe's type does not count."""
-
-    label: str
-    recipe: Recipe
-    size: Size | None = None
-    refined: bool = False
-
-    @property
-    def tag(self) -> str:
-        """What its file's name ends in."""
-        if self.size:
-            return tagged(self.size.label, bool(self.size.mixture), self.refined)
-        return tagged(self.label, False, self.refined)
-
-
-def tagged(label: str, planned: bool, refined: bool) -> str:
-    """A name means one kind of file, so no kind can replace another."""
-    if planned:
-        label += "_planned"
-    if refined:
-        label += "_refined"
-    return label
+_PINS = (*TensorOptions.declarations().keys() - {"allow_requantize"}, "pure")
 
 
 @dataclass(frozen=True)
 class Order:
+    model: FilePath
+    folder: Path
     wanted: list[Wanted]
-    refine: bool
+    common: Recipe
+    """What the whole release asks of the quantizer. Its type does not count."""
+    options: ReleaseOptions
     resume: bool
     imatrix: Path | None
-    files: Sequence[FilePath]
     texts: list[Any] | None
     corpus: Corpus
-    test_files: Sequence[FilePath]
-    test_chunks: int | None
     test: Text
     run: RunOptions
-    converting: Launch
-    """Where the script that converts safetensors is looked for."""
+    converting: Converting
     collecting: CollectOptions
     planning: PlanOptions
 
     @property
     def scoring(self) -> RunOptions:
-        return for_scoring(self.run, self.test_chunks, self.run.ctx_size)
+        return for_scoring(self.run, self.options.test_chunks, self.run.ctx_size)
 
     @property
     def sizes(self) -> list[Size]:
         return [each.size for each in self.wanted if each.size]
+
+    @property
+    def refines(self) -> bool:
+        return any(each.refined for each in self.wanted)
 
     def known_sensitivities(self, header: ModelHeader) -> Sensitivities | None:
         path = self.planning.sensitivities
@@ -97,76 +82,107 @@ class Order:
         key = measuring_key(header, self.corpus, self.run)
         return sensitivities.load(Path(path), header, key, self.corpus.names)
 
-    def planner(self, header: ModelHeader, recipe: Recipe) -> Planner:
+    def planner(self, header: ModelHeader, wanted: Wanted) -> Planner:
         sources = len(self.corpus.names)
         if self.imatrix:
             sources = max(sources, len(imatrices.load(self.imatrix).datasets))
-        return Planner(
-            header, recipe, self.planning.only_types, self.sizes, self.run.launch, sources
-        )
+        recipe = with_default_split(wanted.recipe)
+        return Planner(header, recipe, wanted.only_types, self.sizes, self.run.launch, sources)
 
 
-def take_order(
-    keywords: dict[str, Any],
-    types: str | Iterable[str] | None,
-    sizes: str | int | Iterable[str | int] | None,
-    *,
-    refine: bool,
-    imatrix: FilePath | None,
-    files: FilePath | Sequence[FilePath] | None,
-    texts: Iterable[Any] | None,
-    test_files: FilePath | Sequence[FilePath] | None,
-    test_chunks: int | None,
-) -> Order:
+def with_default_split(recipe: Recipe) -> Recipe:
+    if recipe.keep_split or recipe.split_max_size:
+        return recipe
+    return replace(recipe, split_max_size=SPLIT_MAX_SIZE)
+
+
+def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
+    """`given` holds `release`'s keywords, with the model and the output. They win over a config."""
+    top, tables = config.read(given["config"]) if "config" in given else (Table({}), [])
+    if given.keys() & {"types", "sizes"}:
+        tables = []
+        top.keywords.pop("types", None)
+        top.keywords.pop("sizes", None)
+    keywords = top.keywords | given
+    for needed, name in (("model", "MODEL"), ("output", "-o FOLDER")):
+        if needed not in keywords:
+            raise OptionError(f"There is no {needed}; give {name}, or `{needed}` in the config.")
     resume = keywords.pop("resume", None) is not False
-    if not keywords.get("keep_split"):
-        keywords.setdefault("split_max_size", SPLIT_MAX_SIZE)
-    common = Recipe.of(keywords, type="Q8_0")
+    options = ReleaseOptions.of(keywords)
+    common = recipe_of(keywords, "Q8_0")
     common.refuse({"prune_layers": "prune with `imatrix quantize --type COPY` first"}, "A release")
-    converting = CommonOptions.of(keywords).launch
+    launch = CommonOptions.of(keywords).launch
+    converting = Converting(launch, options.converter_python, options.trust_remote_code)
     if _only_converts(converting):
         del keywords["llama_cpp"]
     run = RunOptions.for_recipe(keywords, common)
-    sizes = _listed(sizes)
-    if sizes:
-        common.refuse(NOT_WITH_A_SIZE, "--size")
-    else:
-        _refuse_given(PlanOptions.of(keywords), "is only for --size")
-    if refine:
-        common.refuse(NOT_WHEN_REFINING, "--refine")
-    if sizes or refine:
+
+    # What the options name is placed at the config's top only if it stands there.
+    listed = [{"type": kind} for kind in options.types] + [{"size": size} for size in options.sizes]
+    if not (listed or tables):
+        listed = [{"type": kind} for kind in LADDER]
+    origin = Table({}) if given.keys() & {"types", "sizes"} else top
+    wanted: list[Wanted] = []
+    for table in (*(replace(origin, keywords=each) for each in listed), *tables):
+        each = _wanted(table, keywords | table.keywords | given, common, run.launch)
+        if each not in wanted:
+            wanted.append(each)
+    file_names.require_distinct([next(iter(file_names.candidates(w, "MODEL"))) for w in wanted])
+
+    _refuse_pipes([*options.files, *options.test_files])
+    texts_again: Any = list(texts) if isinstance(texts, Iterator) else texts
+    imatrix = options.imatrix
+    order = Order(
+        model=as_paths(keywords["model"])[0],
+        folder=Path(as_paths(keywords["output"])[0]),
+        wanted=wanted,
+        common=common,
+        options=options,
+        resume=resume,
+        imatrix=None if imatrix is None else hub.resolve(as_paths(imatrix)[0], error=FormatError),
+        texts=texts_again,
+        corpus=Corpus(options.files, texts_again, run.text),
+        test=Text(options.test_files, None, TextOptions()),
+        run=run,
+        converting=converting,
+        collecting=CollectOptions.for_recipe(keywords | {"output": None}, common),
+        planning=PlanOptions.of(keywords),
+    )
+    if not order.sizes:
+        _refuse_given(order.planning, "is only for --size")
+    if order.sizes or order.refines:
         run.engine.require_windows()
     if imatrix is not None:
         for group in (SumOptions, LengthOptions):
             _refuse_given(group.of(keywords), "is for collecting, which --imatrix replaces")
-    wanted = _wanted(common, _listed(types), sizes, refine)
-    for each in wanted:
-        require_types(each.recipe, run.launch)
-    try:
-        test_chunks = None if test_chunks is None else integer(1).read(test_chunks)
-    except ValueError as expected:
-        raise OptionError(f"--test-chunks takes {expected}, not {test_chunks!r:.80}.") from None
+    return order
 
-    calibration = as_paths(files or ())
-    test = as_paths(test_files or ())
-    _refuse_pipes([*calibration, *test])
-    listed: Any = list(texts) if isinstance(texts, Iterator) else texts
-    return Order(
-        wanted=wanted,
-        refine=refine,
-        resume=resume,
-        imatrix=None if imatrix is None else hub.resolve(as_paths(imatrix)[0], error=FormatError),
-        files=calibration,
-        texts=listed,
-        corpus=Corpus(calibration, listed, run.text),
-        test_files=test,
-        test_chunks=test_chunks,
-        test=Text(test, None, TextOptions()),
-        run=run,
-        converting=converting,
-        collecting=CollectOptions.for_recipe(keywords, common),
-        planning=PlanOptions.of(keywords),
+
+def _wanted(table: Table, keywords: dict[str, Any], common: Recipe, launch: Launch) -> Wanted:
+    size = Size.of(keywords["size"]) if "size" in keywords else None
+    with table.placing("size" if size else "type", keywords.get("type")):
+        kind = keywords.get("type", common.type)
+        recipe = Recipe.of(keywords, type=kind, chat_template=common.chat_template)
+        require_types(recipe, launch)
+    refined = bool(keywords.get("refine")) and recipe.type not in _UNQUANTIZED
+    with table.placing():
+        if size:
+            recipe.refuse(NOT_WITH_A_SIZE, "--size")
+        elif "only_types" in table.keywords:
+            raise OptionError("only-types is only for a size; leave it out.")
+        if refined:
+            recipe.refuse(NOT_WHEN_REFINING, "--refine")
+    wanted = Wanted(
+        recipe=recipe,
+        size=size,
+        refined=refined,
+        only_types=PlanOptions.of(keywords).only_types,
+        custom=any(getattr(recipe, pin) != getattr(common, pin) for pin in _PINS),
+        name=keywords.get("name"),
     )
+    with table.placing("name"):
+        file_names.require_true(wanted)
+    return wanted
 
 
 def _refuse_given(group: Group, why: str) -> None:
@@ -174,30 +190,10 @@ def _refuse_given(group: Group, why: str) -> None:
         raise OptionError(f"{flag(given[0])} {why}; leave it out.")
 
 
-def _listed(given: Any) -> list[Any]:
-    if isinstance(given, Iterable) and not isinstance(given, str):
-        return list(given)
-    return [] if given is None else [given]
-
-
-def _wanted(
-    common: Recipe, types: Sequence[str], sizes: Sequence[str | int], refine: bool
-) -> list[Wanted]:
-    recipes = (replace(common, type=kind) for kind in (types if types or sizes else LADDER))
-    stock = {
-        recipe.type: Wanted(recipe.type, recipe, None, refine and recipe.type not in _UNQUANTIZED)
-        for recipe in recipes
-    }
-    planned = [
-        Wanted(tagged(size.label, size.label in stock, False), common, size, refine)
-        for size in dict.fromkeys(map(Size.of, sizes))
-    ]
-    return [*stock.values(), *planned]
-
-
-def _only_converts(launch: Launch) -> bool:
+def _only_converts(converting: Converting) -> bool:
     """Whether --llama-cpp names a checkout that was cloned for its script, and never built."""
-    if not (launch.llama_cpp and Converter.find(launch)):
+    launch = converting.launch
+    if not (launch.llama_cpp and Converter.find(converting)):
         return False
     try:
         builds.find(launch.llama_cpp)

@@ -39,7 +39,7 @@ class _StandIn(ModelHeader):
 def refuse_early(order: Order, source: Source, work: WorkDir) -> None:
     """Writes nothing to `work`, where an earlier run may have left a converted model."""
     config = source.configuration
-    if config and config.is_requantizing and not order.wanted[0].recipe.allow_requantize:
+    if config and config.is_requantizing and not order.common.allow_requantize:
         raise OptionError(
             f"{source.name} is quantized already ({config.quantization}); use the model that it "
             "was made from, or --allow-requantize."
@@ -73,11 +73,13 @@ def _require_runnable(order: Order, header: ModelHeader) -> None:
         if order.sizes:
             require_predictions(session)
         traits = session.traits()
-        count = order.test_chunks if order.test.given else 1
+        count = order.options.test_chunks if order.test.given else 1
         order.test.cut(session.tokenizer, chunk_size(model, traits), traits.embeds, 0, count)
-        if not order.imatrix or order.refine or order.sizes:
+        if not order.imatrix or order.refines or order.sizes:
             chunks = session.select(order.corpus)
-            if order.files or order.texts is not None:  # The built-in corpus is sound to its end.
+            if (
+                order.options.files or order.texts is not None
+            ):  # The built-in corpus is sound to its end.
                 collections.deque(itertools.islice(chunks, _MOST_TOKENS_READ // model.size), 0)
 
 
@@ -87,11 +89,12 @@ def _require_quantizable(order: Order, model: ModelHeader) -> None:
     given = imatrices.load(order.imatrix) if order.imatrix else None
     if given is not None and (why := entry_shapes.foreign_by_shapes(given, model)):
         raise MismatchError(f"{label} is not for {model.paths[0]}: {why}; leave out --imatrix.")
-    guide = None if order.refine else given
-    requests = [Request(each.recipe, None) for each in order.wanted if not each.size]
+    stock = [each for each in order.wanted if not each.size]
+    requests = [Request(each.recipe, None) for each in stock]
     targets = foresee(model, requests, with_imatrix=True, launch=launch)
-    for request, target in zip(requests, targets, strict=True):
-        validate.vet(model, request.recipe, target.tensors, guide, label, refine=guide is None)
+    for each, target in zip(stock, targets, strict=True):
+        guide = None if each.refined else given
+        validate.vet(model, each.recipe, target.tensors, guide, label, refine=guide is None)
     for each in order.wanted:
         if each.size:
-            order.planner(model, each.recipe).require_reachable(each.size)
+            order.planner(model, each).require_reachable(each.size)

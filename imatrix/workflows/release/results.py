@@ -37,13 +37,19 @@ class ReleasedModel(Score):
     """A model with its figures. After a dry run it has none, and `bytes` is an estimate."""
 
     label: str
-    """The type or the size in its name."""
+    """The type or the size that was asked for."""
+    tag: str = ""
+    """The last word of its name, by which `llama-cli -hf REPO:TAG` finds it."""
     parts: list[str] = field(default_factory=list)
-    """All of its files. `path` is the first."""
+    """All of its files. `path` is the first. They are gone if they were uploaded."""
     bits_per_weight: float | None = None
     refined: bool = False
     planned: bool = False
     """Whether each tensor's type was chosen for a size."""
+    standard_type: str | None = None
+    """For a refined or planned model, the stock type that it is held against."""
+    standard: Score | None = None
+    """The figures of that type as llama-quantize makes it, with the release's imatrix."""
 
 
 @dataclass(frozen=True)
@@ -62,3 +68,7 @@ class Release:
     card: Path | None = None
     upload: str | None = None
     """The command that would upload the folder to the Hub, quoted for this system's shell."""
+    settings: Path | None = None
+    """A file for `config`, which repeats the release."""
+    uploaded_to: str | None = None
+    """The repository's address, if the release was uploaded."""

@@ -4,42 +4,36 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, Unpack
 
 from imatrix.errors import OutputError
 from imatrix.formats import file_kinds, splits
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import ReleaseKeywords
-from imatrix.options.values import FilePath, as_paths
+from imatrix.options.values import FilePath
 from imatrix.store.outputs import claiming, is_same_file, output_folder
 from imatrix.store.workdir import WorkDir
-from imatrix.workflows.release import migration, preflight, schedules, summary
+from imatrix.workflows.release import file_names, migration, preflight, schedules, settings, summary
 from imatrix.workflows.release.inventory import PRIVATE, Inventory
 from imatrix.workflows.release.maker import Maker
 from imatrix.workflows.release.order import Order, take_order
 from imatrix.workflows.release.results import Release, ReleasedModel, Schedule
-from imatrix.workflows.release.sources import find_source
+from imatrix.workflows.release.sources import Source, find_source
 from imatrix.workflows.release.steps import Steps
+from imatrix.workflows.release.uploader import Destination
 
 log = logging.getLogger(__name__)
 
 
 @documented("release")
 def release(
-    model: FilePath,
-    output: FilePath,
+    model: FilePath | None = None,
+    output: FilePath | None = None,
     types: str | Iterable[str] | None = None,
     *,
-    sizes: str | int | Iterable[str | int] | None = None,
-    refine: bool = False,
-    imatrix: FilePath | None = None,
-    files: FilePath | Sequence[FilePath] | None = None,
     texts: Iterable[Any] | None = None,
-    test_files: FilePath | Sequence[FilePath] | None = None,
-    test_chunks: int | None = None,
-    dry_run: bool = False,
     on_schedule: Callable[[Schedule], object] | None = None,
     **options: Unpack[ReleaseKeywords],
 ) -> Release:
@@ -48,104 +42,138 @@ def release(
     `model` is a GGUF file, a folder of safetensors, or a repository on the Hub. There is a file
     for each of `types` and for each of `sizes`; with neither, for each of the usual types.
     `files` and `texts` are the calibration text, and `test_files` the text to measure on. Both
-    have a built-in default. `imatrix` names a file to use instead of collecting one.
+    have a built-in default. `imatrix` names a file to use instead of collecting one. Any
+    of these may stand in a `config` file instead, and so may options for single files.
 
     `on_schedule` is called with what will be made, before anything is downloaded or run. A dry
     run stops there and writes nothing. Calling again does only what is missing or out of date.
     """
     started = time.monotonic()
-    model, output = as_paths(model, output)
-    folder = Path(output)
-    schedules.require_writable(folder)
-    order = take_order(
-        accepted(options, "release"),
-        types,
-        sizes,
-        refine=refine,
-        imatrix=imatrix,
-        files=files,
-        texts=texts,
-        test_files=test_files,
-        test_chunks=test_chunks,
-    )
-    _refuse_reading_itself(order, folder)
-    source = find_source(model, order.converting)
-    private = folder / PRIVATE
-    preflight.refuse_early(order, source, WorkDir(private, migration.records))
-    name = source.name
+    given = {"model": model, "output": output, "types": types}
+    given = {name: value for name, value in given.items() if value is not None}
+    order = take_order(given | accepted(options, "release"), texts)
+    dry_run = order.options.dry_run
+    schedules.require_writable(order.folder)
+    _refuse_reading_itself(order)
+    destination = None
+    if order.options.upload:
+        destination = Destination(order.options.upload, order.run.progress)
+        destination.require_access()
+    source = find_source(order.model, order.converting)
+    private = order.folder / PRIVATE
+    work = WorkDir(private, migration.records)
+    preflight.refuse_early(order, source, work)
     tell = on_schedule or (lambda schedule: None)
 
     with contextlib.ExitStack() as stack:
-        wanted_at = order.planning.sensitivities
-        if wanted_at is not None and not (dry_run or os.path.lexists(wanted_at)):
-            stack.enter_context(claiming(wanted_at, file_kinds.SENSITIVITIES))
-        if dry_run:
-            inventory = Inventory(WorkDir(private, migration.records), order.run.progress)
-        else:
-            stack.enter_context(output_folder(folder))  # A refused run leaves no folder behind.
-            work = stack.enter_context(WorkDir.locked(private, migration.records, owner=folder))
-            inventory = Inventory(work, order.run.progress)
+        if not dry_run:
+            wanted_at = order.planning.sensitivities
+            if wanted_at is not None and not os.path.lexists(wanted_at):
+                stack.enter_context(claiming(wanted_at, file_kinds.SENSITIVITIES))
+            stack.enter_context(output_folder(order.folder))  # A refused run leaves none behind.
+            work = stack.enter_context(WorkDir.locked(private, migration.records, order.folder))
+        inventory = Inventory(work, order.run.progress, destination)
+        if not dry_run:
             stack.callback(inventory.remove_empty_workspaces)
-        if not (at_hand := source.is_at_hand(inventory.work)):
-            tell(schedule := schedules.rough(order, source, folder))
+        at_hand = source.is_at_hand(work)
+        if not at_hand:
+            tell(schedule := schedules.rough(order, source))
             schedules.require_fit(schedule)
             if dry_run:
-                return Release(name, schedule, _unmade(order, schedule), time.monotonic() - started)
-        obtained = source.obtain(inventory.work, order.run.progress is True)
-        steps = Steps(order, name, obtained, inventory)
+                return _unmade(order, source, schedule, time.monotonic() - started)
+        obtained = source.obtain(work, order.run.progress is True)
+        steps = Steps(order, source.name, obtained, inventory)
         migration.adopt(order, steps, inventory, dry_run)
+        steps.name_models()
         steps.require_free_names()
         if not (order.resume or dry_run):
             inventory.drop_unfinished()
-        schedule = schedules.exact(steps, inventory)
+        schedule = schedules.exact(order, steps, inventory)
         if at_hand:
             tell(schedule)
         schedules.require_fit(schedule)
         if dry_run:
-            return Release(name, schedule, _unmade(order, schedule), time.monotonic() - started)
-
-        maker = Maker(order, steps, inventory)
+            return _unmade(order, source, schedule, time.monotonic() - started)
         try:
-            maker.make()
+            made = _make(
+                order, replace(source, credits=obtained.credits), steps, inventory, schedule
+            )
         except KeyboardInterrupt:
-            log.warning("Run the same command again to go on with the release in %s.", folder)
+            log.warning("Run the same command again to go on with the release in %s.", order.folder)
             raise
-        evaluation = maker.evaluation()
-        models = summary.released_models(steps, inventory, evaluation)
-        summary.warn_of_poor_plans(models)
-        card = summary.write_card(
-            order, name, obtained.credits, steps, inventory, evaluation, models
-        )
-        inventory.tidy()
+    return replace(made, seconds=time.monotonic() - started)
 
-    own = [path for _, step in steps.with_files() for path in steps.paths(step)]
-    own += inventory.paths(steps.chart)
+
+def _make(
+    order: Order, source: Source, steps: Steps, inventory: Inventory, schedule: Schedule
+) -> Release:
+    maker = Maker(order, steps, inventory)
+    maker.make()
+    evaluation = maker.evaluation()
+    models = summary.released_models(steps, inventory, evaluation)
+    summary.warn_of_poor_plans(models)
+    settings_file = settings.write(order, source, steps, inventory)
+    card = summary.write_card(
+        order, source.name, source.credits, steps, inventory, evaluation, models
+    )
+    inventory.tidy()
+
+    files = {step: steps.paths(step) for _, step in steps.with_files()}
+    files |= {step: inventory.paths(step) for step in steps.descriptions}
+    own = [path for paths in files.values() for path in paths]
     if left := inventory.leftovers([card.name, *(path.name for path in own)]):
         log.warning(
             "%s also holds %s, which this command did not ask for; the card and the upload "
-            "command leave that out.",
-            folder,
+            "leave that out.",
+            order.folder,
             ", ".join(left),
         )
-    upload = summary.upload_command(name, folder, own, card)
-    seconds = time.monotonic() - started
-    return Release(name, schedule, models, seconds, evaluation.base, maker.imatrix, card, upload)
+    if destination := inventory.destination:
+        inventory.upload(files)
+        summary.upload_card(inventory, card)  # Last, so that none of its links leads nowhere.
+        if order.options.public:
+            destination.make_public()
+    here = [path for path in own if path.exists()]
+    return Release(
+        name=steps.prefix,
+        schedule=schedule,
+        models=models,
+        seconds=0,
+        base=evaluation.base,
+        imatrix=maker.imatrix,
+        card=card,
+        upload=summary.upload_command(
+            source.name, order.options.upload or order.options.repo, here, card
+        ),
+        settings=settings_file,
+        uploaded_to=destination.address if destination else None,
+    )
 
 
-def _refuse_reading_itself(order: Order, folder: Path) -> None:
-    for text in (*order.files, *order.test_files):
-        if is_same_file(text, folder):
+def _refuse_reading_itself(order: Order) -> None:
+    for text in (*order.options.files, *order.options.test_files):
+        if is_same_file(text, order.folder):
             raise OutputError(
-                f"{folder} is also a folder of text, so the card would become a part of that; "
+                f"{order.folder} is also a folder of text, so the card would become a part of it; "
                 "choose another output, such as a folder within it."
             )
 
 
-def _unmade(order: Order, schedule: Schedule) -> list[ReleasedModel]:
+def _unmade(order: Order, source: Source, schedule: Schedule, seconds: float) -> Release:
     files = (file for file in schedule.files if file.kind == "model")
+    in_order = sorted(order.wanted, key=lambda wanted: bool(wanted.size))
     models = []
-    for wanted, file in zip(order.wanted, files, strict=True):
+    for wanted, file in zip(in_order, files, strict=True):
         parts = [str(schedule.folder / name) for name in splits.all_parts(file.name)]
-        how: dict[str, Any] = {"refined": wanted.refined, "planned": wanted.size is not None}
-        models.append(ReleasedModel(parts[0], file.bytes, label=wanted.label, parts=parts, **how))
-    return sorted(models, key=lambda model: (model.bytes, model.label))
+        model = ReleasedModel(
+            parts[0],
+            file.bytes,
+            label=wanted.label,
+            tag=file_names.tag_of(file.name),
+            parts=parts,
+            refined=wanted.refined,
+            planned=wanted.size is not None,
+        )
+        models.append(model)
+    models.sort(key=lambda model: (model.bytes, model.label))
+    return Release(file_names.prefix(source.name), schedule, models, seconds)

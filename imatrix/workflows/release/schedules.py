@@ -8,54 +8,80 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from imatrix.errors import OutputError
-from imatrix.formats import names
-from imatrix.ggml_types import BLOCKS, TENSOR_TYPES
+from imatrix.ggml_types import BLOCKS, DERIVED_TYPES, TENSOR_TYPES
 from imatrix.store.outputs import free_bytes, nearest_existing, require_room
+from imatrix.workflows.release import file_names
+from imatrix.workflows.release.file_names import Wanted
 from imatrix.workflows.release.inventory import PRIVATE, Inventory, Step
-from imatrix.workflows.release.order import Order, Wanted
+from imatrix.workflows.release.order import Order
 from imatrix.workflows.release.results import Schedule, ScheduledFile
 from imatrix.workflows.release.sources import Source
-from imatrix.workflows.release.steps import Steps, imatrix_name, recipe_name, sensitivities_name
+from imatrix.workflows.release.steps import Steps
 
 # The commonest type in the mixtures whose names do not say it.
 _MOSTLY = {"IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S", "MXFP4_MOE": "MXFP4"}
+_LARGE = ("model", "projector")
 _BITS_FOR_THE_REST = 0.5  # A mixture gives some tensors a larger type.
 
 
-def exact(steps: Steps, inventory: Inventory) -> Schedule:
-    files, pending = [], list[Step]()
+def exact(order: Order, steps: Steps, inventory: Inventory) -> Schedule:
+    files = []
+    staying: list[Step] = [] if inventory.is_done(steps.base) else [steps.base]
+    passing: list[Step] = []  # Each is deleted before the next is made.
     for kind, step in steps.with_files():
-        paths, nbytes = [inventory.folder / name for name in step.files], step.nbytes
+        nbytes, parts = step.nbytes, len(step.files)
         if done := steps.is_done(step):
             paths = steps.paths(step)
-            nbytes = sum(path.stat().st_size for path in paths)
+            parts = len(paths)
+            nbytes = inventory.facts(step)["bytes"] if not paths[0].exists() else _size(paths)
+        elif order.options.deletes and kind in _LARGE:
+            passing.append(step)
         else:
-            pending.append(step)
-        files.append(ScheduledFile(paths[0].name, kind, nbytes, done, len(paths)))
-    if not inventory.is_done(steps.base):
-        pending.append(steps.base)
-    # A file that is made again stays until its successor is whole, so it frees nothing in time.
-    needed = sum(max(0, step.nbytes - inventory.bytes_begun(step)) for step in pending)
-    refined = (model.making for model in steps.models if model.wanted.refined)
-    if begun := [inventory.bytes_begun(step) for step in refined if step in pending]:
-        needed += max(0, steps.refining_bytes() - max(begun))
+            staying.append(step)
+        files.append(ScheduledFile(step.files[0], kind, nbytes, done, parts))
+
+    def lacking(step: Step) -> int:
+        # A file that is made again stays until its successor is whole, so it frees nothing in time.
+        return max(0, step.nbytes - inventory.bytes_begun(step))
+
+    passing_bytes = [0, *map(lacking, passing)]
+    for model in steps.models:
+        is_unplanned = model.planning and not inventory.is_done(model.planning)
+        standard = None if is_unplanned else steps.standard_for(model)
+        if is_unplanned or (
+            standard and not (standard.is_released or inventory.is_done(standard.scoring))
+        ):
+            passing_bytes.append(model.making.nbytes)
+    needed = sum(map(lacking, staying)) + max(passing_bytes)
+    refined = [m.making for m in steps.models if m.wanted.refined and not steps.is_done(m.making)]
+    if refined:
+        needed += max(0, steps.refining_bytes() - max(map(inventory.bytes_begun, refined)))
     return Schedule(inventory.folder, files, needed, free_bytes(inventory.folder))
 
 
-def rough(order: Order, source: Source, folder: Path) -> Schedule:
+def rough(order: Order, source: Source) -> Schedule:
     """For a model whose header cannot be read yet. What an earlier run left is not counted."""
-    name, weights = source.name, source.count_weights()
-    files = [ScheduledFile(imatrix_name(name), "imatrix", 0)]
-    if planned := [each.tag for each in order.wanted if each.size]:
-        files.append(ScheduledFile(sensitivities_name(name), "sensitivities", 0))
-        files += [ScheduledFile(recipe_name(name, label), "recipe", 0) for label in planned]
-    for each in order.wanted:
-        nbytes = _guess(each, weights) or source.nbytes
-        files.append(ScheduledFile(names.file_name(name, each.tag), "model", nbytes))
+    name = file_names.prefix(source.name)
+    folder = order.folder
+    weights = source.count_weights()
+    files = [ScheduledFile(file_names.imatrix_name(name), "imatrix", 0)]
+    if planned := [each for each in order.wanted if each.size]:
+        files.append(ScheduledFile(file_names.sensitivities_name(name), "sensitivities", 0))
+        files += [
+            ScheduledFile(file_names.recipe_name(name, each), "recipe", 0) for each in planned
+        ]
+    for each in sorted(order.wanted, key=lambda each: bool(each.size)):
+        file = next(iter(file_names.candidates(each, name)))
+        files.append(ScheduledFile(file, "model", _guess(each, weights) or source.nbytes))
     for file in source.projectors:
         files.append(ScheduledFile(Path(file).name, "projector", source.place.size(file)))
-    needed = _new_bytes(files, folder) + source.nbytes * bool(source.converter)
-    download, cache = source.bytes_to_download(), Path(constants.HF_HUB_CACHE)
+    # A file that is there may be kept. The exact schedule tells, once there is a header.
+    new = [file.bytes for file in files if not os.path.lexists(folder / file.name)]
+    needed = max(new, default=0) if order.options.deletes else sum(new)
+    if source.converter:
+        needed += source.nbytes
+    download = source.bytes_to_download()
+    cache = Path(constants.HF_HUB_CACHE)
     if nearest_existing(cache).stat().st_dev == nearest_existing(folder).stat().st_dev:
         needed += download
     else:
@@ -64,7 +90,7 @@ def rough(order: Order, source: Source, folder: Path) -> Schedule:
 
 
 def require_fit(schedule: Schedule) -> None:
-    remedy = "name fewer types with --type, or choose another folder"
+    remedy = "name fewer types with --type, add --upload, or choose another folder"
     require_room(schedule.folder, schedule.disk_bytes, "The release", remedy)
 
 
@@ -79,9 +105,8 @@ def require_writable(folder: Path) -> None:
             raise OutputError(f"{place} is read-only; choose another output.")
 
 
-def _new_bytes(files: Iterable[ScheduledFile], folder: Path) -> int:
-    """A file that is there may be kept. The exact schedule tells, once there is a header."""
-    return sum(file.bytes for file in files if not os.path.lexists(folder / file.name))
+def _size(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths if path.exists())
 
 
 def _guess(wanted: Wanted, weights: int) -> int | None:
@@ -89,6 +114,7 @@ def _guess(wanted: Wanted, weights: int) -> int | None:
     if size and not size.mixture:
         return size.file_bytes or int(weights * (size.bits or 0) / 8)
     kind = (size and size.mixture) or wanted.recipe.type
+    kind = DERIVED_TYPES.get(kind, kind)
     mostly = _MOSTLY.get(kind) or re.sub(r"(?<=_K)_[SML]$", "", kind)
     if mostly not in TENSOR_TYPES:
         return None

@@ -18,7 +18,6 @@ from imatrix.formats.header import read_keys
 from imatrix.formats.hub import Address, Repository
 from imatrix.formats.model import read_model
 from imatrix.ggml_types import FILE_TYPES
-from imatrix.options.run import Launch
 from imatrix.options.values import FilePath
 from imatrix.store import digests
 from imatrix.store.digests import Stamp
@@ -33,7 +32,7 @@ from imatrix.workflows.release.configuration import (
     QUANTIZATION,
     Configuration,
 )
-from imatrix.workflows.release.converter import Converter
+from imatrix.workflows.release.converter import Converter, Converting
 from imatrix.workflows.release.credits import Credits
 
 log = logging.getLogger(__name__)
@@ -253,8 +252,8 @@ class Source:
         return Key("convert 1", digests.of_value(source), facts)
 
 
-def find_source(model: FilePath, launch: Launch) -> Source:
-    """Reads no weights. Refuses safetensors that `launch`'s llama.cpp has no script for.
+def find_source(model: FilePath, converting: Converting) -> Source:
+    """Reads no weights. Refuses safetensors for which there is no converter.
 
     MODEL is a file, a folder, OWNER/REPO, hf://OWNER/REPO[@REVISION][:TYPE], or a file's address.
     """
@@ -264,7 +263,7 @@ def find_source(model: FilePath, launch: Launch) -> Source:
         tensors = [each for each in place.files if re.fullmatch(r"[^/]+\.safetensors", each)]
         tensors = [each for each in tensors if each.startswith("model")] or tensors
         if tensors and not (isinstance(place, Repository) and place.address.type):
-            return _of_safetensors(place, tensors, launch)
+            return _of_safetensors(place, tensors, converting)
         file = _only_model(place)
     name = names.model_name(PurePosixPath(file).name)
     if isinstance(place, Repository):  # A card for GGUF files names the model that they are of.
@@ -291,7 +290,9 @@ def _located(model: str) -> tuple[Folder | Repository, str | None]:
     return Folder.at(path.parent), path.name
 
 
-def _of_safetensors(place: Folder | Repository, weights: list[str], launch: Launch) -> Source:
+def _of_safetensors(
+    place: Folder | Repository, weights: list[str], converting: Converting
+) -> Source:
     if isinstance(place, Repository):
         repository: str | None = place.address.name
         shown, name = place.address.name, place.address.name.partition("/")[2]
@@ -301,7 +302,7 @@ def _of_safetensors(place: Folder | Repository, weights: list[str], launch: Laun
         shown, name = str(place.path), repository.partition("/")[2] if repository else whole.name
     if CONFIG not in place.files:
         raise ModelError(f"{shown} has safetensors but no {CONFIG}; name the whole model's folder.")
-    if not (found := Converter.find(launch)):
+    if not (found := Converter.find(converting)):
         folder, download = os.path.join(os.curdir, shown), list[str]()  # noqa: PTH118
         if isinstance(place, Repository):
             pinned = ["--revision", place.commit] if place.address.revision else []

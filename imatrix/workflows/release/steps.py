@@ -1,16 +1,19 @@
 """The steps of one model's release: the files of each, their size, and each one's key."""
 
+import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from imatrix.encode import validate
-from imatrix.errors import MismatchError, OutputError
-from imatrix.formats import imatrices, names
+from imatrix.encode.targets import Target
+from imatrix.errors import MismatchError, OptionError, OutputError
+from imatrix.formats import imatrices, names, splits
 from imatrix.formats.model import ModelHeader, read_model
+from imatrix.ggml_types import TENSOR_TYPES
 from imatrix.options.collect import CollectOptions
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
@@ -27,8 +30,10 @@ from imatrix.store.outputs import is_same_file, spare_inputs
 from imatrix.text.chunks import Corpus
 from imatrix.workers.process import Remote
 from imatrix.workflows.batch import Request, foresee
+from imatrix.workflows.release import file_names
+from imatrix.workflows.release.file_names import Wanted
 from imatrix.workflows.release.inventory import Inventory, Step
-from imatrix.workflows.release.order import Order, Wanted
+from imatrix.workflows.release.order import Order, with_default_split
 from imatrix.workflows.release.sources import Obtained
 
 if TYPE_CHECKING:
@@ -36,18 +41,35 @@ if TYPE_CHECKING:
 
 _LEAST_BYTES_A_TOKEN = 2  # Of a file of text.
 _MOST_BYTES_A_TOKEN = 6
+USUAL_PROJECTORS = ("F16", "Q8_0")
+
+_UNQUANTIZED = ("F32", "BF16", "F16")
 _BYTES_A_TENSOR = {"sensitivities": 2000, "recipe": 50}
 
 
 @dataclass(frozen=True)
 class ModelSteps:
     wanted: Wanted
-    recipe: Recipe
     quantizes: bool
     """False for a type such as BF16, which takes no calibration."""
     making: Step
     scoring: Step
     planning: Step | None = None
+
+
+class Standard(NamedTuple):
+    """What a refined or planned model is held against: a file as llama-quantize makes it."""
+
+    recipe: Recipe
+    scoring: Step
+    is_released: bool
+    """Otherwise it is made only to be measured."""
+
+
+class Projector(NamedTuple):
+    source: Path
+    recipe: Recipe | None
+    """None for a copy."""
 
 
 class Steps:
@@ -56,16 +78,15 @@ class Steps:
     def __init__(self, order: Order, name: str, source: Obtained, inventory: Inventory) -> None:
         self._order = order
         self.name = name
+        #: What the files' names begin with.
+        self.prefix = file_names.prefix(name)
         self._inventory = inventory
         self.header: ModelHeader = read_model(source.model, order.run.progress)
         others = [*order.corpus.paths, *order.test.corpus.paths, *source.projectors]
         self._stamps = {path: Stamp.of(path) for path in others}
         self.given = imatrices.load(order.imatrix) if order.imatrix else None
         #: The files that go into the release as they are.
-        self.copies = {
-            self._copying(f"projector {path.name}", path, path.name): path
-            for path in source.projectors
-        }
+        self.copies: dict[Step, Path] = {}
         self.imatrix = self._imatrix()
         #: The sensitivities that the user has from an earlier run.
         self.measured = order.known_sensitivities(self.header)
@@ -73,14 +94,56 @@ class Steps:
         self.sensitivities = Step(
             f"{name} sensitivities",
             self._measuring_key,
-            [sensitivities_name(name)],
+            [file_names.sensitivities_name(self.prefix)],
             _BYTES_A_TENSOR["sensitivities"] * len(self.header.tensors),
         )
         engine: Remote[Inspector] = Remote("imatrix.engine.inspector:Inspector", order.run.launch)
         with engine:  # It starts while the types are chosen.
             self.models = [*self._stock(), *self._planned()]
+            self.projectors = dict(self._projectors(source.projectors))
             self.build = engine.call(lambda it: it.build_name())
-        self.chart = Step(f"{name} chart", lambda: Key(""), [f"{name}-divergence.svg"])
+        self.chart = Step(f"{name} chart", lambda: Key(""), [f"{self.prefix}-divergence.svg"])
+        self.settings = Step(f"{name} settings", lambda: Key(""), [f"{self.prefix}-release.toml"])
+        self.template = Step(f"{name} template", lambda: Key(""), [f"{self.prefix}-chat.jinja"])
+
+    def name_models(self) -> None:
+        """A planned file's name holds its type, so this is done again once it is planned."""
+        inventory = self._inventory
+        ours = {model.making.name for model in self.models}
+        records = inventory.work.records
+        taken = [f for n in records if " model " in n and n not in ours for f in records[n].outputs]
+        # Those first that have no choice, and then those that have a name to keep.
+        for model in sorted(self.models, key=self._turn_to_be_named):
+            kind = file_names.UNPLANNED
+            if model.planning and inventory.is_done(model.planning):
+                kind = inventory.facts(model.planning)["file_type"]
+            own = [path.name for path in inventory.paths(model.making)]
+            choices = file_names.candidates(model.wanted, self.prefix, kind)
+            taken.append(name := file_names.first_free(choices, own, taken))
+            count = splits.count(model.making.files[0])
+            model.making.files = splits.part_names(splits.stem(name), count) if count else [name]
+        file_names.require_distinct([model.making.files[0] for model in self.models])
+
+    def _turn_to_be_named(self, model: ModelSteps) -> tuple[bool, bool]:
+        is_new = not self._inventory.paths(model.making)
+        return file_names.needs_label(model.wanted, self.prefix), is_new
+
+    def standard_for(self, model: ModelSteps) -> Standard | None:
+        """For a planned model, only once it is planned."""
+        recipe = model.wanted.recipe
+        if model.planning:
+            recipe = replace(recipe, type=self._inventory.facts(model.planning)["stock"])
+        elif not model.wanted.refined:
+            return None
+        recipe = replace(recipe, split_max_size=None, keep_split=False)
+        for other in self.models:
+            alike = replace(other.wanted.recipe, split_max_size=None, keep_split=False) == recipe
+            if alike and not (other.planning or other.wanted.refined):
+                return Standard(recipe, other.scoring, True)
+        made = self._standard_key(recipe, True).digest()
+        step = Step(f"{self.name} standard {made}", lambda: self.base.key.extended({"file": made}))
+        step.files = [names.file_name(self.prefix, recipe.type)]
+        return Standard(recipe, step, False)
 
     def with_files(self) -> Iterator[tuple[str, Step]]:
         """Each with the kind of its file, in the order of the work."""
@@ -89,7 +152,13 @@ class Steps:
             yield "sensitivities", self.sensitivities
             yield from (("recipe", step) for step in plans)
         yield from (("model", model.making) for model in self.models)
-        yield from (("projector", step) for step in self.copies if step is not self.imatrix)
+        yield from (("projector", step) for step in self.projectors)
+
+    @property
+    def descriptions(self) -> list[Step]:
+        """The files that are written at the end, beside the card."""
+        template = [self.template] if self._order.common.chat_template else []
+        return [self.chart, self.settings, *template]
 
     def is_in_place(self, step: Step) -> bool:
         """Whether the file to be copied lies in the release's folder to begin with."""
@@ -117,7 +186,7 @@ class Steps:
         """Refuses any output that would replace a file of the user's, or of another kind."""
         order, inventory = self._order, self._inventory
         inputs = [*self.header.paths, *order.corpus.paths, *order.test.corpus.paths]
-        for step in (*(step for _, step in self.with_files()), self.chart):
+        for step in (*(step for _, step in self.with_files()), *self.descriptions):
             if self.is_in_place(step):
                 continue
             for path in (*inventory.paths(step), *(inventory.folder / n for n in step.files)):
@@ -159,31 +228,65 @@ class Steps:
 
     def _copying(self, name: str, source: Path, file: str) -> Step:
         def key() -> Key:
-            return Key("copy 1", self._inventory.digest(source), {"file's name": file})
+            return Key("copy 1", self._inventory.digest(source))
 
-        return Step(name, key, [file], source.stat().st_size)
+        step = Step(name, key, [file], source.stat().st_size)
+        self.copies[step] = source
+        return step
 
     def _imatrix(self) -> Step:
         name = f"{self.name} imatrix"
         if (given := self._order.imatrix) and self.given is not None:
             self._stamps[given] = Stamp.of(given)
-            file = imatrix_name(self.name, f".{self.given.format}")
-            step = self._copying(name, given, file)
-            self.copies[step] = given
-            return step
+            file = file_names.imatrix_name(self.prefix, str(self.given.format))
+            return self._copying(name, given, file)
         tensors = (self.header.tensors[name] for name in self.header.needing_entries())
         nbytes = sum(8 * tensor.shape[0] * tensor.matrices for tensor in tensors)
-        files = [imatrix_name(self.name)]
+        files = [file_names.imatrix_name(self.prefix)]
         return Step(name, lambda: self._collecting_key(self.collecting), files, nbytes)
+
+    def _projectors(self, sources: Sequence[Path]) -> Iterator[tuple[Step, Projector]]:
+        asked = self._order.options.mmproj_types
+        if asked and not sources:
+            raise OptionError(f"{self.name} has no projector; leave out --mmproj-type.")
+        headers = {path: read_model(path) for path in sources}
+        kinds = {path: _projector_type(header) for path, header in headers.items()}
+        for path in sources:
+            if not asked or kinds[path] in asked:
+                yield (
+                    self._copying(f"projector {path.name}", path, path.name),
+                    Projector(path, None),
+                )
+        unquantized = [path for path in sources if kinds[path] in _UNQUANTIZED]
+        best = min(unquantized, key=lambda path: _UNQUANTIZED.index(kinds[path]), default=None)
+        for kind in asked or (USUAL_PROJECTORS if best else ()):
+            if kind in kinds.values():
+                continue
+            if best is None:
+                raise OptionError(f"{sources[0]} is quantized already; leave out --mmproj-type.")
+            recipe = Recipe(kind, pure=True)
+            [target] = self._foreseen(headers[best], [recipe])
+            file = projector_name(self.prefix, kind)
+            key = partial(self._projector_key, headers[best], kind)
+            step = Step(
+                f"projector {file}", key, [file], target.nbytes + sizes.overhead(headers[best])
+            )
+            yield step, Projector(best, recipe)
+
+    def _projector_key(self, source: ModelHeader, kind: str) -> Key:
+        return Key("quantize 1", source.fingerprint, {"--type": kind} | self._engine)
+
+    def _foreseen(self, header: ModelHeader, recipes: Sequence[Recipe]) -> list[Target]:
+        requests = [Request(with_default_split(recipe), "model.gguf") for recipe in recipes]
+        return foresee(header, requests, with_imatrix=True, launch=self._order.run.launch)
 
     def _stock(self) -> Iterator[ModelSteps]:
         order, header = self._order, self.header
         stock = [each for each in order.wanted if not each.size]
-        requests = [Request(w.recipe, names.file_name(self.name, w.tag)) for w in stock]
-        targets = foresee(header, requests, with_imatrix=True, launch=order.run.launch)
-        given = None if order.refine else self.given
+        targets = self._foreseen(header, [each.recipe for each in stock])
         for wanted, target in zip(stock, targets, strict=True):
             # An imatrix that is still to be collected has the entries that refining would.
+            given = None if wanted.refined else self.given
             label = str(order.imatrix)
             validate.vet(header, wanted.recipe, target.tensors, given, label, refine=given is None)
             quantizes = any(each.converted and each.block_size > 1 for each in target.tensors)
@@ -194,20 +297,19 @@ class Steps:
         for wanted in self._order.wanted:
             if not wanted.size:
                 continue
-            nbytes = self._order.planner(self.header, wanted.recipe).most_bytes(wanted.size)
+            nbytes = self._order.planner(self.header, wanted).most_bytes(wanted.size)
             planning = Step(
-                f"{self.name} recipe {wanted.tag}",
+                f"{self.name} recipe {file_names.ending(wanted, self.prefix)}",
                 partial(self._planning_key, wanted),
-                [recipe_name(self.name, wanted.tag)],
+                [file_names.recipe_name(self.prefix, wanted)],
                 _BYTES_A_TENSOR["recipe"] * len(self.header.tensors),
             )
-            files = [names.file_name(self.name, wanted.tag)]
-            yield self._model(wanted, files, nbytes, True, planning)
+            yield self._model(wanted, ["model.gguf"], nbytes, True, planning)
 
     def _planning_key(self, wanted: Wanted) -> Key:
         facts = as_flags(replace(wanted.recipe, split_max_size=None).affecting_results())
         facts["--size"] = wanted.size
-        facts["--only-types"] = self._order.planning.given().get("only_types")
+        facts["--only-types"] = wanted.only_types
         facts["--refine"] = wanted.refined
         facts["measurement"] = self.sensitivities.key.digest()
         return Key("plan 1", self.header.fingerprint, facts)
@@ -225,22 +327,25 @@ class Steps:
             recipe = replace(recipe, split_max_size=None)
 
         def making_key() -> Key:
-            facts = {"files": files, "plan": planning and planning.key.digest()} | self._engine
+            key = self._standard_key(recipe, quantizes)
             if wanted.refined:
                 key = self._calibrated(refining_key(self.header, order.corpus, order.run, recipe))
-                return key.extended(facts)
-            if quantizes:
-                facts["imatrix"] = self.imatrix.key.digest()
-            facts |= as_flags(recipe.affecting_results())
-            return Key("quantize 1", self.header.fingerprint, facts)
+            return key.extended({"plan": planning and planning.key.digest()})
 
         def scoring_key() -> Key:
             made = self._inventory.work.records[making.name].outputs
             return self.base.key.extended({"files": list(made.values())})
 
-        making = Step(f"{self.name} model {wanted.tag}", making_key, files, nbytes)
-        scoring = Step(f"{self.name} score {wanted.tag}", scoring_key)
-        return ModelSteps(wanted, recipe, quantizes, making, scoring, planning)
+        ending = file_names.ending(wanted, self.prefix)
+        making = Step(f"{self.name} model {ending}", making_key, files, nbytes)
+        scoring = Step(f"{self.name} score {ending}", scoring_key)
+        return ModelSteps(wanted._replace(recipe=recipe), quantizes, making, scoring, planning)
+
+    def _standard_key(self, recipe: Recipe, quantizes: bool) -> Key:
+        facts = as_flags(recipe.affecting_results()) | self._engine
+        if quantizes:
+            facts["imatrix"] = self.imatrix.key.digest()
+        return Key("quantize 1", self.header.fingerprint, facts)
 
     @property
     def _engine(self) -> dict[str, Any]:
@@ -265,7 +370,9 @@ class Steps:
     def _testing_key(self) -> Key:
         order = self._order
         run = order.run
-        options = RunOptions(chunks=order.test_chunks, ctx_size=run.ctx_size, engine=run.engine)
+        options = RunOptions(
+            chunks=order.options.test_chunks, ctx_size=run.ctx_size, engine=run.engine
+        )
         key = ModelSpec(self.header, options).key(subjects.METHOD, order.test.corpus)
         facts = self._whole_text(order.test.corpus) | self._engine
         return key.extended(facts | {"file's name": self.header.paths[0].name})
@@ -277,17 +384,18 @@ class Steps:
         vocabulary = self.header.array_lengths.get("tokenizer.ggml.tokens", 1)
         facts = bases.Facts("", vocabulary, width=divergence.width(vocabulary))
         text = sum(path.stat().st_size for path in order.test.corpus.paths)
-        limits = filter(None, [order.test_chunks, text // _LEAST_BYTES_A_TOKEN // size])
+        limits = filter(None, [order.options.test_chunks, text // _LEAST_BYTES_A_TOKEN // size])
         return min(limits, default=1) * bases.record_bytes(facts, size)
 
 
-def imatrix_name(model: str, suffix: str = ".gguf") -> str:
-    return f"{model}-imatrix{suffix}"
+def projector_name(model: str, kind: str) -> str:
+    return names.file_name(f"{names.PROJECTOR}-{model}", kind)
 
 
-def sensitivities_name(model: str) -> str:
-    return f"{model}-sensitivities.json"
-
-
-def recipe_name(model: str, tag: str) -> str:
-    return f"{model}-{tag}.recipe.txt"
+def _projector_type(header: ModelHeader) -> str:
+    """That of most of its bytes, since not every converter states one."""
+    nbytes = collections.Counter[int]()
+    for tensor in header.tensors.values():
+        nbytes[tensor.type] += tensor.nbytes
+    [(number, _)] = nbytes.most_common(1)
+    return next((name for name, known in TENSOR_TYPES.items() if known == number), "")

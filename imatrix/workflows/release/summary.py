@@ -9,19 +9,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from imatrix.formats import imatrices, provenance
-from imatrix.formats.model import read_model
+from imatrix.formats import imatrices
 from imatrix.options.declaring import flag
 from imatrix.options.recipe import Recipe
 from imatrix.pipeline.model import CHUNK_SIZE
 from imatrix.shell import command_line
-from imatrix.stages.allocate import sizes
 from imatrix.stages.evaluate import report
-from imatrix.stages.evaluate.scores import Evaluation
+from imatrix.stages.evaluate.scores import Evaluation, Score
 from imatrix.store import digests
 from imatrix.store.keys import Key
 from imatrix.store.outputs import replacing
 from imatrix.store.workdir import Record
+from imatrix.workflows.release import file_names
 from imatrix.workflows.release.card import Calibration, Contents, card, loss
 from imatrix.workflows.release.credits import Credits
 from imatrix.workflows.release.inventory import Inventory, Step
@@ -43,15 +42,21 @@ def released_models(
     """From the smallest up."""
     found = []
     for model, score in zip(steps.models, evaluation.models, strict=True):
-        header = read_model(score.path)
+        standard = steps.standard_for(model)
+        is_scored = standard and inventory.is_done(standard.scoring)
         found.append(
             ReleasedModel(
                 **vars(score),
                 label=model.wanted.label,
+                tag=file_names.tag_of(model.making.files[0]),
                 parts=list(map(str, inventory.paths(model.making))),
-                bits_per_weight=8 * header.nbytes / sizes.weights(header),
+                bits_per_weight=inventory.facts(model.making)["bits_per_weight"],
                 refined=model.wanted.refined,
                 planned=model.wanted.size is not None,
+                standard_type=standard.recipe.type if standard else None,
+                standard=Score.from_json(inventory.facts(standard.scoring))
+                if standard and is_scored
+                else None,
             )
         )
     return sorted(found, key=lambda model: (model.bytes, model.label))
@@ -85,8 +90,8 @@ def write_card(
     builds = {str(inventory.facts(step).get("build", "")) for step in made}
     matrix = imatrices.load(inventory.folder / steps.imatrix.files[0])
     refining = None
-    if refined := next((model for model in models if model.refined), None):
-        chunks = read_model(refined.path).metadata.get(provenance.CHUNKS, 0)
+    if refined := next((model for model in steps.models if model.wanted.refined), None):
+        chunks = inventory.facts(refined.making)["chunks"]
         size = (order.run.ctx_size or CHUNK_SIZE) if order.imatrix else matrix.chunk_size
         refining = Calibration(order.corpus.names, chunks, size)
     contents = Contents(
@@ -97,7 +102,7 @@ def write_card(
         builds=sorted(builds - {""}),
         calibration=Calibration(matrix.datasets, matrix.chunk_count, matrix.chunk_size),
         refining=refining,
-        options=list(_flags(order.wanted[0].recipe)),
+        options=list(_flags(order.common)),
         chart=steps.chart.files[0],
         others=[
             (kind, steps.paths(step)[0].name)
@@ -106,17 +111,17 @@ def write_card(
         ],
     )
     chart = report.chart_svg(replace(evaluation, models=list(models)))
-    _write(inventory, steps.chart.name, contents.chart, chart)
+    write_text(inventory, steps.chart.name, contents.chart, chart)
 
     readme, text = inventory.folder / CARD, card(contents)
     if not os.path.lexists(readme) or inventory.is_ours(CARD):
-        return _write(inventory, CARD_KEY, CARD, text)
+        return write_text(inventory, CARD_KEY, CARD, text)
     record = inventory.work.records.get(CARD_KEY)
     if record and CARD in record.outputs:
         if record.outputs[CARD] == hashlib.sha256(text.encode()).hexdigest():
             return readme  # The user has edited this very card, so it has nothing new to say.
         inventory.work.commit(CARD_KEY, Record(record.key))  # It is the user's from now on.
-    second = _write(inventory, CARD_KEY, SECOND_CARD, text)
+    second = write_text(inventory, CARD_KEY, SECOND_CARD, text)
     log.warning(
         "%s is your own and stays as it is, so the card is in %s, which the upload command takes.",
         readme,
@@ -125,13 +130,19 @@ def write_card(
     return second
 
 
-def upload_command(name: str, folder: Path, files: Sequence[Path], card: Path) -> str:
+def upload_card(inventory: Inventory, card: Path) -> None:
+    assert inventory.destination
+    inventory.destination.put({CARD: (card, inventory.digest(card))})
+
+
+def upload_command(name: str, repo: str | None, files: Sequence[Path], card: Path) -> str:
     """It names each file, since the folder may hold anything else of the user's.
 
-    The Hub makes the repository under the name of whoever is logged in.
+    Without a `repo`, the Hub makes the repository under the name of whoever is logged in.
     """
     repository = re.sub(r"[^A-Za-z0-9_.]+|\.{2,}", "-", name).strip("-.")[:90] or "model"
-    upload = ["hf", "upload", re.sub(r"-+", "-", f"{repository}-GGUF")]
+    upload = ["hf", "upload", repo or re.sub(r"-+", "-", f"{repository}-GGUF")]
+    folder = card.parent
     place = os.path.join(os.curdir, folder) if str(folder)[0] == "-" else str(folder)  # noqa: PTH118
     commands = []
     if glob.has_magic(place):  # hf would take it for a pattern.
@@ -146,10 +157,10 @@ def upload_command(name: str, folder: Path, files: Sequence[Path], card: Path) -
     return command_line(commands)
 
 
-def _write(inventory: Inventory, step_name: str, name: str, text: str) -> Path:
+def write_text(inventory: Inventory, step_name: str, name: str, text: str) -> Path:
     step = Step(step_name, lambda: Key("write 1", digests.of_value([name, text])), [name])
-    if not inventory.is_done(step):
-        with replacing(path := inventory.workspace(step) / name) as file:
+    if not (inventory.is_done(step) and inventory.is_ours(name)):
+        with replacing(path := inventory.staged(step)) as file:
             file.write_text(text, "utf-8", newline="")
         inventory.publish(step, [path])
     return inventory.folder / name
