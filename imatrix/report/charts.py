@@ -44,9 +44,7 @@ class HeatMap:
         scaled = [value for value in finite.values() if value > 0 or not log] or [1]
         spaced = np.geomspace if log else np.linspace
         levels = spaced(min(scaled), max(scaled), 65)
-        anchors = np.linspace(0, 64, len(_VIRIDIS))
-        shades = np.transpose([np.interp(range(65), anchors, part) for part in _VIRIDIS.T])
-        colours = [f"#{bytes(shade).hex()}" for shade in shades.astype(int).tolist()]
+        colours = _colours(len(levels))
         indices = levels.searchsorted(list(finite.values())).clip(max=64)
         self.cells = {
             position: Cell(colours[index], figure(value))
@@ -89,8 +87,14 @@ def type_map(types: Mapping[str, tuple[str, float]]) -> HeatMap:
     placed = by_layer(types)
     values = {position: bits for position, (_, bits) in placed.items()}
     chart = HeatMap("Types", "Each tensor's type, and its bits per weight.", "layer", values)
-    for position, (name, bits) in placed.items():
-        chart.cells[position] = Cell(chart.cells[position].colour, f"{name} ({bits:.2f})")
+    # Types of equal bits must look different, so the colours go by rank.
+    ranked = sorted(dict(placed.values()).items(), key=lambda pair: (pair[1], pair[0]))
+    cells = {
+        name: Cell(colour, f"{name} ({bits:.2f})")
+        for (name, bits), colour in zip(ranked, _colours(len(ranked)), strict=True)
+    }
+    chart.cells = {position: cells[name] for position, (name, _) in placed.items()}
+    chart.legend = {cell.text: cell.colour for cell in cells.values()}
     return chart
 
 
@@ -102,7 +106,9 @@ def expert_map(matrix: Imatrix) -> HeatMap:
     for (name, experts), counts in layers.items():
         row = f"{name} ({experts})" if several else name
         values |= {(row, i): count for i, count in enumerate(counts[:MAX_COLUMNS].tolist())}
-    chart = HeatMap("Experts", "The rows of input that each expert saw.", "expert", values)
+    # The scale begins where the two colours of warning end.
+    scaled = {position: max(count, RARE_ROWS) for position, count in values.items()}
+    chart = HeatMap("Experts", "The rows of input that each expert saw.", "expert", scaled)
     for position, count in values.items():
         if count < RARE_ROWS:
             chart.cells[position] = Cell(_RARE if count else _UNSEEN, figure(count))
@@ -163,3 +169,10 @@ def strongest_columns(matrix: Imatrix) -> Bars:
     bars = [(share, ", ".join(names[:3]), where) for share, names, where in top]
     note = "The share of a tensor's input energy in its top column."
     return Bars("Strongest columns", note, bars)
+
+
+def _colours(count: int) -> list[str]:
+    """In even steps from dark to light."""
+    steps = np.linspace(0, len(_VIRIDIS) - 1, count)
+    parts = [np.interp(steps, range(len(_VIRIDIS)), part) for part in _VIRIDIS.T]
+    return [f"#{bytes(shade).hex()}" for shade in np.transpose(parts).astype(int).tolist()]

@@ -6,9 +6,16 @@ from imatrix.report.tables import Table
 from imatrix.report.text import printable
 
 
-def page(title: str, facts: Mapping[str, str], charts: Sequence[object], table: Table) -> str:
-    """A chart is a `HeatMap`, `Bars` or a `Scatter`. Whatever is empty is left out."""
-    return render("page.html", title=title, facts=facts, charts=charts, table=table)
+def page(
+    title: str, facts: Mapping[str, str], charts: Sequence[object], table: Table, heading: str
+) -> str:
+    """A chart is a `HeatMap`, `Bars` or a `Scatter`. `heading` is the table's.
+
+    Whatever is empty is left out.
+    """
+    return render(
+        "page.html", title=title, facts=facts, charts=charts, table=table, heading=heading
+    )
 
 
 def render(template: str, **values: object) -> str:

@@ -13,7 +13,7 @@ from imatrix.units import byte_size, parse_size
 
 _LONGEST_LABEL = 44
 _MOST_LABELS = 100
-_COLOURS = ("#1f6fb2", "#d9822b")
+_COLOURS = ("#d0104c", "#e8a33d", "#1f6fb2")
 
 
 class Point(NamedTuple):
@@ -21,6 +21,8 @@ class Point(NamedTuple):
     bytes: int
     value: float
     error: float = 0
+    series: str = "Model"
+    """What the legend calls it. A chart has at most three."""
 
 
 class _Dot(NamedTuple):
@@ -60,11 +62,13 @@ class Scatter(NamedTuple):
         """The picture has a white ground, so it can lie on a dark page."""
         unit = byte_size(max((point.bytes for point in self.points), default=0)).split()[1]
         per = parse_size(f"1{unit}")
-        across = _linear([point.bytes / per for point in self.points] or [0])
+        across = _linear([point.bytes / per for point in self.points] or [0], outer_width // 80)
         up = _vertical(self.points)
         heading = textwrap.wrap(printable(caption), outer_width // 8, max_lines=4, placeholder=" …")
         left = 26 + 7 * max(len(text) for text, _ in up.marks(1))
-        top = 12 + 17 * len(heading)
+        series = list(dict.fromkeys(point.series for point in self.points))
+        colours = dict(zip(series, itertools.cycle(_COLOURS[-len(series) :])))
+        top = 29 + 17 * (len(heading) + len(series))
         width = outer_width - left - 16
         height = max(440, 16 * min(len(self.points), _MOST_LABELS))
 
@@ -78,8 +82,7 @@ class Scatter(NamedTuple):
         dots = []
         for point, (low, high) in zip(self.points, bars, strict=True):
             text = f"{point.label}: {byte_size(point.bytes)}, {self.measure} {decimal(point.value)}"
-            colour = _COLOURS[0 if point in best else 1]
-            dots.append(_Dot(text, colour, *spot(point), low[1], high[1]))
+            dots.append(_Dot(text, colours[point.series], *spot(point), low[1], high[1]))
         labelled = sorted(self.points, key=lambda point: point not in best)[:_MOST_LABELS]
         texts = [(_shortened(printable(point.label)), spot(point)) for point in labelled]
         return render(
@@ -90,6 +93,7 @@ class Scatter(NamedTuple):
             width=width,
             height=height,
             heading=heading,
+            colours=colours,
             unit=unit,
             measure=self.measure,
             across=across.marks(width),

@@ -81,7 +81,7 @@ def page(matrix: Imatrix, title: str, report: Mapping[str, Any]) -> str:
         suspect += f" (the first {_MOST_PROBLEMS} are listed below)"
     rows = [[p["tensor"], p["severity"], p["message"]] for p in problems[:_MOST_PROBLEMS]]
     table = Table(["Tensor", "Severity", "Finding"], rows, left=3)
-    return pages.page(title, origin(report) | {"Suspect": suspect}, drawn, table)
+    return pages.page(title, origin(report) | {"Suspect": suspect}, drawn, table, "Findings")
 
 
 def _settings(settings: Mapping[str, Any]) -> str:

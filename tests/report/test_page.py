@@ -106,7 +106,7 @@ def test_the_evaluation_page_says_what_was_measured_and_keeps_names_as_text(show
     page = show(report.page(replace(result, texts=[MARKUP])))
     facts = page.inner_text("dl")
     assert all(fact in facts for fact in ("base-bf16.gguf", MARKUP, "512 tokens", "2,040"))
-    assert sorted(page.locator(".label").all_text_contents()) == ["<b>q4", "q8"]
+    assert sorted(page.locator(".label:visible").all_text_contents()) == ["<b>q4", "q8"]
     cells = page.locator("tr").nth(2).locator("td").all_text_contents()
     assert cells[:3] == ["<b>q4.gguf", "4.0 MB", "0.25 ± 0.013"]
     assert "0.0001" in page.locator("text.y").all_text_contents()
@@ -118,14 +118,16 @@ def test_the_labels_of_25_models_cover_nothing(show, heaped):
     models = [(path, 4e9, 0.1) if heaped else (path, *rest) for path, *rest in ladder()]
     page = show(report.page(evaluation(models)))
     measure = "all => all.map(one => one.getBoundingClientRect().toJSON())"
-    labels, dots = (page.locator(what).evaluate_all(measure) for what in (".label", "circle"))
-    [picture] = page.locator("svg").evaluate_all(measure)
+    labels, dots = (
+        page.locator(what).evaluate_all(measure) for what in (".label:visible", "circle:visible")
+    )
+    [picture] = page.locator("svg:visible").evaluate_all(measure)
 
     def meet(a, b):
         across = a["left"] < b["right"] and b["left"] < a["right"]
         return across and a["top"] < b["bottom"] and b["top"] < a["bottom"]
 
-    assert len(set(page.locator(".label").all_text_contents())) == len(dots) == 25
+    assert len(set(page.locator(".label:visible").all_text_contents())) == len(dots) == 25
     pairs = [*itertools.combinations(labels, 2), *itertools.product(labels, dots)]
     assert not any(meet(*pair) for pair in pairs)
     assert all(picture["left"] < a["left"] and a["right"] < picture["right"] for a in labels)
@@ -135,7 +137,7 @@ def test_control_characters_are_spelled_out_in_every_part_of_a_page():
     raw, spelled = "a\x1b[2J\x00\x9b\u202e", r"a\x1b[2J\x00\x9b\u202e"
     types = charts.type_map({f"blk.0.{raw}.weight": (raw, 4.5)})
     scatter = Scatter([Point(raw, 10**6, 0.1)], raw, raw)
-    page = pages.page(raw, {raw: raw}, [types, scatter], Table([raw], [[raw]]))
+    page = pages.page(raw, {raw: raw}, [types, scatter], Table([raw], [[raw]]), raw)
     assert (page + scatter.svg(raw)).replace("\n", "").isprintable()
     assert f"<h1>{spelled}</h1>" in page
     assert f'"row">{spelled}<' in page

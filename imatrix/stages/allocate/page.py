@@ -10,7 +10,7 @@ from imatrix.report.scatter import Point, Scatter
 from imatrix.report.tables import Table
 from imatrix.report.text import counted, decimal
 from imatrix.stages.allocate.planner import Planner
-from imatrix.stages.allocate.plans import Plan
+from imatrix.stages.allocate.plans import Estimate, Plan
 from imatrix.units import byte_size
 
 
@@ -19,13 +19,15 @@ def page(model: ModelHeader, plan: Plan, planner: Planner, measured: Sensitiviti
         name: (plan.types[name], 8 * plan.tensor_bytes[name] / math.prod(model.tensors[name].shape))
         for name in planner.measurable
     }
+    series = {
+        "This plan": [Estimate("THIS PLAN", plan.file_bytes, plan.predicted_kld)],
+        "Plans of other sizes": planner.curve(measured, plan.refined),
+        "Stock mixtures": planner.ladder(measured),
+    }
     points = [
-        Point(name, file_bytes, kld)
-        for name, file_bytes, kld in (
-            ("THIS PLAN", plan.file_bytes, plan.predicted_kld),
-            *planner.curve(measured, plan.refined),
-            *planner.ladder(measured),
-        )
+        Point(name, file_bytes, kld, series=label)
+        for label, estimates in series.items()
+        for name, file_bytes, kld in estimates
         if kld is not None
     ]
     facts = {
@@ -45,4 +47,5 @@ def page(model: ModelHeader, plan: Plan, planner: Planner, measured: Sensitiviti
         facts,
         [charts.type_map(bits), Scatter(points, "Predicted KL divergence", note)],
         Table(["Tensor", "Type", "Bits per weight"], others, left=2),
+        "Outside the layers",
     )

@@ -49,7 +49,8 @@ def page(result: Evaluation) -> str:
         "Cache": _cache(result),
         "llama.cpp": result.build,
     }
-    return pages.page(f"Evaluation of {facts['Base']}", facts, [_chart(result)], _table(result))
+    title = f"Evaluation of {facts['Base']}"
+    return pages.page(title, facts, [_chart(result)], _table(result), "Figures")
 
 
 def method(result: Evaluation) -> str:
