@@ -7,8 +7,6 @@ import typer
 import imatrix
 from imatrix.cli.common import Json, counted, figure, print_json, print_table, say
 
-_NAMED = 5
-
 
 def compare(
     first: Annotated[Path, typer.Argument(metavar="FILE", help="A GGUF or .dat imatrix.")],
@@ -19,16 +17,21 @@ def compare(
         int,
         typer.Option("--top", min=0, metavar="N", help="List the N most different; 0 lists all."),
     ] = 15,
+    html: Annotated[
+        Path | None,
+        typer.Option("--html", metavar="PAGE", help="Also write a page that charts the distances."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show how far two imatrices differ, and where.
 
     An entry's distance is the L1 distance of the importances over the L1 norm of the reference's.
     """
+    from imatrix.tools.compare import some_of, table
 
-    result = imatrix.compare(first, second)
+    result = imatrix.compare(first, second, html=html)
     if as_json:
-        print_json(asdict(result))
+        print_json(asdict(result) | {"html": html})
         return
     say(
         f"{counted(len(result.entries), 'entry', 'entries')} in both. Distance: "
@@ -36,8 +39,7 @@ def compare(
     )
     for path, names in ((first, result.only_in_first), (second, result.only_in_second)):
         if names:
-            more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-            say(f"Only in {path}: {', '.join(names[:_NAMED])}{more}.")
+            say(f"Only in {path}: {some_of(names)}.")
     odd = [entry for entry in result.entries if entry.note]
     for entry in odd[: top or None]:
         say(f"{entry.name} cannot be compared: {entry.note}.")
@@ -46,12 +48,9 @@ def compare(
     different = [entry for entry in result.entries if entry.distance and not entry.note]
     if different:
         say()
-        print_table(
-            ["Tensor", "Distance", "Worst expert/head", "Worst column"],
-            [
-                (e.name, e.distance, e.worst_matrix, e.worst_column)
-                for e in different[: top or None]
-            ],
-        )
+        headers, rows, _ = table(different[: top or None])
+        print_table(headers, rows)
         if 0 < top < len(different):
             say(f"{len(different) - top} more differ less; --top 0 lists all.")
+    if html:
+        say(f"Wrote {html}.")

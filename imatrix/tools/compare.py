@@ -2,12 +2,23 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
+from os import PathLike
 
 import numpy as np
 
+from imatrix.formats.file_kinds import PAGE
 from imatrix.formats.imatrices import ImatrixSource, given, warn_if_unfinished
-from imatrix.matrix import Entry, in_model_order
+from imatrix.matrix import Entry, Imatrix, in_model_order
+from imatrix.report import charts, page as pages
+from imatrix.report.labels import file_names
+from imatrix.report.tables import Table
+from imatrix.report.text import counted, figure
+from imatrix.store.outputs import claiming, replacing
+
+_NAMED = 5
+_ON_THE_PAGE = 30
 
 
 @dataclass(frozen=True)
@@ -44,12 +55,61 @@ def distance(a: Entry, b: Entry) -> float:
         return float(gap / np.abs(second).sum()) if gap else 0.0
 
 
-def compare(first: ImatrixSource, second: ImatrixSource) -> Comparison:
-    """How far each entry of `first` is from that of `second`, which is the reference."""
+def compare(
+    first: ImatrixSource, second: ImatrixSource, *, html: str | PathLike[str] | None = None
+) -> Comparison:
+    """How far each entry of `first` is from that of `second`, which is the reference.
+
+    `html` names a page to write, with a chart of the distances.
+    """
     a, first_label = given(first, "the first")
     b, second_label = given(second, "the second")
     warn_if_unfinished(a, first_label)
     warn_if_unfinished(b, second_label)
+    result = _comparison(a, b)
+    if html is not None:
+        inputs = [source for source in (first, second) if not isinstance(source, Imatrix)]
+        with claiming(html, PAGE, inputs), replacing(html) as temporary:
+            text = _page(result, *file_names([first_label, second_label]))
+            temporary.write_text(text, encoding="utf-8")
+    return result
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few, and how many more there are."""
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more
+
+
+def table(entries: Sequence[Difference]) -> Table:
+    rows = [(e.name, e.distance, e.worst_matrix, e.worst_column) for e in entries]
+    return Table(["Tensor", "Distance", "Worst expert/head", "Worst column"], rows)
+
+
+def _page(result: Comparison, first: str, second: str) -> str:
+    odd = [f"{entry.name} ({entry.note})" for entry in result.entries if entry.note]
+    different = [entry for entry in result.entries if entry.distance and not entry.note]
+    facts = {
+        "In both": counted(len(result.entries), "entry", "entries"),
+        "Median distance": figure(result.median_distance),
+        "Largest distance": figure(result.max_distance),
+        f"Only in {first}": some_of(result.only_in_first),
+        f"Only in {second}": some_of(result.only_in_second),
+        "Cannot be compared": some_of(odd),
+    }
+    note = (
+        f"The sum of the absolute differences in importance, over the sum in {second}. "
+        "0 means equal. Blank cells have no distance."
+    )
+    distances = charts.by_layer({entry.name: entry.distance for entry in result.entries})
+    chart = charts.HeatMap("Distances", note, "layer", distances, log=False)
+    listed = table(different[:_ON_THE_PAGE])
+    return pages.page(
+        f"Comparison of {first} with {second}", facts, [chart], listed, "Most different"
+    )
+
+
+def _comparison(a: Imatrix, b: Imatrix) -> Comparison:
     entries = [_difference(name, a[name], b[name]) for name in in_model_order(a.keys() & b.keys())]
     entries.sort(key=lambda entry: -math.inf if math.isnan(entry.distance) else -entry.distance)
     distances = [entry.distance for entry in entries if not math.isnan(entry.distance)]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from imatrix import OutputError, compare
 from imatrix.cli import app
 from imatrix.formats.imatrices import load
 from imatrix.matrix import Imatrix
@@ -121,6 +122,17 @@ def test_names_reach_the_terminal_as_text():
 def test_inspect_writes_a_page(tmp_path):
     assert "Wrote page.html" in run("inspect", "full.gguf", "--html", "page.html")
     assert "<title>full.gguf</title>" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+def test_compare_writes_a_page_and_replaces_only_a_page(tmp_path):
+    assert "Wrote page.html" in run("compare", "a.gguf", "full.gguf", "--html", "page.html")
+    assert run_json("compare", "a.gguf", "b.dat", "--html", "page.html")["html"] == "page.html"
+    assert "a.gguf with b.dat</title>" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    for victim in ("b.dat", "full.gguf"):
+        before = (tmp_path / victim).read_bytes()
+        with pytest.raises(OutputError):
+            compare("a.gguf", "b.dat", html=victim)
+        assert (tmp_path / victim).read_bytes() == before
 
 
 def test_compare_gives_distances_and_null_for_the_undefined():

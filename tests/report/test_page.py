@@ -7,17 +7,44 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
+from imatrix.formats import file_kinds
 from imatrix.matrix import Imatrix
 from imatrix.report import charts, page as pages
 from imatrix.report.scatter import Point, Scatter
 from imatrix.report.tables import Table
 from imatrix.stages.evaluate import report
 from imatrix.tools import inspect
+from imatrix.tools.compare import compare
 from tests.evaluate.results import evaluation, ladder
 from tests.support.imatrices import EXPERTS, Q, entry, full
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome", "msedge")
 MARKUP = '</script><b>x</b><a href="#y">&lt;%{z}'
+WIDTHS = (1366, 390)
+
+# Lists what is wrong with a page's text as the browser has laid it out.
+FAULTS = """() => {
+  const faults = [];
+  const meet = (a, b) => a.left < b.right - 1 && b.left < a.right - 1
+                      && a.top < b.bottom - 1 && b.top < a.bottom - 1;
+  const legends = [...document.querySelectorAll(".legend")].filter(one => one.checkVisibility());
+  const width = document.documentElement.clientWidth;
+  if (document.documentElement.scrollWidth > width) faults.push("the page is too wide");
+  for (const one of document.querySelectorAll("body *:not(i, title)")) {
+    const text = [...one.childNodes].map(node => node.nodeValue ?? "").join("").trim();
+    if (!(text || one.matches(".map, circle")) || !one.checkVisibility()) continue;
+    const box = one.getBoundingClientRect();
+    const scale = one.getScreenCTM ? Math.hypot(one.getScreenCTM().a, one.getScreenCTM().b) : 1;
+    const frame = one.closest("svg")?.getBoundingClientRect() ?? { left: 0, right: width };
+    const outside = box.left < frame.left || box.right > frame.right;
+    const covers = legend => !legend.contains(one) && meet(box, legend.getBoundingClientRect());
+    if (parseFloat(getComputedStyle(one).fontSize) * scale < 11) faults.push(`small: ${text}`);
+    if (outside && !one.closest(".scrolling")) faults.push(`outside: ${text}`);
+    if (legends.some(covers)) faults.push(`on a legend: ${text}`);
+    if (one.matches("td") && text.length > 20 && box.width < 100) faults.push(`squeezed: ${text}`);
+  }
+  return faults;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +68,8 @@ def show(browser, tmp_path):
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
     page.on("request", lambda sent: sent.url.startswith(("file:", "data:")) or trouble.append(sent))
 
-    def open_page(html):
+    def open_page(html, width=1366):
+        page.set_viewport_size({"width": width, "height": 800})
         (tmp_path / "page.html").write_text(html, encoding="utf-8")
         page.goto((tmp_path / "page.html").as_uri())
         return page
@@ -113,10 +141,11 @@ def test_the_evaluation_page_says_what_was_measured_and_keeps_names_as_text(show
     assert page.locator("b, a, script").count() == 0 and "home" not in page.content()
 
 
+@pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("heaped", [False, True])
-def test_the_labels_of_25_models_cover_nothing(show, heaped):
+def test_the_labels_of_25_models_cover_nothing(show, heaped, width):
     models = [(path, 4e9, 0.1) if heaped else (path, *rest) for path, *rest in ladder()]
-    page = show(report.page(evaluation(models)))
+    page = show(report.page(evaluation(models)), width)
     measure = "all => all.map(one => one.getBoundingClientRect().toJSON())"
     labels, dots = (
         page.locator(what).evaluate_all(measure) for what in (".label:visible", "circle:visible")
@@ -141,3 +170,87 @@ def test_control_characters_are_spelled_out_in_every_part_of_a_page():
     assert (page + scatter.svg(raw)).replace("\n", "").isprintable()
     assert f"<h1>{spelled}</h1>" in page
     assert f'"row">{spelled}<' in page
+
+
+def large(seed, experts=256):
+    """61 layers, with markup and a very long name among the tensors."""
+    random = np.random.default_rng(seed)
+    entries = {f"blk.0.{MARKUP}{'_long' * 30}.weight": entry([0, seed + 1], 1)}
+    for layer in range(61):
+        entries[f"blk.{layer}.attn_output.weight"] = entry(random.lognormal(size=128), 900)
+        if experts:
+            means = random.lognormal(size=(experts, 2))
+            entries[f"blk.{layer}.ffn_up_exps.weight"] = entry(means, np.arange(experts) * 9)
+    return Imatrix(entries, datasets=[MARKUP * 9])
+
+
+def plan_page():
+    types = {f"blk.{n}.{MARKUP}.weight": (f"Q{2 + n % 5}_K", 2.5 + n % 5) for n in range(61)}
+    points = [
+        Point(f"{MARKUP}{n}", 10**9 + n * 10**7, 0.5**n, series=f"{MARKUP[:9]}{n % 3}")
+        for n in range(20)
+    ]
+    drawn = [charts.type_map(types), Scatter(points, "Predicted KL divergence", "")]
+    return pages.page(MARKUP, {}, drawn, Table([MARKUP], [[MARKUP]]), MARKUP)
+
+
+@pytest.mark.parametrize("kind", ["dense", "experts", "compare", "evaluate", "plan"])
+def test_a_page_can_be_read_on_a_laptop_and_on_a_phone(show, tmp_path, kind):
+    if kind == "compare":
+        compare(large(0, experts=2), large(1, experts=2), html=tmp_path / "compared.html")
+        html = (tmp_path / "compared.html").read_text("utf-8")
+    elif kind == "evaluate":
+        html = report.page(evaluation([*ladder(), (MARKUP.replace("/", "") * 4, 9e9, 1e-5)]))
+    elif kind == "plan":
+        html = plan_page()
+    else:
+        html = imatrix_page(large(0, experts=256 if kind == "experts" else 0), MARKUP * 9)
+    page = show(html)
+    assert page.locator(".legend:visible").count() and page.locator("b, a, script").count() == 0
+    for width in WIDTHS:
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate(FAULTS) == []
+
+
+def test_a_tap_shows_a_cells_value(browser):
+    page = browser.new_page(has_touch=True, is_mobile=True)
+    page.set_content(imatrix_page(full(), "tiny.gguf"))
+    cell = page.locator("[title*='expert 2']")
+    cell.tap()
+    shown = cell.evaluate("one => getComputedStyle(one, '::after').content")
+    page.close()
+    assert shown == '"blk.0, expert 2: 28"'
+
+
+def test_types_of_equal_bits_have_colours_of_their_own_in_the_legend(show):
+    types = {"blk.0.a.weight": ("Q4_0", 4.5), "blk.1.a.weight": ("Q4_K", 4.5)}
+    page = show(pages.page("", {}, [charts.type_map(types)], Table([], []), ""))
+    assert on_hovering(page, "Types") == {"a, layer 0": "Q4_0 (4.50)", "a, layer 1": "Q4_K (4.50)"}
+    keys = [colour(page.locator("li", has_text=name).locator("i")) for name in ("Q4_0", "Q4_K")]
+    assert keys == [colour(cell) for cell in page.locator("[title]").all()]
+    assert keys[0] != keys[1]
+
+
+def test_the_comparison_page_shows_distances_and_what_has_none(show, tmp_path):
+    first = {Q: entry([3, 1], 1), EXPERTS: entry([np.nan], 1), MARKUP: entry([1], 1)}
+    second = {Q: entry([1, 7], 1), EXPERTS: entry([1], 1)}
+    compare(Imatrix(first), Imatrix(second), html=tmp_path / "compared.html")
+    page = show((tmp_path / "compared.html").read_text("utf-8"))
+    assert on_hovering(page, "Distances") == {"attn_q, layer 0": "1"}
+    assert page.locator("td").all_text_contents() == [Q, "1", "-", "1"]
+    assert f"Only in the first {MARKUP}" in page.inner_text("dl")
+    assert f"{EXPERTS} (values that are not finite)" in page.inner_text("dl")
+
+
+def test_pages_and_charts_are_recognized_and_so_are_those_drawn_with_plotly(tmp_path):
+    released = (
+        '<!doctype html>\n<html lang="en">\n<head>\n<meta http-equiv="Content-Security-Policy"\n'
+        """      content="default-src 'none'; script-src 'unsafe-inline'; style-src"""
+    )
+    for kind, text in (
+        (file_kinds.PAGE, released),
+        (file_kinds.PAGE, imatrix_page(full(), "tiny.gguf")),
+        (file_kinds.CHART, report.chart_svg(evaluation([]))),
+    ):
+        (tmp_path / "file").write_text(text, encoding="utf-8")
+        assert kind.recognizes(tmp_path / "file")
