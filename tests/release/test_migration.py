@@ -29,7 +29,7 @@ def model_in(folder):
 
 
 def files(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("Tiny-*")}
+    return {path.read_bytes() for path in folder.glob("Tiny-*") if "imatrix" not in path.name}
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -45,8 +45,8 @@ def test_a_killed_release_goes_on_with_all_of_its_work(version, tmp_path, caplog
     result = imatrix.release(model, folder, "Q4_0", **OPTIONS | watch)
     assert "Resuming after" in caplog.text and "Measuring" not in stages
     assert all(made.refined and made.kld < 0.05 for made in result.models)
-    before.pop("Tiny-imatrix.gguf")  # Version 1's lacks the head.
-    assert before.items() < files(folder).items()
+    assert before < files(folder)
+    assert [made.tag for made in result.models] == ["Q4_0_refined", "6bpw_refined"]
     assert not [path for path in (folder / ".imatrix").iterdir() if path.is_dir()]
 
     stages.clear()

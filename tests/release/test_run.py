@@ -136,8 +136,8 @@ def test_llama_cpp_loads_every_file_and_measures_what_the_card_says(cli, peer, m
             assert ours == pytest.approx(kld, rel=0.02, abs=1e-6)
         assert cells[-1] == pytest.approx(perplexity, rel=0.02)
 
-    planned, theirs = out / "Tiny-6bpw.gguf", tmp_path / "theirs.gguf"
-    guided = "--imatrix", out / "Tiny-imatrix.gguf"
+    planned, theirs = next(out.glob("Tiny-*_planned-6bpw.gguf")), tmp_path / "theirs.gguf"
+    guided = "--imatrix", out / "Tiny.imatrix"
     peer.run("quantize", *guided, model, theirs, "Q4_0")
     assert tensors(out / Q4_0) == tensors(theirs)
     recipe = "--tensor-type-file", out / "Tiny-6bpw.recipe.txt"
@@ -158,7 +158,7 @@ def test_llama_cpp_loads_every_file_and_measures_what_the_card_says(cli, peer, m
             {"types": TYPES, "sizes": "6bpw", "split_max_size": "200K"},
             [
                 *("Evaluating 256", "Collecting", "Measuring", "Tiny-6bpw.recipe.txt"),
-                *("Quantizing", "Tiny-Q8_0-00002-of-00002.gguf", "Evaluating 768", "README.md"),
+                *("Quantizing", "Tiny-Q8_0-00002-of-00002.gguf", "Evaluating 512", "README.md"),
             ],
         ),
         ({"types": ["Q4_0", "BF16"], "refine": True}, ["Refining"]),
@@ -181,7 +181,7 @@ def test_killed_at_each_stage_it_equals_an_unbroken_release(model, tmp_path, opt
     assert private == ["predictions", "state.copy.json", "state.json"]
     if "refine" in options:
         assert key(whole / "Tiny-Q4_0_refined.gguf", "quantize.refined.run")
-        assert imatrix.load(whole / "Tiny-imatrix.gguf").chunk_count == 4
+        assert imatrix.load(whole / "Tiny.imatrix").chunk_count == 4
         assert "| refined |" in (whole / "README.md").read_text("utf-8")
 
 
@@ -195,13 +195,13 @@ def test_only_what_is_missing_is_made_again(model, folder):
 
 
 def test_only_what_depends_on_a_change_is_made_again(model, folder, tmp_path, caplog):
-    card = {"README.md", "Tiny-divergence.svg"}
+    card = {"README.md", "Tiny-divergence.svg", "Tiny-release.toml"}
     assert written(folder, model, [*TYPES, "Q5_0"]) == {"Tiny-Q5_0.gguf", *card}
     assert written(folder, model, "Q4_0", test_chunks=2) == card
     assert "Tiny-Q5_0.gguf, Tiny-Q8_0.gguf, which this command did not ask for" in caplog.text
     assert "Q8_0" not in (folder / "README.md").read_text("utf-8")
 
-    text, calibrated = write_text(tmp_path / "text.txt", 600), {"Tiny-imatrix.gguf", Q4_0, *card}
+    text, calibrated = write_text(tmp_path / "text.txt", 600), {"Tiny.imatrix", Q4_0, *card}
     assert written(folder, model, "Q4_0", files=text) == calibrated
     changed = shutil.copy(model, tmp_path)
 
@@ -245,7 +245,12 @@ def test_nothing_of_the_users_is_lost(model, folder, caplog):
 
     result = imatrix.release(model, folder, "Q4_0", **SMALL)
     assert (readme.read_text(), result.card.name) == ("Mine.", "README.imatrix.md")
-    assert uploaded(result.upload, folder) == [Q4_0, "Tiny-divergence.svg", "Tiny-imatrix.gguf"]
+    assert uploaded(result.upload, folder) == [
+        Q4_0,
+        "Tiny-divergence.svg",
+        "Tiny-release.toml",
+        "Tiny.imatrix",
+    ]
     assert shlex.split(result.upload)[-2:] == [str(result.card), "README.md"]
     readme.unlink()
     written(folder, model, TYPES)
@@ -266,7 +271,13 @@ def test_another_models_release_in_the_folder_stays(model, folder, finished, tmp
     matrix = imatrix.load(finished.imatrix)
     matrix.save(given := tmp_path / "given.dat")
     made = written(folder, other, "Q4_0", imatrix=given)
-    assert made == {"Other-Q4_0.gguf", "Other-imatrix.dat", "Other-divergence.svg", "README.md"}
+    assert made == {
+        "Other-Q4_0.gguf",
+        "Other-imatrix.dat",
+        "Other-divergence.svg",
+        "Other-release.toml",
+        "README.md",
+    }
     assert {name for name in before if contents(folder)[name] != before[name]} == {"README.md"}
     assert (folder / "Other-imatrix.dat").read_bytes() == given.read_bytes()
 
@@ -307,7 +318,12 @@ def test_what_cannot_fit_is_shown_and_refused(model, tmp_path, monkeypatch):
         ({"test_files": "missing.txt"}, "missing.txt"),
         ({"test_chunks": 0}, "--test-chunks takes"),
         ({"imatrix": "missing.gguf"}, "missing.gguf"),
-        ({"prune_layers": 1}, "release has no option 'prune_layers'"),
+        ({"prune_layers": 1}, "A release takes no --prune-layers"),
+        ({"only_types": "legacy"}, "--only-types is only for --size"),
+        ({"imatrix": "any.gguf", "until_converged": True}, "--until-converged is for collecting"),
+        ({"refine": True, "load_mode": "none"}, "cannot be combined with --load-mode none"),
+        ({"mmproj_types": "F16"}, "has no projector"),
+        ({"public": True}, "are for --upload"),
         ({"ctx_size": 100_000}, "too few tokens"),
     ],
 )
@@ -346,7 +362,7 @@ def test_what_is_damaged_is_made_again(model, folder, damage):
         state.write_text(state.read_text()[:500])
     else:
         flip_a_bit(next(state.parent.glob("predictions-*")))
-    assert written(folder, model, [*TYPES, "Q5_0"]).isdisjoint([Q4_0, "Tiny-imatrix.gguf"])
+    assert written(folder, model, [*TYPES, "Q5_0"]).isdisjoint([Q4_0, "Tiny.imatrix"])
     (folder / "Tiny-Q5_0.gguf").unlink()
     written(folder, model, TYPES)
     assert contents(folder) == before
@@ -371,7 +387,7 @@ def test_only_its_own_files_are_uploaded_and_none_names_a_folder(model, peer, tm
     result = imatrix.release(source, folder, "Q4_0", imatrix=given, test_files=text, **SMALL)
     names = uploaded(result.upload, folder)
     assert names == [
-        source.stem + end for end in ("-Q4_0.gguf", "-divergence.svg", "-imatrix.gguf")
+        source.stem + end for end in ("-Q4_0.gguf", "-divergence.svg", "-release.toml", ".imatrix")
     ]
     card = result.card.read_text("utf-8")
     assert sorted({unquote(link) for link in re.findall(r"\]\((.+?)\)", card)}) == names
@@ -403,11 +419,11 @@ def test_no_kind_of_model_replaces_another_and_unfinished_work_stays(model, fold
 
 
 def test_a_planned_file_is_the_one_that_quantize_makes(model, folder, tmp_path):
-    assert "Tiny-Q4_1_planned.gguf" in written(folder, model, sizes="Q4_1")
+    [name] = (n for n in written(folder, model, sizes="Q4_1") if n.endswith("-sizeQ41.gguf"))
     options = {"ctx_size": 64, "chunks": 4, "threads": 1, "check": False}
     imatrix.quantize(model, tmp_path / "alone", size="Q4_1", **options)
-    assert (folder / "Tiny-Q4_1_planned.gguf").read_bytes() == (tmp_path / "alone").read_bytes()
-    assert "Tiny-imatrix.gguf" not in written(folder, model, "Q8_0")
+    assert (folder / name).read_bytes() == (tmp_path / "alone").read_bytes()
+    assert "Tiny.imatrix" not in written(folder, model, "Q8_0")
 
 
 def test_nothing_is_recorded_of_a_model_that_was_replaced_meanwhile(model, finished, tmp_path):
@@ -441,11 +457,11 @@ def test_an_embedding_model_is_judged_by_its_embeddings(tmp_path):
     assert card.data.pipeline_tag == "feature-extraction" and "| Cosine |" in card.text
 
 
-def test_safetensors_on_the_hub_become_a_folder_with_their_projector(cli, model, tmp_path):
+def test_safetensors_on_the_hub_become_a_folder(cli, model, tmp_path):
     (checkout := tmp_path / "llama.cpp").mkdir()
     (checkout / "convert_hf_to_gguf.py").write_text(SCRIPT)
     files = {"model.safetensors": model.read_bytes(), "config.json": b"{}"}
-    files |= {"README.md": b"---\nlicense: mit\n---\n", "mmproj-f16.gguf": b"GGUF projector"}
+    files |= {"README.md": b"---\nlicense: mit\n---\n"}
     out = tmp_path / "out"
     command = "release", "-hf", "owner/Seer", "-o", out, "--type", "Q4_0", "--llama-cpp", checkout
     with serving({"owner/Seer": files}, tmp_path / "hub") as (environment, asked):
@@ -455,8 +471,24 @@ def test_safetensors_on_the_hub_become_a_folder_with_their_projector(cli, model,
         first, second = (cli(*command, *SMALL_FLAGS, env=environment) for _ in range(2))
     assert "Made 1 model." in first.stdout, first.stderr
     assert "Made 0 models and kept 1." in second.stdout
-    assert (checkout / "runs").read_text() == "m"
-    assert (out / "mmproj-f16.gguf").read_bytes() == b"GGUF projector"
+    assert (checkout / "runs").read_text().endswith("m")
     data = ModelCard.load(out / "README.md").data
     assert (data.base_model, data.license) == ("owner/Seer", "mit")
     assert data.get("base_model_relation") == "quantized"
+
+
+def test_a_release_passes_on_the_options_of_its_steps(model, tmp_path):
+    file = tmp_path / "kept.json"
+    options = SMALL | {"sizes": "6bpw", "only_types": "Q4_0,Q8_0", "sensitivities": file}
+    options |= {"chunks": 12, "until_converged": 0.9, "cpu_moe": True, "flash_attn": "off"}
+    result = imatrix.release(model, tmp_path / "out", **options)
+    matrix = imatrix.load(result.imatrix)
+    assert (matrix.chunk_count, matrix.metadata["settings"]["flash_attn"]) == (8, "off")
+    kinds = {tensor.tensor_type.name for tensor in gguf.GGUFReader(result.models[0].path).tensors}
+    assert kinds == {"F32", "Q4_0", "Q8_0"}
+    assert file.read_bytes() == (tmp_path / "out/Tiny-sensitivities.json").read_bytes()
+    assert written(tmp_path / "out", model, **options) == set()
+
+    stages = set()
+    imatrix.release(model, tmp_path / "next", progress=lambda r: stages.add(r[0]), **options)
+    assert "Collecting" in stages and "Measuring tensors" not in stages
