@@ -15,7 +15,7 @@ NEEDING_ENTRIES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
 CODEBOOKS = (*NEEDING_ENTRIES, "IQ3_S")
 _I = (*CODEBOOKS, "IQ4_XS", "IQ4_NL")
 ALL = (*_LEGACY, *_K, *_I)
-BY_NAME = {"K-QUANTS": (*_K, *_LEGACY), "I-QUANTS": (*_I, "Q8_0"), "LEGACY": _LEGACY}
+BY_NAME = {"K-quants": (*_K, *_LEGACY), "I-quants": (*_I, "Q8_0"), "legacy": _LEGACY}
 
 MIXTURES = (
     "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "Q2_K_S", "Q2_K", "IQ3_XXS", "IQ3_XS",

@@ -51,10 +51,11 @@ class Size(NamedTuple):
 
 def _types(value: Any) -> tuple[str, ...]:
     wanted: set[str] = set()
+    by_name = {name.upper(): kinds for name, kinds in families.BY_NAME.items()}
     for name in several(str, lambda text: text.upper().replace(",", " ").split())(value):
-        if name not in families.ALL and name not in families.BY_NAME:
+        if name not in families.ALL and name not in by_name:
             raise ValueError(f"K-quants, I-quants, legacy, or any of {', '.join(families.ALL)}")
-        wanted.update(families.BY_NAME.get(name, [name]))
+        wanted.update(by_name.get(name, [name]))
     return tuple(kind for kind in families.ALL if kind in wanted)
 
 

@@ -14,12 +14,14 @@ import tomli_w
 import webencodings
 
 from imatrix import families
+from imatrix.encode.tensor_types import require_types
 from imatrix.errors import ImatrixError, OptionError
 from imatrix.formats import hub
 from imatrix.ggml_types import TYPE_NAMES
 from imatrix.options.catalog import GROUPS, options_of
 from imatrix.options.plan import Size
 from imatrix.options.recipe import Recipe, read_option_file
+from imatrix.options.run import Launch
 from imatrix.options.text import TextOptions, TextSource
 from imatrix.options.values import FilePath
 
@@ -58,6 +60,13 @@ class Table:
         line = next(iter(found or self.lines), 1)
         return f"{self.path}, line {line}" + (f", in [[file]] {self.number}" if self.number else "")
 
+    def require_tensor_types(self, launch: Launch) -> None:
+        """Only the engine knows whether a name that we do not know is misspelt."""
+        for key in ("tensor-type", "output-tensor-type", "token-embedding-type"):
+            if value := self.keywords.get(_KEYS[key]):
+                with self.placing(key, value):
+                    require_types(Recipe.of({_KEYS[key]: value}, type="Q8_0"), launch)
+
     @contextlib.contextmanager
     def placing(self, key: str = "", value: object = None) -> Iterator[None]:
         """Says of a refusal in the block where its cause stands, and what may have been meant."""
@@ -68,7 +77,9 @@ class Table:
                 raise
             # A message that refuses a word lists those that it would take.
             listed = re.findall(r"[\w+-]+", str(error).partition(" of ")[2].partition(", not ")[0])
-            known = [*listed, *TYPE_NAMES, *families.BY_NAME] if "type" in key else listed
+            known = {"type": TYPE_NAMES, "only-types": [*listed, *families.BY_NAME]}.get(
+                key, listed
+            )
             words = value if isinstance(value, list) else [value]
             guesses = (_nearest(re.split("[=,]", str(word))[-1], known) for word in words if word)
             guess = next(filter(None, guesses), "")

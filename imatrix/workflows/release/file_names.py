@@ -122,6 +122,14 @@ def first_free(candidates: Iterable[str], own: Collection[str], others: Collecti
     return next((name for name in free if splits.stem(name) in stems), free[0])
 
 
+def foreseen(wanted: Sequence[Wanted], model: str) -> list[str]:
+    """The names in a new folder, before anything is planned."""
+    found: dict[int, str] = {}
+    for index in sorted(range(len(wanted)), key=lambda index: needs_label(wanted[index], model)):
+        found[index] = first_free(candidates(wanted[index], model), (), found.values())
+    return [found[index] for index in range(len(wanted))]
+
+
 def require_true(wanted: Wanted) -> None:
     """Of the user's own name."""
     if wanted.name is None:

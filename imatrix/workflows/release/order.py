@@ -122,12 +122,14 @@ def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
     if not (listed or tables):
         listed = [{"type": kind} for kind in LADDER]
     origin = Table({}) if given.keys() & {"types", "sizes"} else top
+    for table in (top, *tables):
+        table.require_tensor_types(run.launch)
     wanted: list[Wanted] = []
     for table in (*(replace(origin, keywords=each) for each in listed), *tables):
         each = _wanted(table, keywords | table.keywords | given, common, run.launch)
         if each not in wanted:
             wanted.append(each)
-    file_names.require_distinct([next(iter(file_names.candidates(w, "MODEL"))) for w in wanted])
+    file_names.require_distinct(file_names.foreseen(wanted, "MODEL"))
 
     _refuse_pipes([*options.files, *options.test_files])
     texts_again: Any = list(texts) if isinstance(texts, Iterator) else texts

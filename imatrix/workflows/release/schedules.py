@@ -70,8 +70,8 @@ def rough(order: Order, source: Source) -> Schedule:
         files += [
             ScheduledFile(file_names.recipe_name(name, each), "recipe", 0) for each in planned
         ]
-    for each in sorted(order.wanted, key=lambda each: bool(each.size)):
-        file = next(iter(file_names.candidates(each, name)))
+    wanted = sorted(order.wanted, key=lambda each: bool(each.size))
+    for each, file in zip(wanted, file_names.foreseen(wanted, name), strict=True):
         files.append(ScheduledFile(file, "model", _guess(each, weights) or source.nbytes))
     for file in source.projectors:
         files.append(ScheduledFile(Path(file).name, "projector", source.place.size(file)))
