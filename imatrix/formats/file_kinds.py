@@ -12,7 +12,7 @@ from imatrix.store.outputs import Kind
 _OPENING_BYTES = 4096
 _BOM = rb"(\xef\xbb\xbf)?"
 # A count of entries, a name's length, and the start of that name.
-_DAT = re.compile(rb"..\0\0.[\0-\4]\0\0[!-~]", re.DOTALL)
+_DAT = re.compile(rb"..\0\0.[\0-\4]\0\0[^\0]", re.DOTALL)
 
 
 def _opening(path: Path) -> bytes:

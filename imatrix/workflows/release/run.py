@@ -84,6 +84,7 @@ def release(
         obtained = source.obtain(work, order.run.progress is True)
         steps = Steps(order, source.name, obtained, inventory)
         migration.adopt(order, steps, inventory, dry_run)
+        steps.take_over_renamed()
         steps.name_models()
         steps.require_free_names()
         if not (order.resume or dry_run):

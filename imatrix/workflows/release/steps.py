@@ -106,6 +106,24 @@ class Steps:
         self.settings = Step(f"{name} settings", lambda: Key(""), [f"{self.prefix}-release.toml"])
         self.template = Step(f"{name} template", lambda: Key(""), [f"{self.prefix}-chat.jinja"])
 
+    def take_over_renamed(self) -> None:
+        """A model that is only asked for under another name is not made again."""
+        records = self._inventory.work.records
+        steps = [s for m in self.models for s in (m.planning, m.making, m.scoring) if s]
+        for model in self.models:
+            for step in filter(None, (model.planning, model.making, model.scoring)):
+                if step.name in records or (
+                    step is model.scoring and model.making.name not in records
+                ):
+                    continue
+                kind = step.name.rpartition(" ")[0]
+                idle = sorted(records.keys() - {each.name for each in steps})
+                alike = (
+                    n for n in idle if n.rpartition(" ")[0] == kind and records[n].key == step.key
+                )
+                if name := next(alike, None):
+                    records[step.name] = records.pop(name)
+
     def name_models(self) -> None:
         """A planned file's name holds its type, so this is done again once it is planned."""
         inventory = self._inventory
