@@ -4,6 +4,7 @@ Run `python -m tests.support.llama_tools` to prepare all of it and print where i
 """
 
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -14,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
+
+import pytest
 
 from tests.support.cache import cached, folder
 
@@ -29,6 +32,7 @@ SOURCES = {
 }
 INCLUDES = ("common", "include", "ggml/include", "vendor", "src")
 LIBRARIES = ("llama-common", "llama", "ggml", "ggml-base", "pthread")
+HUB_TASKS = "@huggingface/tasks@0.22.19"
 # Our keys, for the value and the error on each of llama-perplexity's lines.
 _PERPLEXITY_LINES = {
     r"Mean PPL\(Q\)": ("perplexity", "perplexity_error"),
@@ -44,11 +48,16 @@ _PERPLEXITY_LINES = {
 }
 
 
-def run(*command: object) -> str:
+def run(*command: object, **options) -> str:
     """Runs a command and returns all that it printed; a failure shows the end of that."""
     words = [str(word) for word in command]
     done = subprocess.run(
-        words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8", errors="replace"
+        words,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        **options,
     )
     if done.returncode:
         raise RuntimeError(
@@ -105,20 +114,50 @@ def tools() -> Path:
         path.mkdir()
         for file in libraries:
             shutil.copy(file.locate(), path)
-        # RPATH, unlike RUNPATH, also serves libllama-common, which has no search path of its own.
-        search = "-rpath,@loader_path"
-        if sys.platform != "darwin":
-            search = "--disable-new-dtags,-rpath,$ORIGIN"
-        flags = [f"-L{path}", f"-Wl,{search}", *(f"-l{name}" for name in LIBRARIES)]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for name, files in zip(SOURCES, pool.map(objects, SOURCES), strict=True):
-                run(COMPILER, *files, *flags, "-o", path / name)
+                run(COMPILER, *files, *_link_flags(path), "-o", path / name)
 
     return _with_shortcut(cached(f"{RELEASE}/tools-{digest.hexdigest()[:12]}", link), "tools")
 
 
 def tool(name: str) -> Path:
     return tools() / name
+
+
+def mtmd_cli() -> Path:
+    """llama-mtmd-cli, which runs a model with its projector."""
+    return _rare_tool("llama-mtmd-cli", source() / "tools/mtmd/mtmd-cli.cpp", "-lmtmd")
+
+
+def hf_lookup(reference: str, environment: dict[str, str]) -> tuple[str | None, str | None]:
+    """The model (its first part) and the projector that `-hf reference` picks, and downloads."""
+    lines = _hf_lookup(environment, reference)
+    return next(iter(lines["model"]), None), next(iter(lines["projector"]), None)
+
+
+def cache_list(environment: dict[str, str]) -> list[str]:
+    """Each REPO:TAG that --cache-list shows."""
+    return sorted(_hf_lookup(environment)["cached"])
+
+
+def hub_labels(names: list[str]) -> dict[str, str | None]:
+    """The label that the Hub's own parseGGUFQuantLabel reads from each name."""
+    if not (shutil.which("node") and shutil.which("npm")):
+        pytest.skip("node and npm are not installed")
+
+    def install(path: Path) -> None:
+        path.mkdir()
+        run("npm", "install", "--prefix", path, "--ignore-scripts", "--no-audit", HUB_TASKS)
+
+    script = """
+        const { parseGGUFQuantLabel } = require("@huggingface/tasks");
+        const names = JSON.parse(process.argv[1]);
+        console.log(JSON.stringify(names.map((name) => parseGGUFQuantLabel(name) ?? null)));
+    """
+    installed = cached(f"npm/{HUB_TASKS.replace('/', '-')}", install)
+    labels = run("node", "--no-warnings", "-e", script, json.dumps(names), cwd=installed)
+    return dict(zip(names, json.loads(labels), strict=True))
 
 
 def zoo() -> dict[str, Path]:
@@ -182,6 +221,33 @@ class Peer:
     def measure_perplexity(self, model, text, *args):
         log = perplexity_log("Final estimate", "-m", model, "-f", text, *args)
         return float(re.search(r"Final estimate: PPL = (\S+)", log)[1])
+
+
+def _link_flags(libraries: Path) -> list[str]:
+    """For a program that is to lie in the folder of the libraries."""
+    # RPATH, unlike RUNPATH, also serves libllama-common, which has no search path of its own.
+    search = "-rpath,@loader_path"
+    if sys.platform != "darwin":
+        search = "--disable-new-dtags,-rpath,$ORIGIN"
+    return [f"-L{libraries}", f"-Wl,{search}", *(f"-l{name}" for name in LIBRARIES)]
+
+
+def _rare_tool(name: str, file: Path, *flags: str) -> Path:
+    """A tool that few tests need, built beside the others when one first asks for it."""
+
+    def build(path: Path) -> None:
+        includes = [f"-I{source() / part}" for part in INCLUDES]
+        run(COMPILER, "-std=c++17", *includes, file, *flags, *_link_flags(tools()), "-o", path)
+
+    return cached(tool(name).relative_to(folder()).as_posix(), build)
+
+
+def _hf_lookup(environment: dict[str, str], *arguments: str) -> dict[str, list[str]]:
+    file = Path(__file__).with_name("hf_lookup.cpp")
+    version = hashlib.sha256(file.read_bytes()).hexdigest()[:12]
+    printed = run(_rare_tool(f"hf-lookup-{version}", file), *arguments, env=environment)
+    roles = ("model", "projector", "cached")
+    return {role: re.findall(rf"^{role}\t(.*)", printed, re.MULTILINE) for role in roles}
 
 
 def _with_shortcut(path: Path, name: str) -> Path:
