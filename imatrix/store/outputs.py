@@ -35,8 +35,10 @@ def claiming(path: FilePath, kind: Kind, inputs: Iterable[FilePath] = ()) -> Ite
     """Reserves an output for the block, unless writing it would fail or destroy something."""
     spare_inputs(path, inputs)
     with _writing(path):
-        target = _target(path, kind)
+        target = _target(path, None)
     with locking(target, path):
+        with _writing(path):
+            _target(path, kind)
         yield
 
 

@@ -99,7 +99,9 @@ def test_uneven_sizes_and_other_architectures(quantized, taken, kind, options, c
         pytest.skip("This processor leaves the type to the engine.")
     path, how = quantized(kind, **options), {"threads": threads, "tokens": TOKENS[:count]}
     assert np.array_equal(logits(path, True, **how), logits(path, False, **how))
-    assert any(label.startswith("blk.") for label in taken)
+    assert mirror.proven
+    if count % 4 == 0:  # The engine sums the rest of a repacked weight's tokens in its own order.
+        assert any(label.startswith("blk.") for label in taken)
 
 
 def test_an_order_that_rounds_otherwise_is_not_used(quantized, monkeypatch):
