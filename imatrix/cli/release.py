@@ -76,15 +76,22 @@ def _print_schedule(schedule: "Schedule") -> None:
 
 
 def _print_summary(result: "Release") -> None:
-    from imatrix.workflows.release.card import figures
+    from imatrix.workflows.release.card import figures, standard_cell
 
     size, *rest = figures(result.models[0].cosine is not None)
     rows = [
         [m.tag, size.cell(m), f"{m.bits_per_weight:.2f}", *(column.cell(m) for column in rest)]
         for m in result.models
     ]
+    headers = ["Model", "Size", "Bits", *(column.header for column in rest)]
+    keep = 4
+    if any(model.standard for model in result.models):
+        headers.insert(keep, "Standard file")
+        for row, model in zip(rows, result.models, strict=True):
+            row.insert(keep, standard_cell(model) or "-")
+        keep += 1
     say()
-    print_table(["Model", "Size", "Bits", *(column.header for column in rest)], rows, keep=4)
+    print_table(headers, rows, keep=keep)
     kept = sum(file.done for file in result.schedule.files if file.kind == "model")
     made = counted(len(result.models) - kept, "model") + (f" and kept {kept}" if kept else "")
     say(f"Made {made}. The card is {result.card}.", indent=2)

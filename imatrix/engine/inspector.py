@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.engine.abi import library
+from imatrix.engine.abi import library, version
 from imatrix.engine.abi.devices import available
 from imatrix.engine.model import devices
 from imatrix.engine.model.loading import Model
@@ -20,6 +20,9 @@ class Inspector:
 
     def build_name(self) -> str:
         return library.build_name()
+
+    def public_build_name(self) -> str | None:
+        return version.public_name(library.llama.build, library.llama.ggml_commit().decode())
 
     def device_lines(self, options: EngineOptions) -> list[str]:
         found = devices.besides_cpu(available(options.rpc))

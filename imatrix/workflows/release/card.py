@@ -1,41 +1,56 @@
-"""A release's README.md: a model card for the Hub.
+"""What a release's card says: its front matter, and the variables that its template gets.
 
 Whatever comes from a model or from a file's name is escaped, so it can add no markup or link.
 """
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from huggingface_hub import ModelCard, ModelCardData
-
 from imatrix.report import scatter
-from imatrix.report.tables import Table, markdown_text
+from imatrix.report.tables import markdown_text
+from imatrix.report.text import printable
+from imatrix.shell import command_line
 from imatrix.stages.evaluate import report
-from imatrix.stages.evaluate.columns import MISSING, Column, columns
+from imatrix.stages.evaluate.columns import Column, columns
 from imatrix.stages.evaluate.scores import Evaluation
 from imatrix.text.sources import BUILT_IN
-from imatrix.workflows.release.credits import Credits
+from imatrix.units import byte_size
+from imatrix.workflows.release import front_matter
+from imatrix.workflows.release.credits import HUB, Credits
 from imatrix.workflows.release.results import ReleasedModel
+from imatrix.workflows.release.usage import Usage
 
 _FIGURES = ("kld", "kld_p99", "same_top", "perplexity", "cosine", "same_neighbours")
-_ADDRESS = re.compile(r"https?://[!-~]+")
+_USUAL_BITS = 4.9  # Of Q4_K_M, which most readers take.
 
 
-@dataclass(frozen=True)
-class Calibration:
+class Calibration(NamedTuple):
     texts: Sequence[str]
     chunks: int
     chunk_size: int
 
 
+class Extra(NamedTuple):
+    """A file that is no model."""
+
+    kind: str
+    name: str
+    bytes: int
+
+
 @dataclass(frozen=True)
 class Contents:
+    """The facts of a release, as plain text."""
+
     name: str
+    repo: str | None
     credits: Credits
+    usage: Usage
     models: Sequence[ReleasedModel]
     evaluation: Evaluation
     builds: Sequence[str]
@@ -44,15 +59,73 @@ class Contents:
     refining: Calibration | None
     options: Sequence[str]
     """The flags that changed what llama.cpp would do by itself."""
+    custom: Mapping[str, Sequence[str]]
+    """Those of each file that has pins of its own, by its tag."""
     chart: str
-    others: Sequence[tuple[str, str]]
-    """The kind and the name of each file that is no model."""
+    extras: Sequence[Extra]
 
 
-def card(contents: Contents) -> str:
-    sections = (_opening, _files, _choosing, _making, _other_files)
-    body = "\n\n".join(paragraph for section in sections for paragraph in section(contents))
-    return str(ModelCard(f"---\n{_front_matter(contents).to_yaml()}\n---\n\n{body}\n"))
+# A template gets the next four. card.md.jinja describes them, and publishers rely on their names.
+@dataclass(frozen=True)
+class File:
+    name: str
+    link: str
+    tag: str
+    size: str
+    bytes: int
+    bits: str
+    parts: int
+    method: str
+    refined: bool
+    planned: bool
+    custom: bool
+    options: str
+    figures: dict[str, str]
+    standard: str
+    best: bool
+
+
+@dataclass(frozen=True)
+class OtherFile:
+    name: str
+    link: str
+    size: str
+    kind: str
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    tag: str
+    llama_cpp: str
+    ollama: str
+    download: str
+
+
+@dataclass(frozen=True)
+class Variables:
+    name: str
+    source: str
+    licence: str
+    repo: str
+    task: str
+    embeddings: bool
+    files: list[File]
+    columns: list[str]
+    base_size: str
+    base_figures: dict[str, str]
+    measurement: str
+    chart: str
+    example: Example
+    prompt_format: str
+    projectors: list[OtherFile]
+    media: str
+    other_files: list[OtherFile]
+    build: str
+    calibration: str
+    refining: str
+    options: str
+    repeat: str
 
 
 def figures(embeddings: bool) -> list[Column]:
@@ -66,141 +139,164 @@ def loss(model: ReleasedModel) -> float:
     return model.kld if model.cosine is None else 1 - model.cosine
 
 
-def _front_matter(contents: Contents) -> ModelCardData:
-    base, licence, title, link = contents.credits
-    if licence and not re.fullmatch(r"[a-z0-9.+-]+", licence := licence.lower()):
-        licence, title = "other", title or licence  # The Hub refuses free text here.
-    slug = re.sub(r"[^a-z0-9.]+", "-", (title or "").lower()).strip("-")
-    return ModelCardData(
-        base_model=base,
-        base_model_relation=base and "quantized",
-        license=licence,
-        license_name=slug or None,
-        license_link=link if link and _ADDRESS.fullmatch(link) else None,
-        pipeline_tag="feature-extraction" if contents.evaluation.embeddings else "text-generation",
-        tags=["gguf", "imatrix", "llama.cpp"],
-    )
+def standard_cell(model: ReleasedModel) -> str:
+    """The type and the first figure of its standard file, and the size if that differs."""
+    if model.standard is None:
+        return ""
+    size, first, *_ = figures(model.cosine is not None)
+    differs = size.cell(model.standard) != size.cell(model)
+    at_size = f" at {size.cell(model.standard)}" if differs else ""
+    return f"{model.standard_type}{at_size}: {first.cell(model.standard)}"
 
 
-def _opening(contents: Contents) -> Iterator[str]:
-    base, licence, title, link = contents.credits
-    name = markdown_text(contents.name)
-    source = f"[{markdown_text(base)}](https://huggingface.co/{quote(base)})" if base else name
-    yield f"# {name} in GGUF"
-    terms = "The model's files do not state its licence."
-    if shown := markdown_text(title or licence or ""):
-        if link and _ADDRESS.fullmatch(link):
-            shown = f"[{shown}]({quote(link, safe=':/?#&=%+@~')})"
-        terms = f"They are under its licence, {shown}."
-    yield f"These are quantized versions of {source}, for llama.cpp. {terms}"
+def chart(contents: Contents) -> str:
+    measure = "1 − cosine" if contents.evaluation.embeddings else "Mean KL divergence"
+    drawn = scatter.Scatter(_points(contents.models), measure, note="")
+    return drawn.svg(report.method(contents.evaluation))
 
 
-def _files(contents: Contents) -> Iterator[str]:
-    evaluation = contents.evaluation
+def metadata(contents: Contents) -> dict[str, Any]:
+    """The keys of the front matter."""
+    credits = contents.credits
+    keys: dict[str, Any] = {}
+    if credits.base_model:
+        keys |= {"base_model": credits.base_model, "base_model_relation": "quantized"}
+    keys["language"] = front_matter.languages(credits.language)
+    if credits.license:
+        link = _licence_link(credits)
+        keys |= front_matter.licence(credits.license, credits.license_name, link, _page(credits))
+    keys["pipeline_tag"] = contents.usage.task(credits.pipeline_tag)
+    keys["tags"] = ["gguf", "imatrix", "llama.cpp"]
+    return {key: value for key, value in keys.items() if value}
+
+
+def variables(contents: Contents) -> Variables:
+    credits, evaluation, usage = contents.credits, contents.evaluation, contents.usage
     size, *rest = figures(evaluation.embeddings)
-    rows = [
-        [
-            *(_linked(model), _how(model), size.cell(model), f"{model.bits_per_weight:.2f}"),
-            *(column.cell(model) for column in rest),
-        ]
-        for model in contents.models
+    tags = {point.label for point in scatter.frontier(_points(contents.models))}
+    best = [model for model in contents.models if model.tag in tags]
+    extras = [
+        OtherFile(markdown_text(name), _file_link(name), byte_size(nbytes), kind)
+        for kind, name, nbytes in contents.extras
     ]
-    base = [column.cell(evaluation.base, is_base=True) for column in (size, *rest)]
-    rows.append(["Before quantizing", MISSING, base[0], MISSING, *base[1:]])
-    yield "## Files"
-    headers = ["File", "Method", "Size", "Bits per weight", *(column.header for column in rest)]
-    yield Table(headers, rows, left=2).markdown()
-    meaning = (
-        "The cosine compares a file's embeddings with those of the model before quantizing, and "
-        "higher is better."
-        if evaluation.embeddings
-        else "The KL divergence says how far a file's predictions are from those of the model "
-        "before quantizing, and lower is better. The column 99% is its 99th percentile, and Same "
-        "top is how often both find the same next token the likeliest."
+    settings = [extra.name for extra in contents.extras if extra.kind == "settings"]
+    media = {"images": usage.sees, "sound": usage.hears}
+    return Variables(
+        name=markdown_text(contents.name),
+        source=_link(credits.base_model or contents.name, _page(credits)),
+        licence=_link(credits.license_name or credits.license or "", _licence_link(credits)),
+        repo=markdown_text(contents.repo or ""),
+        task=usage.task(credits.pipeline_tag),
+        embeddings=evaluation.embeddings,
+        files=[_file(model, contents, model.tag in tags) for model in contents.models],
+        columns=[column.header for column in rest],
+        base_size=size.cell(evaluation.base),
+        base_figures={c.header: c.cell(evaluation.base, is_base=True) for c in rest},
+        measurement=markdown_text(report.method(evaluation)),
+        chart=quote(os.fsencode(contents.chart)),
+        example=_example(best or contents.models, contents),
+        prompt_format=_fenced(usage.prompt or "", "text"),
+        projectors=[extra for extra in extras if extra.kind == "projector"],
+        media=_listed([word for word in media if media[word]]) or "images or sound",
+        other_files=[extra for extra in extras if extra.kind != "projector"],
+        build=markdown_text(_listed(contents.builds)),
+        calibration=_text(contents.calibration),
+        refining=_text(contents.refining) if contents.refining else "",
+        options=markdown_text(" ".join(contents.options)),
+        repeat=_commands([["imatrix", "release", "--config", s, "-o", "again"] for s in settings]),
     )
-    method = markdown_text(report.method(evaluation))
-    yield f"{meaning} A figure after ± is a standard error. {method}"
-    if any(model.parts[1:] for model in contents.models):
-        yield "Download all parts of a split model into one folder, and give llama.cpp the first."
-    chart = quote(os.fsencode(contents.chart))
-    yield f"![Each file's size against its distance from the original]({chart})"
 
 
-def _choosing(contents: Contents) -> Iterator[str]:
-    by_label = {model.label: model for model in contents.models}
-    points = [scatter.Point(model.label, model.bytes, loss(model)) for model in contents.models]
-    best = [by_label[point.label] for point in scatter.frontier(points)]
-    size = figures(contents.evaluation.embeddings)[0]
-    yield "## Which file to take"
-    yield (
-        "Start from the memory that you have free, on the GPU if the whole model is to run there. "
-        "Subtract what the context needs, which llama.cpp prints when it loads a model. Then take "
-        "the last row that fits in the rest."
+def _file(model: ReleasedModel, contents: Contents, is_best: bool) -> File:
+    size, *rest = figures(contents.evaluation.embeddings)
+    name = Path(model.path).name
+    is_custom = model.tag in contents.custom
+    methods = {"planned": model.planned, "refined": model.refined, "custom": is_custom}
+    return File(
+        name=markdown_text(name),
+        link=_file_link(name),
+        tag=markdown_text(model.tag),
+        size=size.cell(model),
+        bytes=model.bytes,
+        bits=f"{model.bits_per_weight:.2f}",
+        parts=len(model.parts),
+        method=", ".join(word for word in methods if methods[word]) or "standard",
+        refined=model.refined,
+        planned=model.planned,
+        custom=is_custom,
+        options=markdown_text(" ".join(contents.custom.get(model.tag, ()))),
+        figures={column.header: column.cell(model) for column in rest},
+        standard=standard_cell(model),
+        best=is_best,
     )
-    rows = [[f"{size.cell(model)} or more", _linked(model)] for model in best]
-    yield Table(["Memory for the weights", "Take"], rows, left=2).markdown()
-    if beaten := [markdown_text(model.label) for model in contents.models if model not in best]:
-        yield (
-            f"This leaves out {_listed(beaten)}, since a file that is no larger measured as well "
-            "or better. Such a type may still run faster on your hardware."
-        )
 
 
-def _making(contents: Contents) -> Iterator[str]:
-    yield "## How they were made"
-    builds = _listed([f"({markdown_text(build)})" for build in contents.builds])
-    yield (
-        f"The files were made by `imatrix release` on llama.cpp {builds}. The importance matrix "
-        f"was collected on {_text(contents.calibration)}."
+def _example(models: Sequence[ReleasedModel], contents: Contents) -> Example:
+    def distance(model: ReleasedModel) -> tuple[bool, float]:
+        return model.label != "Q4_K_M", abs((model.bits_per_weight or 0) - _USUAL_BITS)
+
+    model = min(models, key=distance)
+    usage, repo = contents.usage, contents.repo
+    return Example(
+        name=markdown_text(Path(model.path).name),
+        tag=markdown_text(model.tag),
+        llama_cpp=_commands(usage.llama_cpp(model, repo)),
+        ollama=_commands(usage.ollama(model, repo)),
+        download=_commands(usage.download(model, repo)),
     )
-    if contents.refining:
-        yield (
-            f"A refined file was rounded while the model ran on {_text(contents.refining)}, so "
-            "that later weights make up for the error of earlier ones. It has the usual types "
-            "and size, and needs nothing special to run."
+
+
+def _points(models: Sequence[ReleasedModel]) -> list[scatter.Point]:
+    return [
+        scatter.Point(
+            model.tag, model.bytes, loss(model), model.kld_error or model.cosine_error or 0
         )
-    if any(model.planned for model in contents.models):
-        yield (
-            "In a planned file, each tensor's type was chosen to fit the size in the file's name, "
-            "from measurements of how much that tensor matters."
-        )
-    if contents.options:
-        yield f"All were quantized with {markdown_text(' '.join(contents.options))}."
-
-
-def _other_files(contents: Contents) -> Iterator[str]:
-    uses = {
-        "imatrix": "The importance matrix, for `llama-quantize --imatrix`",
-        "sensitivities": "What each tensor costs in each type, for `imatrix plan --sensitivities`",
-        "recipe": "A planned file's types, for `llama-quantize --tensor-type-file`",
-        "projector": "The projector for images or sound, for llama.cpp's `--mmproj`",
-    }
-    yield "## Other files"
-    rows = [[_link(name), uses[kind]] for kind, name in contents.others]
-    yield Table(["File", "Use"], rows, left=2).markdown()
-
-
-def _how(model: ReleasedModel) -> str:
-    words = ["planned"] * model.planned + ["refined"] * model.refined
-    return ", ".join(words) or "standard"
+        for model in models
+    ]
 
 
 def _text(calibration: Calibration) -> str:
-    names = ["imatrix's " * (text == BUILT_IN) + markdown_text(text) for text in calibration.texts]
-    texts = _listed(names) or "an unnamed text"
-    if not (chunks := calibration.chunks):
+    names = [f"imatrix's {text}" if text == BUILT_IN else text for text in calibration.texts]
+    texts = markdown_text(_listed(names)) or "an unnamed text"
+    if not calibration.chunks:
         return texts
-    return f"{texts} ({chunks:,} chunk{'s' * (chunks != 1)} of {calibration.chunk_size:,} tokens)"
+    chunks = "1 chunk" if calibration.chunks == 1 else f"{calibration.chunks:,} chunks"
+    return f"{texts} ({chunks} of {calibration.chunk_size:,} tokens)"
 
 
-def _link(name: str) -> str:
-    return f"[{markdown_text(name)}]({quote(os.fsencode(name))})"
+def _commands(commands: Sequence[Sequence[str]]) -> str:
+    return _fenced("\n".join(command_line([command]) for command in commands), "sh")
 
 
-def _linked(model: ReleasedModel) -> str:
-    count = len(model.parts)
-    return _link(Path(model.path).name) + (f" ({count} parts)" if count > 1 else "")
+def _fenced(text: str, language: str) -> str:
+    """The fence is longer than any run of backticks within, so nothing closes it early."""
+    if not text:
+        return ""
+    shown = re.sub(r"[^\n\t]+", lambda found: printable(found[0]), text)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shown))])
+    return f"{fence}{language}\n{shown}\n{fence}"
+
+
+def _page(credits: Credits) -> str | None:
+    return f"{HUB}/{quote(credits.base_model)}" if credits.base_model else None
+
+
+def _licence_link(credits: Credits) -> str | None:
+    """The Hub takes no other scheme than https."""
+    if not re.fullmatch(r"https://[!-~]+", credits.license_link or ""):
+        return None
+    return quote(str(credits.license_link), safe=":/?#&=%+@~")
+
+
+def _link(text: str, address: str | None) -> str:
+    return f"[{markdown_text(text)}]({address})" if text and address else markdown_text(text)
+
+
+def _file_link(name: str) -> str:
+    return _link(name, quote(os.fsencode(name)))
 
 
 def _listed(items: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+    if len(items) < 2:
+        return "".join(items)
+    return f"{', '.join(items[:-1])} and {items[-1]}"

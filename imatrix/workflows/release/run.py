@@ -55,6 +55,7 @@ def release(
     dry_run = order.options.dry_run
     schedules.require_writable(order.folder)
     _refuse_reading_itself(order)
+    summary.require_template(order)
     destination = None
     if order.options.upload:
         destination = Destination(order.options.upload, order.run.progress)

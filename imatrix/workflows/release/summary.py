@@ -1,37 +1,40 @@
 """What a finished release says of itself: its figures, its card, and how to upload it."""
 
 import glob
-import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from imatrix.formats import imatrices
+from imatrix.formats.model import read_model
 from imatrix.options.declaring import flag
 from imatrix.options.recipe import Recipe
 from imatrix.pipeline.model import CHUNK_SIZE
 from imatrix.shell import command_line
-from imatrix.stages.evaluate import report
 from imatrix.stages.evaluate.scores import Evaluation, Score
 from imatrix.store import digests
 from imatrix.store.keys import Key
 from imatrix.store.outputs import replacing
-from imatrix.store.workdir import Record
-from imatrix.workflows.release import file_names
-from imatrix.workflows.release.card import Calibration, Contents, card, loss
-from imatrix.workflows.release.credits import Credits
+from imatrix.workers.process import Remote
+from imatrix.workflows.release import file_names, readme, usage
+from imatrix.workflows.release.card import Calibration, Contents, Extra, chart, loss
+from imatrix.workflows.release.card_template import CardTemplate
+from imatrix.workflows.release.credits import Credits, languages_of
 from imatrix.workflows.release.inventory import Inventory, Step
 from imatrix.workflows.release.order import Order
+from imatrix.workflows.release.readme import CARD, SECOND_CARD
 from imatrix.workflows.release.results import ReleasedModel
 from imatrix.workflows.release.steps import Steps
+from imatrix.workflows.release.usage import Usage
+
+if TYPE_CHECKING:
+    from imatrix.engine.inspector import Inspector
 
 log = logging.getLogger(__name__)
 
-CARD, SECOND_CARD = "README.md", "README.imatrix.md"
-CARD_KEY = "card"
 _LAYOUT = ("split_max_size", "keep_split", "max_buffer_size")
 _MOST_VALUES = 12  # A file may hold thousands of rules.
 
@@ -76,6 +79,12 @@ def warn_of_poor_plans(models: Sequence[ReleasedModel]) -> None:
             )
 
 
+def require_template(order: Order) -> None:
+    """Refuses a --card-template that would otherwise fail only after all the work."""
+    if order.options.card_template:
+        CardTemplate(order.options.card_template)
+
+
 def write_card(
     order: Order,
     name: str,
@@ -85,9 +94,12 @@ def write_card(
     evaluation: Evaluation,
     models: Sequence[ReleasedModel],
 ) -> Path:
-    """With its chart. A README.md that is the user's stays, and the card gets another name."""
-    made = [step for _, step in steps.with_files() if not steps.is_in_place(step)]
-    builds = {str(inventory.facts(step).get("build", "")) for step in made}
+    """With its chart. It reads no model of the release, since they may be on the Hub alone."""
+    source = steps.header.paths[0]
+    engine: Remote[Inspector] = Remote("imatrix.engine.inspector:Inspector", order.run.launch)
+    with engine:
+        build = engine.call(lambda it: it.public_build_name())
+        vocabulary, _ = engine.call(lambda it: it.open_vocabulary(source))
     matrix = imatrices.load(inventory.folder / steps.imatrix.files[0])
     refining = None
     if refined := next((model for model in steps.models if model.wanted.refined), None):
@@ -96,43 +108,30 @@ def write_card(
         refining = Calibration(order.corpus.names, chunks, size)
     contents = Contents(
         name=name,
-        credits=credits,
+        repo=order.options.upload or order.options.repo,
+        credits=credits._replace(language=credits.language or languages_of(source)),
+        usage=_usage(order, steps, evaluation, vocabulary["token_names"]),
         models=models,
         evaluation=evaluation,
-        builds=sorted(builds - {""}),
+        builds=_builds(steps, inventory, build),
         calibration=Calibration(matrix.datasets, matrix.chunk_count, matrix.chunk_size),
         refining=refining,
         options=list(_flags(order.common)),
+        custom={
+            file_names.tag_of(model.making.files[0]): list(_flags(model.wanted.recipe))
+            for model in steps.models
+            if model.wanted.custom
+        },
         chart=steps.chart.files[0],
-        others=[
-            (kind, steps.paths(step)[0].name)
-            for kind, step in steps.with_files()
-            if kind != "model"
-        ],
+        extras=list(_extras(steps, inventory)),
     )
-    chart = report.chart_svg(replace(evaluation, models=list(models)))
-    write_text(inventory, steps.chart.name, contents.chart, chart)
-
-    readme, text = inventory.folder / CARD, card(contents)
-    if not os.path.lexists(readme) or inventory.is_ours(CARD):
-        return write_text(inventory, CARD_KEY, CARD, text)
-    record = inventory.work.records.get(CARD_KEY)
-    if record and CARD in record.outputs:
-        if record.outputs[CARD] == hashlib.sha256(text.encode()).hexdigest():
-            return readme  # The user has edited this very card, so it has nothing new to say.
-        inventory.work.commit(CARD_KEY, Record(record.key))  # It is the user's from now on.
-    second = write_text(inventory, CARD_KEY, SECOND_CARD, text)
-    log.warning(
-        "%s is your own and stays as it is, so the card is in %s, which the upload command takes.",
-        readme,
-        second,
-    )
-    return second
+    keys, text = CardTemplate(order.options.card_template).render(contents)
+    write_text(inventory, steps.chart.name, contents.chart, chart(contents))
+    return readme.write(inventory, keys, text)
 
 
 def upload_card(inventory: Inventory, card: Path) -> None:
-    assert inventory.destination
-    inventory.destination.put({CARD: (card, inventory.digest(card))})
+    readme.upload(inventory, card)
 
 
 def upload_command(name: str, repo: str | None, files: Sequence[Path], card: Path) -> str:
@@ -166,12 +165,53 @@ def write_text(inventory: Inventory, step_name: str, name: str, text: str) -> Pa
     return inventory.folder / name
 
 
+def _usage(
+    order: Order, steps: Steps, evaluation: Evaluation, token_names: Mapping[str, str]
+) -> Usage:
+    header = steps.header
+    template = order.common.chat_template or str(header.metadata.get("tokenizer.chat_template", ""))
+    purpose = usage.purpose_of(header, evaluation.embeddings, bool(template))
+    names = [step.files[0] for step in steps.projectors]
+    half = [name for name in names if file_names.tag_of(name).upper() == "F16"]
+    sources = [read_model(projector.source) for projector in steps.projectors.values()]
+    return Usage(
+        purpose=purpose,
+        projector=next(iter(half or names), None),
+        sees=usage.has_encoder(sources, "vision"),
+        hears=usage.has_encoder(sources, "audio"),
+        prompt=usage.prompt_format(template, token_names) if purpose == "chat" else None,
+    )
+
+
+def _builds(steps: Steps, inventory: Inventory, public_name: str | None) -> list[str]:
+    """Of those that made the files. Only the one that is running can be asked for its number."""
+
+    def without_digest(build: str) -> str:
+        return build.partition(", library")[0]
+
+    made = [step for _, step in steps.with_files() if not steps.is_in_place(step)]
+    builds = {without_digest(inventory.facts(step).get("build") or steps.build) for step in made}
+    known = {without_digest(steps.build): public_name}
+    return sorted(known.get(build) or f"({build})" for build in builds)
+
+
+def _extras(steps: Steps, inventory: Inventory) -> Iterator[Extra]:
+    described = {steps.settings: "settings", steps.template: "template"}
+    files = [(kind, step) for kind, step in steps.with_files() if kind != "model"]
+    files += [(described[step], step) for step in steps.descriptions if step in described]
+    for kind, step in files:
+        nbytes = step.nbytes if steps.is_in_place(step) else inventory.facts(step)["bytes"]
+        yield Extra(kind, steps.paths(step)[0].name, nbytes)
+
+
 def _flags(recipe: Recipe) -> Iterator[str]:
     for name, given in recipe.given().items():
+        if name in _LAYOUT:
+            continue
         values = given if isinstance(given, list) else [given]
-        for value in () if name in _LAYOUT else values[:_MOST_VALUES]:
+        for value in values[:_MOST_VALUES]:
             yield flag(name)
             if value is not True:
                 yield "=".join(map(str, value)) if isinstance(value, list) else str(value)
-        if more := len(values[_MOST_VALUES:]):
-            yield f"(and {more:,} more)"
+        if len(values) > _MOST_VALUES:
+            yield f"(and {len(values) - _MOST_VALUES:,} more)"
