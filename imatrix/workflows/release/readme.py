@@ -12,7 +12,7 @@ from imatrix.store.keys import Key
 from imatrix.store.outputs import on_disk, replacing
 from imatrix.store.workdir import Record
 from imatrix.workflows.release import front_matter
-from imatrix.workflows.release.inventory import Inventory
+from imatrix.workflows.release.inventory import Inventory, Step
 from imatrix.workflows.release.marked_card import BEGIN, END, MarkedCard
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def write(inventory: Inventory, keys: Mapping[str, Any], text: str) -> Path:
         with on_disk(inventory.folder):
             path.replace(place)
         log.warning("%s is not as the release made it, and was moved to %s.", path, place)
-    _save(path, _updated(inventory, earlier, keys, text, str(path)))
+    _save(inventory, path, _updated(inventory, earlier, keys, text, str(path)))
 
     before = inventory.work.records.get(_RECORD, Record(_KEY))
     unmarked = [*before.facts.get("unmarked", ()), *before.outputs.values()]
@@ -95,13 +95,13 @@ def upload(inventory: Inventory, path: Path) -> None:
                 name,
                 destination.name,
             )
-            staged = inventory.workspace_of(_KEY) / name
-            _save(staged, remote)
+            staged = _workspace(inventory) / name
+            _save(inventory, staged, remote)
             destination.put({name: (staged, inventory.digest(staged))})
             staged.unlink()
             return
         local = remote
-        _save(path, local)
+        _save(inventory, path, local)
     destination.put({name: (path, inventory.digest(path))})
     if local.own != shared:
         inventory.work.commit(record_name, Record(_KEY, {"own": local.own}))
@@ -122,10 +122,7 @@ def _fetch(inventory: Inventory, name: str, local: Path) -> MarkedCard | None:
     unmarked = inventory.work.records[_RECORD].facts["unmarked"]
     if digest in (None, inventory.digest(local), *unmarked):  # It has nothing that we lack.
         return _read(inventory, local)
-    folder = inventory.workspace_of(_KEY)
-    with on_disk(inventory.work.folder):
-        folder.mkdir(exist_ok=True)
-    fetched = destination.fetch(name, folder)
+    fetched = destination.fetch(name, _workspace(inventory))
     data = _bytes(fetched)
     fetched.unlink()
     return MarkedCard.read(data, or_without_text=True)
@@ -137,7 +134,7 @@ def _updated(
     card = earlier.updated(keys, text)
     if earlier.is_edited_inside and card.inside != earlier.inside:
         copy = _free_place(inventory, CARD)
-        _save(copy, earlier)
+        _save(inventory, copy, earlier)
         log.warning(
             "%s was edited between its marks, and that part is now written anew; take your edit "
             "from %s, and put it outside them.",
@@ -163,8 +160,17 @@ def _bytes(path: Path) -> bytes:
         return b""
 
 
-def _save(path: Path, card: MarkedCard) -> None:
+def _workspace(inventory: Inventory) -> Path:
+    return inventory.workspace(Step(_RECORD, lambda: _KEY))
+
+
+def _save(inventory: Inventory, path: Path, card: MarkedCard) -> None:
+    """By way of the work folder, so that a killed run leaves no stray file in the release."""
     data = card.to_bytes()
-    if data != _bytes(path):
-        with replacing(path) as file:
-            file.write_bytes(data)
+    if data == _bytes(path):
+        return
+    staged = path if path.is_symlink() else _workspace(inventory) / "staged.md"
+    with replacing(staged) as file:
+        file.write_bytes(data)
+    with on_disk(inventory.folder):
+        staged.replace(path)
