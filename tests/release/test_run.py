@@ -130,7 +130,9 @@ def test_llama_cpp_loads_every_file_and_measures_what_the_card_says(cli, peer, m
             float(re.search(rf"Mean +{name} *: +(\S+)", log)[1]) for name in ("KLD", r"PPL\(Q\)")
         )
         row = next(line for line in card.splitlines() if f"[{Path(each['path']).name}]" in line)
-        cells = [float(cell.split()[0].rstrip("%")) for cell in row.split("|")[3:-1]]
+        _, _, _, _, size, bits, divergence, _standard, *rest, _ = row.split("|")
+        figures = size, bits, divergence, *rest
+        cells = [float(cell.split()[0].rstrip("%")) for cell in figures]
         assert cells[0] == pytest.approx(sum(map(os.path.getsize, each["parts"])) / 1e3, abs=0.06)
         for ours in (cells[2], each["kld"]):  # llama-perplexity prints six decimals.
             assert ours == pytest.approx(kld, rel=0.02, abs=1e-6)
@@ -238,7 +240,7 @@ def test_nothing_of_the_users_is_lost(model, folder, caplog):
     before, readme = contents(folder), folder / "README.md"
     readme.write_text("Mine.")
     (folder / Q4_0).write_text("Changed.")
-    assert written(folder, model, TYPES) == {Q4_0}
+    assert written(folder, model, TYPES) == {Q4_0, "README.imatrix.md"}
     assert contents(folder)[Q4_0] == before[Q4_0]
     moved = re.search(r"was moved to (.*)\.", caplog.text)[1]
     assert Path(moved).read_text() == "Changed."
