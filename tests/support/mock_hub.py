@@ -447,7 +447,10 @@ class _Exchange(BaseHTTPRequestHandler):
 
     def batch(self, repo):
         repository = self._writable(repo)
-        objects = json.loads(self.body)["objects"]
+        asked = json.loads(self.body)
+        objects = asked["objects"]
+        if "xet" in asked["transfers"]:
+            return _Answer({"transfer": "xet", "objects": objects})
         transfer = "basic"
         for wanted in objects:
             if (repository.folder / wanted["oid"]).exists():
