@@ -82,7 +82,7 @@ class ReleaseOptions(Group):
     keep_uploaded: bool = _hub(
         "--keep-uploaded", SWITCH, "Delete nothing after uploading it.", False)
     public: bool = _hub(
-        "--public", SWITCH, "Make the repository public, once all of it is uploaded.", False)
+        "--public", SWITCH, "Make the repository public.", False)
     repo: str | None = _hub(
         "--repo OWNER/REPO", _REPOSITORY,
         "Where you will upload the folder yourself, for the commands on the card.")

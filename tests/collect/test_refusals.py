@@ -26,7 +26,7 @@ from tests.support.runs import QUICK
         ({"-c": "0"}, "--ctx-size takes"),
         ({"-c": "99999999"}, "--ctx-size takes"),
         ({"-o": "no/folder/out.gguf"}, "folder does not exist"),
-        ({"-o": "short.txt", "-f": "short.txt"}, "also an input"),
+        ({"-o": "short.txt", "-f": "short.txt"}, "it would be lost"),
         ({"--shard": "3/2"}, "--shard takes"),
         ({"--max-memory": "lots"}, "--max-memory takes"),
         ({"--in-file": "short.txt"}, "short.txt"),
@@ -68,7 +68,7 @@ def test_bad_options_are_option_errors(options):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("600M", 600 << 20), ("24g", 24 << 30), ("1.5 GiB", 3 << 29), ("2TB", 2 << 40), (4096, 4096)],
+    [("600M", 600 << 20), ("24g", 24 << 30), ("1.5 GiB", 3 << 29), ("2T", 2 << 40), (4096, 4096)],
 )
 def test_sizes_are_read_as_people_type_them(text, size):
     assert parse_size(text) == size

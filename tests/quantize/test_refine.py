@@ -285,10 +285,10 @@ def test_a_non_finite_chunk_is_left_out_as_if_the_text_lacked_it(tmp_path, caplo
 
 def test_a_weight_that_is_no_number_is_named_and_the_old_output_stays(text_file, tmp_path):
     model = models.dense(tmp_path / "model", alter=lambda t: t["output.weight"][3].fill(np.nan))
-    (output := tmp_path / "out").write_text("old")
+    old = models.dense(output := tmp_path / "out", width=64, layers=1).read_bytes()
     with pytest.raises(ModelError, match=r"NaN or infinity in output\.weight"):
         quantize(model, output, "Q4_0", files=text_file, **QUICK)
-    assert output.read_text() == "old"
+    assert output.read_bytes() == old
 
 
 @pytest.mark.parametrize(

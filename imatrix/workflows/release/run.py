@@ -58,7 +58,7 @@ def release(
     summary.require_template(order)
     destination = None
     if order.options.upload:
-        destination = Destination(order.options.upload, order.run.progress)
+        destination = Destination(order.options.upload, order.run.progress, order.options.public)
         destination.require_access()
     source = find_source(order.model, order.converting)
     private = order.folder / PRIVATE
@@ -133,8 +133,6 @@ def _make(
     if destination := inventory.destination:
         inventory.upload(files)
         summary.upload_card(inventory, card)  # Last, so that none of its links leads nowhere.
-        if order.options.public:
-            destination.make_public()
     here = [path for path in own if path.exists()]
     return Release(
         name=steps.prefix,

@@ -49,10 +49,11 @@ class _Listing(NamedTuple):
 class Destination:
     """Every failure is an OutputError with a remedy. No message holds a token."""
 
-    def __init__(self, name: str, progress: Reporting = False) -> None:
+    def __init__(self, name: str, progress: Reporting = False, public: bool = False) -> None:
         """`name` is OWNER/REPO. Nothing is asked of the Hub yet."""
         self.name = name
         self._progress = progress
+        self._to_be_public = public
         self._listing: _Listing | None = None
         self._digests_of_blobs: dict[str, str] = {}
 
@@ -89,8 +90,8 @@ class Destination:
         """Uploads, in one commit, those that it lacks: by name, each file and its SHA-256.
 
         The `stale` ones go in the same commit. It returns only once the Hub has confirmed each by
-        its hash. A repository that does not exist is made, and is private. More changes than the
-        Hub advises for a commit take several, with the stale files last.
+        its hash. A repository that does not exist is made, and is private unless it is to be
+        `public`. More changes than the Hub advises for a commit take several, the stale ones last.
         """
         # The caller may delete its copies next, so what the Hub said hours ago will not do.
         listing = self._list()
@@ -99,6 +100,8 @@ class Destination:
         if lacking and not listing.commit:
             create = partial(self._api.create_repo, self.name, private=True, exist_ok=True)
             self._ask(f"create {self.name}", create)
+        if self._to_be_public and (lacking or listing.commit):  # Private storage has a small quota.
+            self.make_public()
         additions = {name: self._send(name, path, sizes[name]) for name, path in lacking.items()}
         changes = [*lacking, *sorted((listing.files.keys() & stale) - files.keys())]
         for start in range(0, len(changes), _FILES_IN_A_COMMIT):
@@ -137,6 +140,7 @@ class Destination:
     def make_public(self) -> None:
         change = partial(self._api.update_repo_settings, self.name, private=False)
         self._ask(f"make {self.name} public", change)
+        self._to_be_public = False
 
     @cached_property
     def _api(self) -> "HfApi":
