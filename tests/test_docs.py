@@ -19,7 +19,8 @@ from tests.support import altered, random_models as models
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_A_SERVER = re.compile(r"hf://|--ray auto")  # The hub and Ray have tests of their own.
+# The Hub and Ray have tests of their own, and no example may publish anything.
+NEEDS_A_SERVER = re.compile(r"hf://|--upload|--ray auto")
 
 
 def blocks(page, language):
@@ -29,7 +30,7 @@ def blocks(page, language):
 def command_lines(page):
     text = "".join(blocks(page, "(?:sh|console)")).replace("\\\n", " ")
     lines = (line.removeprefix("$ ") for line in text.splitlines())
-    runnable = (line for line in lines if re.match(r"(.*\| )?imatrix ", line))
+    runnable = (line for line in lines if line.startswith("imatrix "))
     return [line for line in runnable if not NEEDS_A_SERVER.search(line)]
 
 
@@ -49,8 +50,8 @@ def files(tmp_path_factory, text_file):
     (folder / "chats.jsonl.gz").write_bytes(gzip.compress(json.dumps(chat).encode()))
     pq.write_table(pa.table({"article": [text]}), folder / "train.parquet")
     matrix = imatrix.collect(model, folder / "text.txt")
-    stems = "part-1 part-2 code chat new reference imatrix model.imatrix granite.imatrix"
-    for name in [*(f"{stem}.gguf" for stem in stems.split()), "old.dat", "chat.dat", "other.dat"]:
+    stems = "part-1 part-2 code chat new reference imatrix model.imatrix"
+    for name in [*(f"{stem}.gguf" for stem in stems.split()), "old.dat", "other.dat"]:
         matrix.save(folder / name)
     return folder
 
@@ -61,12 +62,13 @@ def files(tmp_path_factory, text_file):
 def test_the_examples_run(page, files, tmp_path):
     folder = shutil.copytree(files, tmp_path / "here", symlinks=True)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    script = "\n".join(["fetch-my-data() { cat text.txt; }", *command_lines(page)])
+    for config in blocks(page, "toml"):
+        (folder / "release.toml").write_text(config, "utf-8")
+    environment = os.environ | {"PATH": path, "HF_HUB_OFFLINE": "1"}
+    script = "\n".join(command_lines(page))
     program = "\n".join(blocks(page, "python"))
     for command in (["bash", "-exc", script], [sys.executable, "-c", program]):
-        done = subprocess.run(
-            command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
-        )
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-2000:]
 
 
@@ -78,6 +80,22 @@ def test_links_lead_to_a_page_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    known = [
+        f"/{path.relative_to(ROOT).as_posix()}"
+        for folder in ("imatrix", "scripts", "tests")
+        for path in (ROOT / folder).rglob("*")
+    ]
+    named = re.findall(r"`([a-z_]+/[a-z_/.]+\.(?:py|h|jinja))`", page.read_text("utf-8"))
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in known)] == []
+
+
+def test_the_manual_stays_short():
+    written = [page for page in PAGES if page != commands.PAGE]
+    assert sum(len(page.read_text("utf-8").split()) for page in written) <= 22_000
 
 
 def test_the_readme_lists_every_page():
