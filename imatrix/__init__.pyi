@@ -13,6 +13,11 @@ from .errors import (
     OutputError as OutputError,
     TextError as TextError,
 )
+from .evaluation.scores import (
+    Difference as Difference,
+    Evaluation as Evaluation,
+    Score as Score,
+)
 from .formats.convert import convert as convert
 from .formats.imatrices import load as load, save as save
 from .formats.merge import merge as merge
@@ -23,11 +28,6 @@ from .stages.allocate.plans import Plan as Plan, PlanCheck as PlanCheck
 from .stages.collect.collector import Collector as Collector
 from .stages.collect.run import collect as collect
 from .stages.evaluate.run import evaluate as evaluate
-from .stages.evaluate.scores import (
-    Difference as Difference,
-    Evaluation as Evaluation,
-    Score as Score,
-)
 from .stages.refine.run import Refinement as Refinement
 from .text.cutter import SourceReport as SourceReport
 from .tools.compare import Comparison as Comparison, compare as compare

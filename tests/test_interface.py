@@ -63,3 +63,9 @@ def test_a_release_has_every_flag_of_its_steps(step):
         *for_one_output.split(),
         "--list-devices",
     }
+
+
+def test_the_reports_of_an_evaluation_are_where_the_manual_shows_them():
+    from imatrix.evaluation import report
+
+    assert all(map(callable, (report.markdown_table, report.chart_svg, report.page)))

@@ -13,7 +13,7 @@ from imatrix.errors import ImatrixError, OutputError
 from imatrix.report.tables import Table, TerminalLayout
 
 if TYPE_CHECKING:
-    from imatrix.stages.evaluate.scores import Evaluation, Score
+    from imatrix.evaluation.scores import Evaluation, Score
 
 _MATMUL = (
     "Who multiplies the base's weights on the CPU: ggml, as in llama-perplexity, or our own blas, "
@@ -111,7 +111,7 @@ class _Table:
     def add(self, score: "Score") -> None:
         from tqdm import tqdm
 
-        from imatrix.stages.evaluate.columns import columns, parts
+        from imatrix.evaluation.columns import columns, parts
 
         is_base = self._layout is None
         if self._layout is None:
@@ -142,7 +142,7 @@ def _finish(result: "Evaluation", outputs: dict[str, Path | None], as_json: bool
 
 def _print_differences(result: "Evaluation") -> None:
     """Of each model and the next best, which says all that the other pairs would."""
-    from imatrix.stages.evaluate.columns import plain, with_error
+    from imatrix.evaluation.columns import plain, with_error
 
     pairs = {frozenset((each.first, each.second)): each for each in result.differences}
     measured = (score for score in result.models if score.kld_max is not None)

@@ -77,7 +77,7 @@ def target_for(
         paths = list(map(Path, splits.part_names(stem, len(counts) or len(model.paths))))
     overrides = {
         key: value.encode(errors="replace") if isinstance(value, str) else value
-        for key, value in (*keys.items(), *recipe.keys)
+        for key, value in (*keys.items(), *recipe.keys(model.metadata))
     }
     kind = file_type(model, recipe)
     return Target(paths, choices, kind, {}, overrides, counts, recipe.prune_layers)

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import field, replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 CHAT_TEMPLATE = "tokenizer.chat_template"
 
+_TOOL_TEMPLATE = f"{CHAT_TEMPLATE}.tool_use"
 _OPTION_FILE_BYTES = 1 << 20  # Room for a rule for each of 20,000 tensors.
 
 
@@ -193,11 +194,14 @@ class Recipe(FileOptions, MixtureOptions, TensorOptions):
         if self.keep_split and self.split_max_size:
             raise OptionError("Give --keep-split or --split-max-size, not both.")
 
-    @property
-    def keys(self) -> list[tuple[str, Any]]:
-        """All that it sets in the model's header."""
-        template = [(CHAT_TEMPLATE, self.chat_template)] if self.chat_template else []
-        return [*template, *self.override_kv]
+    def keys(self, existing: Container[str]) -> list[tuple[str, Any]]:
+        """All that it sets in a header with these keys."""
+        templates = []
+        if self.chat_template:
+            templates = [(CHAT_TEMPLATE, self.chat_template)]
+            if _TOOL_TEMPLATE in existing:  # llama.cpp takes that one for a call with tools.
+                templates.append((_TOOL_TEMPLATE, self.chat_template))
+        return [*templates, *self.override_kv]
 
     def for_engine(self) -> Self:
         """A derived type is spelled out as llama-quantize takes it. The user's own pins win."""

@@ -74,6 +74,7 @@ def test_following_the_advice_works(command, advice, change, folder, monkeypatch
         return done.exit_code, f"{done.exception} {done.output} {caplog.text}"
 
     monkeypatch.chdir(folder)
+    (folder / "out").unlink(missing_ok=True)
     caplog.set_level(logging.INFO)
     assert advice in run(command)[1]
     status, said = run(command.replace(*change.split(" > ")))

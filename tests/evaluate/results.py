@@ -2,7 +2,7 @@
 
 import random
 
-from imatrix.stages.evaluate.scores import Evaluation, Score
+from imatrix.evaluation.scores import Evaluation, Score
 
 SMALL = {"ctx_size": 64, "chunks": 5, "threads": 1}
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from imatrix.errors import MismatchError, ModelError
-from imatrix.stages.evaluate import neighbours, report
+from imatrix.evaluation import report
+from imatrix.stages.evaluate import neighbours
 from imatrix.stages.evaluate.run import evaluate
 from tests.support import random_models as models
 

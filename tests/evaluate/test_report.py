@@ -8,9 +8,9 @@ from hypothesis import given, settings, strategies as st
 from markdown_it import MarkdownIt
 
 from imatrix.cli.common import print_json
+from imatrix.evaluation import report
+from imatrix.evaluation.scores import Evaluation, Score
 from imatrix.report.text import printable
-from imatrix.stages.evaluate import report
-from imatrix.stages.evaluate.scores import Evaluation, Score
 from tests.evaluate.results import evaluation
 
 NAMES = st.text("a_1|*`[]()<>&;~#!=\n\x1b\udcff", max_size=12).map(lambda text: f"{text}x")

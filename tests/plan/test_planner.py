@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import random
 
 import gguf
@@ -10,14 +9,16 @@ import imatrix
 from imatrix import families
 from imatrix.formats import sensitivities
 from imatrix.formats.model import read_model
-from imatrix.options.plan import Size
+from imatrix.options.plan import PlanOptions, Size
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
 from imatrix.stages.allocate.planner import Planner
+from imatrix.store.keys import Key
 from imatrix.workflows.batch import Request, quantize_all
 from tests.plan.test_run import QUICK_TYPES, followed, types
 from tests.quantize.test_refine import contents
 from tests.support import random_models as models
+from tests.support.runs import with_other_costs
 
 OPTIONS = RunOptions(threads=1)
 NARROW = {"width": 128, "weight_type": "BF16"}  # As in SmolLM2, only ffn_down has rows of 256.
@@ -32,12 +33,16 @@ def narrow(tmp_path_factory, quick):
     return model, folder / "s.json"
 
 
+def loaded(file, header):
+    return sensitivities.load(file, header, Key("", header.fingerprint), [])
+
+
 def planner_of(model, file, *sizes):
     header = read_model(model)
     planner = Planner(
         header, Recipe("Q4_0"), families.ALL, list(map(Size.of, sizes)), OPTIONS.launch
     )
-    return planner, sensitivities.load(file, header)
+    return planner, loaded(file, header)
 
 
 def label(path):
@@ -113,10 +118,12 @@ def test_the_mixture_to_beat_is_the_best_that_fits_and_not_the_largest(measured)
 
 def test_a_tensor_that_no_text_reaches_gets_an_allowed_type_of_usual_bits(measured, tmp_path):
     model, file = measured
-    content = json.loads(file.read_text())
-    for table in ("standard", "refined"):
-        del content[table]["blk.2.ffn_down.weight"]
-    (without := tmp_path / "without.json").write_text(json.dumps(content))
+
+    def forget_one(content):
+        for table in ("standard", "refined"):
+            del content[table]["blk.2.ffn_down.weight"]
+
+    without = with_other_costs(file, tmp_path / "without.json", forget_one)
     for size, only, expected in [
         ("4.5bpw", "K-quants", ("Q3_K", "Q4_K", "Q5_K")),
         ("1.9bpw", None, ("Q2_K",)),  # The smaller types need an imatrix entry.
@@ -150,11 +157,11 @@ def test_the_files_together_are_never_larger_than_the_size(
         read_model(model),
         Size.of(draw.choice([draw.randrange(420_000, 480_000), "Q5_0"])),
     )
-    allowed, recipe = families.allowed(QUICK_TYPES), Recipe("Q4_0", **pins)
+    allowed, recipe = PlanOptions(only_types=QUICK_TYPES).only_types, Recipe("Q4_0", **pins)
     if size.mixture and len(names) > 30:
         size = Size.of("Q8_0")  # The names alone would take what Q5_0 has over the smallest plan.
     planner = Planner(header, recipe, allowed, [size], OPTIONS.launch, sources=len(names))
-    plan = planner.plan(size, sensitivities.load(narrow[1], read_model(narrow[0])), False)
+    plan = planner.plan(size, loaded(narrow[1], read_model(narrow[0])), False)
     request = Request(plan.recipe, tmp_path / "out.gguf", plan.keys)
     quantize_all(header, [request], OPTIONS, imatrix=file)
     limit = size.file_bytes

@@ -10,6 +10,7 @@ from imatrix.errors import OptionError, OutputError
 from tests.quantize.test_refine import contents
 from tests.report import test_page
 from tests.support import random_models as models
+from tests.support.runs import with_other_costs
 
 browser, show = test_page.browser, test_page.show
 
@@ -79,10 +80,12 @@ def test_quantizing_to_a_size_beats_the_stock_mixture_as_predicted(
 
 def test_a_plan_that_does_worse_says_so(measured, matrix, tmp_path, caplog):
     model, file = measured
-    content = json.loads(file.read_text())
-    for name, costs in content["standard"].items():
-        costs.update({kind: cost * 1e-4 for kind, cost in costs.items() if "attn" in name})
-    (wrong := tmp_path / "wrong.json").write_text(json.dumps(content))
+
+    def belittle_attention(content):
+        for name, costs in content["standard"].items():
+            costs.update({kind: cost * 1e-4 for kind, cost in costs.items() if "attn" in name})
+
+    wrong = with_other_costs(file, tmp_path / "wrong.json", belittle_attention)
     options = {"sensitivities": wrong, "imatrix": matrix, "only_types": QUICK_TYPES}
     plan = imatrix.plan(model, None, "Q5_K_M", check=True, **options)
     assert plan.check.worse and "did worse than Q5_K_M on held-out text" in caplog.text

@@ -351,3 +351,11 @@ def test_a_chat_template_of_any_length_is_written_into_the_model(thin_model, tmp
     quantize(thin_model, output := tmp_path / "out.gguf", chat_template_file=file, **how)
     assert gguf.GGUFReader(output).fields["tokenizer.chat_template"].contents() == template
     assert "size" not in how or output.stat().st_size <= 700 << 10
+
+
+def test_a_chat_template_replaces_the_one_for_tools_too(thin_model, tmp_path):
+    key = "tokenizer.chat_template.tool_use"
+    quantize(thin_model, source := tmp_path / "a.gguf", "COPY", override_kv={key: "{{ broken }}"})
+    (file := tmp_path / "mended.jinja").write_text("{{ messages }}")
+    quantize(source, output := tmp_path / "b.gguf", "Q8_0", chat_template_file=file)
+    assert gguf.GGUFReader(output).fields[key].contents() == "{{ messages }}"

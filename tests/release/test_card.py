@@ -18,7 +18,7 @@ import imatrix
 from imatrix.builds import Build
 from imatrix.engine.abi.version import public_name
 from imatrix.errors import OptionError
-from imatrix.stages.evaluate.scores import Evaluation, Score
+from imatrix.evaluation.scores import Evaluation, Score
 from imatrix.store.keys import Key
 from imatrix.store.workdir import Record, WorkDir
 from imatrix.workflows.release import credits, readme

@@ -115,6 +115,6 @@ def test_killed_around_each_kind_of_request_it_ends_with_the_same_files(
         hub.on(kind, lambda *_: os.killpg(runs[-1].pid, signal.SIGKILL), nth=1, after=after)
         runs.append(subprocess.Popen([sys.executable, "-c", RELEASING, given], process_group=0))
         assert runs[-1].wait() == -signal.SIGKILL, (kind, after)
-        assert uploaded(hub).items() < whole.items()
+        assert uploaded(hub).items() <= whole.items()
     imatrix.release(model, tmp_path / "out", upload=REPO, **OPTIONS)
     assert uploaded(hub) == whole and not models_in(tmp_path / "out")

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
+from imatrix.evaluation import report
 from imatrix.formats import file_kinds
 from imatrix.matrix import Imatrix
 from imatrix.report import charts, page as pages
 from imatrix.report.scatter import Point, Scatter
 from imatrix.report.tables import Table
-from imatrix.stages.evaluate import report
 from imatrix.tools import inspect
 from imatrix.tools.compare import compare
 from tests.evaluate.results import evaluation, ladder

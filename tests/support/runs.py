@@ -1,5 +1,6 @@
 """What the tests of whole runs share."""
 
+import json
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 import imatrix
 from imatrix.pipeline.checkpoint import Checkpoint
-from imatrix.store import migrations
+from imatrix.store import documents, migrations
 from imatrix.store.keys import Key
 from imatrix.store.workdir import WorkDir
 
@@ -77,3 +78,12 @@ def flip_a_bit(path, place=None):
     data = bytearray(path.read_bytes())
     data[len(data) // 2 if place is None else place] ^= 1
     path.write_bytes(data)
+
+
+def with_other_costs(file, path, change):
+    """A sound copy of a file of sensitivities, whose content `change` has altered."""
+    content = json.loads(file.read_text())
+    change(content)
+    del content["checksum"]
+    documents.write(path, content.pop("format"), content.pop("version"), content)
+    return path

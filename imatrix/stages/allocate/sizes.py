@@ -35,7 +35,8 @@ def overhead(model: ModelHeader) -> int:
 def added_bytes(model: ModelHeader, recipe: Recipe, sources: int, tensor_bytes: int) -> int:
     """The most that quantizing adds to the headers, whatever the files and the texts are called."""
     overrides = sum(
-        _LENGTHS + len(f"{key}{value}".encode(errors="replace")) for key, value in recipe.keys
+        _LENGTHS + len(f"{key}{value}".encode(errors="replace"))
+        for key, value in recipe.keys(model.metadata)
     )
     parts = len(model.paths) if recipe.keep_split else 1
     if recipe.split_max_size:

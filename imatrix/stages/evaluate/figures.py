@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from imatrix.evaluation.scores import Difference, Score
 from imatrix.stages.evaluate import neighbours
 from imatrix.stages.evaluate.passages import Passages
-from imatrix.stages.evaluate.scores import Difference, Score
 
 Values = NDArray[np.floating]
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from imatrix.errors import FormatError, ModelError
+from imatrix.evaluation.scores import Score
 from imatrix.options.run import RunOptions
 from imatrix.pipeline.model import ModelSpec
 from imatrix.stages.evaluate import bases, figures, subjects
@@ -23,7 +24,6 @@ from imatrix.stages.evaluate.figures import Values
 from imatrix.stages.evaluate.passages import Passages
 from imatrix.stages.evaluate.records import Records
 from imatrix.stages.evaluate.scorer import Comparing, Scorer, Sketching
-from imatrix.stages.evaluate.scores import Score
 from imatrix.stages.evaluate.subjects import Candidate, Reference
 from imatrix.stages.evaluate.workspace import Workspace
 from imatrix.store import migrations

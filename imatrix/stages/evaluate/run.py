@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
 from imatrix.errors import ImatrixError, OptionError, OutputError
+from imatrix.evaluation import report
+from imatrix.evaluation.scores import Evaluation, Score
 from imatrix.formats import file_kinds, hub
 from imatrix.formats.model import read_model
 from imatrix.options.catalog import accepted, documented
@@ -17,11 +19,10 @@ from imatrix.options.keywords import EvaluateKeywords
 from imatrix.options.run import RunOptions
 from imatrix.options.text import TextOptions
 from imatrix.options.values import FilePath, as_paths
-from imatrix.stages.evaluate import bases, figures, report
+from imatrix.stages.evaluate import bases, figures
 from imatrix.stages.evaluate.passages import Text
 from imatrix.stages.evaluate.rounds import Rounds
 from imatrix.stages.evaluate.scorer import Scorer
-from imatrix.stages.evaluate.scores import Evaluation, Score
 from imatrix.stages.evaluate.subjects import METHOD, Candidate, Reference
 from imatrix.stages.evaluate.workspace import scratch_root, workspace
 from imatrix.store.keys import Key

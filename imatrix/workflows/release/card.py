@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from imatrix.evaluation import report
+from imatrix.evaluation.columns import Column, columns
+from imatrix.evaluation.scores import Evaluation
 from imatrix.report import scatter
 from imatrix.report.tables import markdown_text
 from imatrix.report.text import printable
 from imatrix.shell import command_line
-from imatrix.stages.evaluate import report
-from imatrix.stages.evaluate.columns import Column, columns
-from imatrix.stages.evaluate.scores import Evaluation
 from imatrix.text.sources import BUILT_IN
 from imatrix.units import byte_size
 from imatrix.workflows.release import front_matter

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from imatrix.errors import MismatchError, ModelError, OptionError
+from imatrix.evaluation.scores import Evaluation, Score
 from imatrix.formats import imatrices, provenance, sensitivities
 from imatrix.formats.model import read_model
 from imatrix.formats.sensitivities import Sensitivities
@@ -19,7 +20,6 @@ from imatrix.stages.allocate import sizes
 from imatrix.stages.collect.run import Collecting
 from imatrix.stages.evaluate import bases
 from imatrix.stages.evaluate.run import run_evaluation
-from imatrix.stages.evaluate.scores import Evaluation, Score
 from imatrix.stages.sensitivity.run import Measuring, measuring_key
 from imatrix.store import migrations
 from imatrix.store.outputs import free_bytes, on_disk, replacing

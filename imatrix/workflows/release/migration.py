@@ -13,11 +13,11 @@ from typing import Any
 
 from imatrix import families
 from imatrix.errors import ImatrixError
+from imatrix.evaluation.scores import Evaluation, Score
 from imatrix.formats import provenance
 from imatrix.formats.model import read_model
 from imatrix.options.recipe import Recipe, read_rules
 from imatrix.stages.allocate.plans import PLANNED
-from imatrix.stages.evaluate.scores import Evaluation, Score
 from imatrix.store import documents, migrations
 from imatrix.store.documents import Damaged
 from imatrix.store.keys import Key

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from imatrix.stages.evaluate.scores import Score
+from imatrix.evaluation.scores import Score
 
 
 @dataclass(frozen=True)

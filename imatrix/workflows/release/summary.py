@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from imatrix.evaluation.scores import Evaluation, Score
 from imatrix.formats import imatrices
 from imatrix.formats.model import read_model
 from imatrix.options.declaring import flag
 from imatrix.options.recipe import Recipe
 from imatrix.pipeline.model import CHUNK_SIZE
 from imatrix.shell import command_line
-from imatrix.stages.evaluate.scores import Evaluation, Score
 from imatrix.store import digests
 from imatrix.store.keys import Key
 from imatrix.store.outputs import replacing

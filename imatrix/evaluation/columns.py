@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from imatrix.evaluation.scores import Score
 from imatrix.report.text import MISSING as MISSING, decimal
-from imatrix.stages.evaluate.scores import Score
 from imatrix.units import byte_size
 
 

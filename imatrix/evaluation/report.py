@@ -7,12 +7,12 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
+from imatrix.evaluation.columns import columns, parts
+from imatrix.evaluation.scores import Evaluation, Score
 from imatrix.report import page as pages
 from imatrix.report.labels import file_names, labels
 from imatrix.report.scatter import Point, Scatter
 from imatrix.report.tables import Table, markdown_text
-from imatrix.stages.evaluate.columns import columns, parts
-from imatrix.stages.evaluate.scores import Evaluation, Score
 
 
 def markdown_table(result: Evaluation) -> str:

@@ -1,0 +1,1 @@
+"""What an evaluation has found, and its tables, its chart and its page."""
