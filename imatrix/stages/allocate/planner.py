@@ -75,10 +75,14 @@ class Planner:
         self.measurable = [choice.name for choice in plain if choice.type == families.PROBE]
         self._fixed = {a.name: a for a, b in zip(low, high, strict=True) if a.type == b.type}
         self._source = {choice.name: choice.source for choice in plain}
-        self.mixtures = {n: Mixture(n, tensors) for n, tensors in zip(names, stock, strict=True)}
-        again = next(
-            (choice for choice in plain if choice.block_size > 1 and _has_blocks(choice)), None
-        )
+        # A tensor in blocks that is pinned to its own type stays so in the stock mixtures too.
+        kept = {n: c for n, c in self._fixed.items() if c.block_size > 1 and not c.converted}
+        self.mixtures = {
+            name: Mixture(name, [kept.get(choice.name, choice) for choice in tensors])
+            for name, tensors in zip(names, stock, strict=True)
+        }
+        changed = (choice for choice in plain if choice.name not in kept)
+        again = next((c for c in changed if c.block_size > 1 and _has_blocks(c)), None)
         if again and not pins.allow_requantize:
             raise OptionError(
                 f"{model.paths[0]} cannot be quantized: {again.name} is {again.source} already; "
