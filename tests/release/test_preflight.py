@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import struct
 
 import gguf
 import numpy as np
@@ -12,10 +13,12 @@ from imatrix.errors import ImatrixError, ModelError
 from imatrix.formats.model import read_model
 from imatrix.options.run import Launch
 from imatrix.store.workdir import WorkDir
+from imatrix.workflows.release import hollow
 from imatrix.workflows.release.converter import Converting
+from imatrix.workflows.release.order import take_order
 from imatrix.workflows.release.sources import find_source
 from tests.evaluate.test_embeddings import bert, pooled
-from tests.release.test_sources import SCRIPT
+from tests.release.test_sources import SCRIPT, projector
 from tests.support import random_models as models
 from tests.support.repositories import serving
 
@@ -130,7 +133,7 @@ def test_the_imatrix_of_another_model_is_refused(folder, checkout, tmp_path):
         ({"architectures": ["Unknown"]}, "Model Unknown is not supported"),
         ({"architectures": ["Blind"], "audio_config": {"a": 1}}, "projector cannot be made"),
         ({"quantization_config": {"quant_method": "gptq"}}, r"quantized already \(gptq\)"),
-        ({"text_config": {"quantization_config": {"quant_algo": "NVFP4"}}}, "quantized already"),
+        ({"text_config": {"quantization_config": {"quant_algo": "W4A8_AWQ"}}}, "quantized already"),
         ([], "config.json of Model cannot be read"),
     ],
 )
@@ -149,7 +152,7 @@ def test_a_converter_is_refused_if_it_lacks_a_package_that_its_help_does_not_nee
 def test_a_trial_of_the_converter_gives_the_header_and_reads_no_weight(folder, checkout, tmp_path):
     (checkout / "convert_hf_to_gguf.py").write_text(LAZY_SCRIPT)
     source = find_source(folder, Converting(Launch(llama_cpp=checkout)))
-    tensors = gguf.GGUFReader(source.stand_in(tmp_path)).tensors
+    tensors = gguf.GGUFReader(source.stand_ins(tmp_path).model).tensors
     assert [(each.name, each.n_bytes) for each in tensors] == [
         ("a.weight", 4 << 24),
         ("b.weight", 4 << 24),
@@ -169,6 +172,91 @@ def test_a_repository_is_judged_by_its_headers(cli, checkout, tmp_path, file):
     assert passed.returncode == 0, passed.stderr
     header = gguf.GGUFReader(tmp_path / "bert.gguf").data_offset
     assert file not in asked and asked.starts[file] <= 2 * header < len(weights) / 4
+
+
+def test_a_tokenizers_code_is_fetched_only_on_the_users_word(cli, folder, checkout, tmp_path):
+    files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    classes = {"auto_map": {"AutoTokenizer": ["tokenizing.Tokenizer", None]}}
+    files |= {"tokenizer_config.json": json.dumps(classes).encode(), "tokenizing.py": b"a = 1"}
+    script = SCRIPT + "assert (given.model / 'tokenizing.py').read_text()"
+    (checkout / "convert_hf_to_gguf.py").write_text(script)
+    command = ["release", "o/Model", "-o", tmp_path / "out", "--llama-cpp", checkout]
+    with serving({"o/Model": files}, tmp_path) as (env, asked):
+        refused = cli(*command, env=env)
+        assert refused.returncode == 1 and "add --trust-remote-code" in refused.stderr
+        assert asked == {"config.json", "tokenizer_config.json"} and not asked.starts
+        passed = cli(*command, "--type", "Q8_0", "--trust-remote-code", "--dry-run", env=env)
+    assert passed.returncode == 0, passed.stderr
+
+
+def test_the_sizes_are_those_of_the_converted_model_and_its_projectors(folder, checkout, tmp_path):
+    """The source is far smaller than what the converter makes of it, as with FP8."""
+    model = (folder / "model.safetensors").replace(folder / "text.bin")
+    (folder / "model.safetensors").write_bytes(b"weights")
+    encoder = projector(folder / "encoder.bin", width=2048)
+    script = SCRIPT.replace('"model.safetensors"', '"encoder.bin" if given.mmproj else "text.bin"')
+    (checkout / "convert_hf_to_gguf.py").write_text(script)
+    config = {"quantization_config": {"quant_method": "fp8"}, "vision_config": {"depth": 1}}
+    (folder / "config.json").write_text(json.dumps(config))
+    imatrix.quantize(model, tmp_path / "Q4_0.gguf", "Q4_0")
+    real = {
+        "Model-Q4_0.gguf": (tmp_path / "Q4_0.gguf").stat().st_size,
+        "mmproj-Model-F16.gguf": 2048 * 64,
+        "mmproj-Model-Q8_0.gguf": 2048 * 34,
+    }
+    schedule = dry_run(folder, checkout, test_chunks=1).schedule
+    sizes = {file.name: file.bytes for file in schedule.files if file.kind != "imatrix"}
+    assert sizes == pytest.approx(real, abs=3000)
+    least = sum(real.values()) + model.stat().st_size + encoder.stat().st_size
+    assert least < schedule.disk_bytes < 1.2 * least
+    files = dry_run(folder, checkout, mmproj_types="F32").schedule.files
+    assert [file.name for file in files if file.kind == "projector"] == ["mmproj-Model-F32.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("quantization", "least", "most"),
+    [
+        ({"quant_method": "fp8"}, 1.06, 1.07),
+        ({"config_groups": {"group_0": {"format": "nvfp4-pack-quantized"}}}, 1, 1),
+    ],
+)
+def test_without_a_stand_in_the_configuration_tells_the_sizes(
+    cli, checkout, tmp_path, quantization, least, most
+):
+    script = SCRIPT + "assert given.vocab_only or not pathlib.Path(given.outfile).unlink()\n"
+    (checkout / "convert_hf_to_gguf.py").write_text(script)
+    config = json.dumps({"quantization_config": quantization}).encode()
+    files = {"model.safetensors": bytes(100_000), "config.json": config}
+    command = ["release", "o/Model", "-o", tmp_path / "out", "--llama-cpp", checkout]
+    with serving({"o/Model": files}, tmp_path) as (env, _):
+        done = cli(*command, "--type", "Q8_0", "--dry-run", "--json", env=env)
+    assert done.returncode == 0, done.stderr
+    printed = json.loads(done.stdout)
+    assert least <= printed["models"][0]["bytes"] / 100_000 <= most
+    assert printed["download_bytes"] == 100_000
+
+
+def test_a_hollow_copy_has_no_scale_of_zero(tmp_path):
+    tensors = {
+        "__metadata__": {"format": "pt"},
+        "weight": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]},
+        "k_scale": {"dtype": "F32", "shape": [], "data_offsets": [8, 12]},
+    }
+    header = json.dumps(tensors).encode()
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(struct.pack("<Q", len(header)) + header + bytes(12))
+    hollow._fill_scalars(path)
+    assert np.frombuffer(path.read_bytes()[-12:], "<f4").tolist() == [0, 0, 0.5]
+
+
+def test_a_model_that_was_trained_for_a_grid_gets_a_refined_q4_0(tmp_path):
+    def refined(model, **options):
+        order = take_order({"model": model, "output": tmp_path} | options, None)
+        return [each.label for each in order.wanted if each.refined]
+
+    name = "google/gemma-3-1b-it-qat-q4_0-unquantized"
+    assert refined(name) == refined(f"hf://{name}") == ["Q4_0"]
+    assert refined(name, refine=False) == refined(name, types="Q4_0") == refined("o/Qatar") == []
 
 
 @pytest.fixture

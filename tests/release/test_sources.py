@@ -2,11 +2,14 @@
 
 import contextlib
 import json
+import os
 import shlex
 import shutil
 import subprocess
 import sys
 import time
+import venv
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -16,7 +19,7 @@ import typer
 from typer.testing import CliRunner
 
 from imatrix.cli.llama_flags import LlamaCommand
-from imatrix.errors import EngineError, ModelError
+from imatrix.errors import EngineError, ModelError, OptionError
 from imatrix.options.run import Launch
 from imatrix.store.workdir import WorkDir
 from imatrix.workflows.release import credits
@@ -221,9 +224,108 @@ def test_without_the_script_the_message_has_a_line_that_converts(weights, checko
     )
 
 
+def test_the_index_decides_which_weights_count(weights, checkout):
+    def found(*files):
+        index = {"weight_map": {f"tensor {number}": file for number, file in enumerate(files)}}
+        (weights / "model.safetensors.index.json").write_text(json.dumps(index))
+        return find_source(weights, Converting(Launch(llama_cpp=checkout))).weights
+
+    (weights / "draft").mkdir()
+    named = ["draft/head.safetensors", "model.safetensors", "mtp.safetensors"]
+    for file in (named[0], named[2], "model-old.safetensors"):
+        (weights / file).touch()
+    assert found(*named) == named
+    with pytest.raises(ModelError, match=r"lacks lost\.safetensors, which its model"):
+        found("model.safetensors", "lost.safetensors")
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        found("../model.safetensors")
+    for file in list(weights.glob("*.safetensors")):
+        file.unlink()
+    assert found(named[0]) == named[:1]
+
+
+# The two functions by which transformers gets at a model's code, and its question to the user.
+TRANSFORMERS = """
+import runpy
+def resolve_trust_remote_code(trust, name, has_local_code, has_remote_code):
+    if trust is None:
+        raise ValueError("The repository contains custom code")
+def get_cached_module_file(path):
+    return path
+def get_class_in_module(path):
+    runpy.run_path(str(path))
+"""
+LOADS_A_TOKENIZER = """
+from transformers import dynamic_module_utils as loader
+try:
+    loader.resolve_trust_remote_code({trust}, given.model, False, True)
+    loader.get_class_in_module(loader.get_cached_module_file({file}))
+except OSError:
+    pass
+"""
+
+
+@pytest.mark.parametrize("trust", [True, None])
+def test_the_converter_runs_code_only_on_the_users_word(weights, checkout, tmp_path, trust):
+    """The code lies elsewhere, as when a tokenizer names another repository's."""
+    (checkout / "transformers").mkdir()
+    (checkout / "transformers/__init__.py").touch()
+    (checkout / "transformers/dynamic_module_utils.py").write_text(TRANSFORMERS)
+    (code := tmp_path / "tokenizing.py").write_text("open(__file__ + '.ran', 'w').close()")
+    loading = LOADS_A_TOKENIZER.format(trust=trust, file=repr(str(code)))
+    (checkout / "convert_hf_to_gguf.py").write_text(SCRIPT + loading)
+    launch = Launch(llama_cpp=checkout)
+    with pytest.raises(ModelError, match="add --trust-remote-code"):
+        find_source(weights, Converting(launch)).obtain(WorkDir(tmp_path))
+    assert not (tmp_path / "tokenizing.py.ran").exists()
+    find_source(weights, Converting(launch, trusts_code=True)).obtain(WorkDir(tmp_path))
+    assert (tmp_path / "tokenizing.py.ran").exists()
+
+
+def test_a_folders_code_is_shown_and_counts_only_if_it_is_trusted(weights, checkout, tmp_path):
+    telling = "open(__file__ + '.saw', 'a').write(str(len(list(given.model.glob('*.py')))))"
+    (checkout / "convert_hf_to_gguf.py").write_text(SCRIPT + telling)
+    for trusted in (False, True):
+        for text in ("old = 1", "newer = 1"):
+            (weights / "tokenizing.py").write_text(text)
+            converting = Converting(Launch(llama_cpp=checkout), trusts_code=trusted)
+            find_source(weights, converting).obtain(WorkDir(tmp_path))
+    assert (checkout / "convert_hf_to_gguf.py.saw").read_text() == "011"
+
+
+def test_the_converter_runs_in_the_python_that_is_named(weights, checkout, tmp_path, monkeypatch):
+    def convert_in(python, llama_cpp=checkout):
+        source = find_source(weights, Converting(Launch(llama_cpp=llama_cpp), python))
+        source.obtain(WorkDir(tmp_path))
+        return source.converter
+
+    venv.create(environment := tmp_path / "environment", symlinks=os.name != "nt")
+    [packages] = environment.rglob("site-packages")
+    (packages / "only_here.py").touch()
+    (checkout / "convert_hf_to_gguf.py").write_text("import only_here" + SCRIPT)
+    with pytest.raises(EngineError, match=r"only_here.*--converter-python"):
+        convert_in(None)
+    python = convert_in(environment).python
+    monkeypatch.setenv("PATH", str(python.parent))
+    assert convert_in(python).python == convert_in("python").python == python
+    assert (checkout / "runs").read_text() == "m"
+    (packages / "transformers-5.0.dist-info").mkdir()
+    convert_in(environment)
+    assert (checkout / "runs").read_text() == "mm"
+
+    installed = Path(shutil.copy(checkout / "convert_hf_to_gguf.py", python.parent))
+    assert convert_in(environment, None).script == installed
+    for wrong in (tmp_path / "missing", checkout, weights / "config.json"):
+        with pytest.raises(OptionError, match="is no Python"):
+            convert_in(wrong)
+
+
 FROM_THE_HUB = """
 import json, sys
+from pathlib import Path
 from imatrix.options.run import Launch
+from imatrix.store.workdir import WorkDir
+from imatrix.workflows.release.converter import Converting
 from imatrix.workflows.release.sources import find_source
 for model in sys.argv[1:]:
     got = find_source(model, Converting(Launch(llama_cpp="llama.cpp"))).obtain(WorkDir(Path(".")))

@@ -13,10 +13,13 @@ CONFIG = "config.json"
 MODULES = "modules.json"
 INDEX = "model.safetensors.index.json"
 QUANTIZATION = "hf_quant_config.json"
+TOKENIZER = "tokenizer_config.json"
+FILES = (CONFIG, MODULES, INDEX, QUANTIZATION, TOKENIZER)
 
 _ENCODER = re.compile(r"vision|visual|audio|whisper|speech|sound|projector")
 # Models are published in these to begin with. llama.cpp's quantizer judges what stays in blocks.
-_NATIVE_FORMATS = re.compile(r"fp8|mxfp4|bitnet|float-quantized", re.IGNORECASE)
+_NATIVE_FORMATS = re.compile(r"fp8|mxfp4|nvfp4|bitnet|float-quantized", re.IGNORECASE)
+_FORMAT_KEYS = ("quant_method", "quant_algo", "format", "store_dtype", "moe_quant_format")
 _CARRIED_MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "Dropout")
 
 
@@ -33,7 +36,10 @@ class Configuration:
     @property
     def indexed_weights(self) -> list[str]:
         weights = self._read(INDEX, dict).get("weight_map")
-        return sorted(set(map(str, weights.values()))) if isinstance(weights, dict) else []
+        files = sorted(set(map(str, weights.values()))) if isinstance(weights, dict) else []
+        if not all(map(_is_within, files)):
+            raise self._damaged(INDEX, "it names a file outside the model's folder")
+        return files
 
     @property
     def architectures(self) -> set[str]:
@@ -55,16 +61,45 @@ class Configuration:
         return (text if isinstance(text, dict) else self._config).get("hidden_size")
 
     @property
+    def has_tokenizer_code(self) -> bool:
+        """Older files list the tokenizer's classes, and newer ones map them."""
+        classes = self._read(TOKENIZER, dict).get("auto_map")
+        if isinstance(classes, dict):
+            classes = classes.get("AutoTokenizer")
+        return bool(classes)
+
+    @property
     def quantization(self) -> str | None:
-        """The format of weights that are not plain numbers, in the words of the source."""
+        """The formats of weights that are not plain numbers, in the words of the source."""
+        words = (each.get(key) for each in self._quantization_sections() for key in _FORMAT_KEYS)
+        return " ".join(dict.fromkeys(str(word) for word in words if word)) or None
+
+    @property
+    def is_fp4(self) -> bool:
+        """The converter keeps these formats, and widens the others."""
+        return bool(re.search(r"(?i)(mx|nv)fp4", self.quantization or ""))
+
+    @property
+    def stored_bits(self) -> float:
+        """Roughly what a weight takes in the safetensors, scales included."""
+        if self.is_fp4:
+            return 4.5
+        for section in self._quantization_sections():
+            bits = section.get("bits", section.get("num_bits"))
+            if isinstance(bits, int) and bits > 0:
+                return bits
+        if self.quantization:
+            return 2 if "bitnet" in self.quantization else 8
+        types = [each.get(key) for each in self._sections for key in ("dtype", "torch_dtype")]
+        return 32 if "float32" in types else 16
+
+    def _quantization_sections(self) -> Iterator[dict[str, Any]]:
+        """A model with several formats names them in groups or by layer."""
         found = [section.get("quantization_config") for section in self._sections]
         found.append(self._read(QUANTIZATION, dict).get("quantization"))
         for settings in found:
             if isinstance(settings, dict):
-                words = (settings.get(key) for key in ("quant_method", "quant_algo", "format"))
-                if spelled := " ".join(str(word) for word in words if word):
-                    return spelled
-        return None
+                yield from _sections(settings)
 
     @property
     def is_requantizing(self) -> bool:
@@ -99,7 +134,7 @@ class Configuration:
     def _module(self, listed: object) -> tuple[str, str]:
         if isinstance(listed, dict) and isinstance(folder := listed.get("path", ""), str):
             path = PurePosixPath(folder.replace("\\", "/"))
-            if not (path.is_absolute() or ".." in path.parts or "\0" in folder):
+            if _is_within(folder):
                 return str(listed.get("type")).rpartition(".")[2], "/".join(path.parts)
         raise self._damaged(MODULES, "a module has no folder within the model's")
 
@@ -117,6 +152,11 @@ class Configuration:
 
     def _damaged(self, file: str, cause: str) -> ModelError:
         return ModelError(f"The {file} of {self._name} cannot be read: {cause}; fetch it again.")
+
+
+def _is_within(name: str) -> bool:
+    path = PurePosixPath(name.replace("\\", "/"))
+    return not (path.is_absolute() or ".." in path.parts or "\0" in name)
 
 
 def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:

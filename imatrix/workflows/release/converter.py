@@ -1,19 +1,22 @@
 """llama.cpp's own script for turning safetensors into GGUF: finding it, and running it."""
 
+import ast
 import collections
 import contextlib
 import hashlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from imatrix import builds
-from imatrix.errors import EngineError, ModelError
+from imatrix.errors import EngineError, ModelError, OptionError
 from imatrix.options.run import Launch
 from imatrix.options.values import FilePath
 from imatrix.shell import command_line
@@ -23,6 +26,7 @@ SCRIPT = "convert_hf_to_gguf.py"
 
 _REQUIREMENTS = Path("requirements/requirements-convert_hf_to_gguf.txt")
 _PYTHON = Path("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+_PYTHONS = (_PYTHON, Path("python.exe"))  # The latter is conda's on Windows.
 _PACKAGES = ("conversion", "gguf", "gguf-py/gguf")
 _OWN_CODE = re.compile(r"custom code|trust_remote_code|file named \S+\.py")
 _CLONE = "git", "clone", "--depth", "1", "https://github.com/ggml-org/llama.cpp"
@@ -41,35 +45,58 @@ class Converter:
     script: Path
     python: Path
     verbose: bool = False
+    trusts_code: bool = False
     hollow: bool = False
     """Whether it writes only a model's header, and leaves a hole for the weights."""
 
     @classmethod
     def find(cls, asked: Converting) -> "Converter | None":
-        """In the build's checkout or prefix. It runs in a .venv there, or else in our Python."""
+        """In the build's checkout or prefix, or else beside the Python that the user names.
+
+        Without that Python it runs in a .venv beside the script, or else in ours.
+        """
         launch = asked.launch
-        if not (given := launch.llama_cpp or os.environ.get(builds.VARIABLE)):
-            return None
-        folders = [Path(given).absolute()]
-        with contextlib.suppress(EngineError):  # A checkout has the script before it is built.
-            build = builds.find(given)
-            folders += [build.headers[0].parent, build.headers[0].parent / "bin", build.libraries]
-        for folder in folders:
+        named = None if asked.python is None else _python_at(asked.python)
+        folders = []
+        beside_python = [named.parent] if named else []
+        if given := launch.llama_cpp or os.environ.get(builds.VARIABLE):
+            folders.append(Path(given).absolute())
+            with contextlib.suppress(EngineError):  # A checkout has the script before it is built.
+                build = builds.find(given)
+                top = build.headers[0].parent
+                folders += [top, top / "bin", build.libraries, *beside_python]
+        for folder in folders or beside_python:
             if (folder / SCRIPT).is_file():
                 own = (folder / name / _PYTHON for name in (".venv", "venv"))
-                python = next(filter(Path.is_file, own), Path(sys.executable))
-                return cls(folder / SCRIPT, python, launch.verbose)
+                python = named or next(filter(Path.is_file, own), Path(sys.executable))
+                return cls(folder / SCRIPT, python, launch.verbose, asked.trusts_code)
         return None
 
+    @cached_property
     def digest(self) -> str:
         """Of the script and of the packages that do its work, beside it or installed."""
         digest = hashlib.sha256(self.script.read_bytes())
-        installed = self.python.parents[1].glob("[Ll]ib/**/site-packages")
-        for folder in filter(None, (self.script.parent, next(installed, None))):
+        for folder in (self.script.parent, *self._import_path()):
             for package in _PACKAGES:
                 for file in filter(Path.is_file, sorted((folder / package).rglob("*.py"))):
                     digest.update(hashlib.sha256(file.read_bytes()).digest())
+            for version in sorted(folder.glob("transformers-*.dist-info")):  # It reads tokenizers.
+                digest.update(version.name.encode())
         return digest.hexdigest()
+
+    def _import_path(self) -> list[Path]:
+        """Only the Python itself knows it, since the file may be a shim."""
+        command = [os.fspath(self.python), "-c", "import sys; print(ascii(sys.path))"]
+        try:
+            printed = subprocess.check_output(
+                command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            )
+            folders = ast.literal_eval(printed.decode("ascii", "replace").splitlines()[-1])
+            return [Path(folder) for folder in folders if folder]
+        except (OSError, subprocess.SubprocessError, SyntaxError, ValueError, IndexError):
+            raise EngineError(
+                f"{self.python} does not run as a Python; name another with --converter-python."
+            ) from None
 
     def architectures_with_projectors(self) -> set[str]:
         """From the text of its registry, since importing that would take torch."""
@@ -88,13 +115,12 @@ class Converter:
             installing = command_line(_installing(self.script.parent))
             raise EngineError(
                 f"{self.script} lacks a package under {self.python} ({cause}); install that "
-                f"there, or all of its usual ones with: {installing}"
+                "there, name another environment with --converter-python, or make one with: "
+                + installing
             )
-        if status and _OWN_CODE.search(cause):
-            raise ModelError(
-                f"{name} has a tokenizer that runs its own Python files, which are never "
-                f"downloaded; if you trust them, download it all and name the folder ({cause})."
-            )
+        needs_trust = status == converter_main.NEEDS_TRUST or (status and _OWN_CODE.search(cause))
+        if needs_trust and not self.trusts_code:
+            raise untrusted(name)
         if status or not output.is_file():
             raise ModelError(
                 f"{self.script} cannot convert {name}: {cause if status else 'it wrote no file'}; "
@@ -104,10 +130,11 @@ class Converter:
     def _run(self, *arguments: str) -> tuple[int, str]:
         """Its exit status and its last words."""
         mode = "hollow" if self.hollow else "whole"
+        trust = "trusted" if self.trusts_code else "untrusted"
         last = collections.deque[str](maxlen=1)
         try:
             process = subprocess.Popen(
-                [self.python, converter_main.__file__, mode, self.script, *arguments],
+                [self.python, converter_main.__file__, mode, trust, self.script, *arguments],
                 stdin=subprocess.PIPE,  # It ends when this closes, even if we are killed.
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -130,6 +157,24 @@ class Converter:
             return status, f"it was ended by signal {-status}, perhaps for lack of memory"
         words = re.sub(r"^ERROR:[\w-]+:", "", "".join(last))[:300].rstrip(".")
         return status, words or f"it ended with status {status}"
+
+
+def untrusted(name: str) -> ModelError:
+    return ModelError(
+        f"{name} cannot be converted without running its own Python files, which could do anything "
+        "on this machine; read them, and if you trust them add --trust-remote-code."
+    )
+
+
+def _python_at(given: FilePath) -> Path:
+    """Links are not followed, since a venv's Python is a link to one that lacks its packages."""
+    candidates = [*(os.path.join(given, inner) for inner in _PYTHONS), os.fspath(given)]  # noqa: PTH118
+    if found := next(filter(None, map(shutil.which, candidates)), None):
+        return Path(found).absolute()
+    raise OptionError(
+        f"--converter-python {os.fspath(given)} is no Python that can be run; name its executable, "
+        "or the folder of a venv or a conda environment."
+    )
 
 
 def instructions(folder: str, output: str, download: Sequence[str] = ()) -> str:

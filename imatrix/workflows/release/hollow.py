@@ -1,6 +1,8 @@
 """Copies of a repository's large files that have a header, and a hole in place of the weights."""
 
 import contextlib
+import json
+import struct
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from imatrix.store.outputs import on_disk
 _LENGTH_BYTES = 8  # Safetensors begin with the length of their header.
 _MOST_SAFETENSORS_HEADER = 100_000_000  # The format's own limit.
 _LEAST_GGUF_BYTES = 4096
+_HALF = {"F32": struct.pack("<f", 0.5), "F16": struct.pack("<e", 0.5), "BF16": b"\x00\x3f"}
 
 
 def copy(repository: Repository, files: Iterable[str], folder: Path) -> None:
@@ -29,6 +32,25 @@ def copy(repository: Repository, files: Iterable[str], folder: Path) -> None:
                     output.write(start)
                     output.truncate(size)
                 fetched, wanted = len(start), _header_bytes(path, start)
+            if file.endswith(".safetensors"):
+                _fill_scalars(path)
+
+
+def _fill_scalars(path: Path) -> None:
+    """The converter refuses a scale of zero, and leaves out a scale of one."""
+    # The converter will say what is wrong with a damaged header.
+    damaged = ValueError, KeyError, TypeError, AttributeError, RecursionError
+    with path.open("r+b") as file, contextlib.suppress(*damaged):
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if length > _MOST_SAFETENSORS_HEADER:
+            return
+        size = path.stat().st_size
+        for tensor in json.loads(file.read(length)).values():
+            if value := _HALF.get(tensor.get("dtype")):
+                start, end = (_LENGTH_BYTES + length + each for each in tensor["data_offsets"])
+                if end - start == len(value) and 0 < start < end <= size:
+                    file.seek(start)
+                    file.write(value)
 
 
 def _header_bytes(path: Path, start: bytes) -> int:

@@ -10,10 +10,7 @@ import tempfile
 from dataclasses import fields, replace
 from pathlib import Path
 
-from imatrix.analysis import entry_shapes
-from imatrix.encode import validate
-from imatrix.errors import ImatrixError, MismatchError, ModelError, OptionError
-from imatrix.formats import imatrices
+from imatrix.errors import ImatrixError, ModelError, OptionError
 from imatrix.formats.model import ModelHeader, read_model
 from imatrix.pipeline.messages import Purpose
 from imatrix.pipeline.model import ModelSpec
@@ -22,9 +19,13 @@ from imatrix.stages.evaluate.subjects import chunk_size
 from imatrix.stages.sensitivity.run import require_predictions
 from imatrix.store.outputs import scratch_folder
 from imatrix.store.workdir import WorkDir
-from imatrix.workflows.batch import Request, foresee
+from imatrix.workflows.release import schedules
+from imatrix.workflows.release.inventory import PRIVATE, Inventory
+from imatrix.workflows.release.kept_tensors import keep_tensors
 from imatrix.workflows.release.order import Order
-from imatrix.workflows.release.sources import Source
+from imatrix.workflows.release.results import Schedule
+from imatrix.workflows.release.sources import Obtained, Source, StandIns
+from imatrix.workflows.release.steps import Steps
 
 _MOST_TOKENS_READ = 1 << 21  # Of the calibration text, which may be a dataset without an end.
 
@@ -36,8 +37,11 @@ class _StandIn(ModelHeader):
         return {"name": name, "architecture": self.architecture}
 
 
-def refuse_early(order: Order, source: Source, work: WorkDir) -> None:
-    """Writes nothing to `work`, where an earlier run may have left a converted model."""
+def refuse_early(order: Order, source: Source, work: WorkDir) -> Schedule | None:
+    """Gives the rough schedule, unless the model is at hand and can have its exact one.
+
+    Writes nothing to `work`, where an earlier run may have left a converted model.
+    """
     config = source.configuration
     if config and config.is_requantizing and not order.common.allow_requantize:
         raise OptionError(
@@ -45,18 +49,35 @@ def refuse_early(order: Order, source: Source, work: WorkDir) -> None:
             "was made from, or --allow-requantize."
         )
     if source.is_at_hand(work):  # The types are then judged as the steps are listed.
-        _require_runnable(order, read_model(source.obtain(work).model))
-        return
-    with tempfile.TemporaryDirectory(prefix="imatrix-", dir=scratch_folder()) as folder:
-        if not (path := source.stand_in(Path(folder))):
-            return
+        _require_runnable(order, source.obtain(work).header)
+        return None
+    with tempfile.TemporaryDirectory(prefix="imatrix-", dir=scratch_folder()) as name:
+        folder = Path(name)
+        stand_ins = source.stand_ins(folder)
         try:
-            model = read_model(path)
-            _require_runnable(order, model)
-            header = {each.name: getattr(model, each.name) for each in fields(ModelHeader)}
-            _require_quantizable(order, _StandIn(**header))
+            rehearsed = _rehearse(order, source, stand_ins, folder / "release")
         except ImatrixError as error:
-            raise type(error)(str(error).replace(str(path), source.name)) from None
+            message = str(error).replace(str(stand_ins.model or folder), source.name)
+            for path in stand_ins.projectors:
+                message = message.replace(str(path), path.name)
+            raise type(error)(message) from None
+        return schedules.rough(order, source, stand_ins, rehearsed)
+
+
+def _rehearse(order: Order, source: Source, stand_ins: StandIns, empty: Path) -> Schedule | None:
+    """Lists the steps for a folder in which nothing is done, so that no key needs the weights."""
+    if not stand_ins.model:
+        return None
+    model = read_model(stand_ins.model)
+    _require_runnable(order, model)
+    header = _StandIn(**{each.name: getattr(model, each.name) for each in fields(ModelHeader)})
+    # Only the weights can tell whose sensitivities those are.
+    order = replace(order, planning=replace(order.planning, sensitivities=None))
+    inventory = Inventory(WorkDir(empty / PRIVATE))
+    obtained = Obtained(header, stand_ins.projectors, source.credits)
+    steps = Steps(keep_tensors(order, header), source.name, obtained, inventory)
+    steps.name_models()
+    return schedules.exact(order, steps, inventory)
 
 
 def _require_runnable(order: Order, header: ModelHeader) -> None:
@@ -81,20 +102,3 @@ def _require_runnable(order: Order, header: ModelHeader) -> None:
                 order.options.files or order.texts is not None
             ):  # The built-in corpus is sound to its end.
                 collections.deque(itertools.islice(chunks, _MOST_TOKENS_READ // model.size), 0)
-
-
-def _require_quantizable(order: Order, model: ModelHeader) -> None:
-    launch = order.run.launch
-    label = str(order.imatrix)
-    given = imatrices.load(order.imatrix) if order.imatrix else None
-    if given is not None and (why := entry_shapes.foreign_by_shapes(given, model)):
-        raise MismatchError(f"{label} is not for {model.paths[0]}: {why}; leave out --imatrix.")
-    stock = [each for each in order.wanted if not each.size]
-    requests = [Request(each.recipe, None) for each in stock]
-    targets = foresee(model, requests, with_imatrix=True, launch=launch)
-    for each, target in zip(stock, targets, strict=True):
-        guide = None if each.refined else given
-        validate.vet(model, each.recipe, target.tensors, guide, label, refine=guide is None)
-    for each in order.wanted:
-        if each.size:
-            order.planner(model, each).require_reachable(each.size)

@@ -17,6 +17,7 @@ from imatrix.store.outputs import claiming, is_same_file, output_folder
 from imatrix.store.workdir import WorkDir
 from imatrix.workflows.release import file_names, migration, preflight, schedules, settings, summary
 from imatrix.workflows.release.inventory import PRIVATE, Inventory
+from imatrix.workflows.release.kept_tensors import keep_tensors
 from imatrix.workflows.release.maker import Maker
 from imatrix.workflows.release.order import Order, take_order
 from imatrix.workflows.release.results import Release, ReleasedModel, Schedule
@@ -63,7 +64,7 @@ def release(
     source = find_source(order.model, order.converting)
     private = order.folder / PRIVATE
     work = WorkDir(private, migration.records)
-    preflight.refuse_early(order, source, work)
+    rough = preflight.refuse_early(order, source, work)
     tell = on_schedule or (lambda schedule: None)
 
     with contextlib.ExitStack() as stack:
@@ -76,14 +77,13 @@ def release(
         inventory = Inventory(work, order.run.progress, destination)
         if not dry_run:
             stack.callback(inventory.remove_empty_workspaces)
-        at_hand = source.is_at_hand(work)
-        if not at_hand:
-            tell(schedule := schedules.rough(order, source))
-            schedules.require_fit(schedule)
+        if rough:
+            tell(rough)
+            schedules.require_fit(rough)
             if dry_run:
-                return _unmade(order, source, schedule, time.monotonic() - started)
+                return _unmade(order, source, rough, time.monotonic() - started)
         obtained = source.obtain(work, order.run.progress is True)
-        steps = Steps(order, source.name, obtained, inventory)
+        steps = Steps(keep_tensors(order, obtained.header), source.name, obtained, inventory)
         migration.adopt(order, steps, inventory, dry_run)
         steps.take_over_renamed()
         steps.name_models()
@@ -91,7 +91,7 @@ def release(
         if not (order.resume or dry_run):
             inventory.drop_unfinished()
         schedule = schedules.exact(order, steps, inventory)
-        if at_hand:
+        if not rough:
             tell(schedule)
         schedules.require_fit(schedule)
         if dry_run:

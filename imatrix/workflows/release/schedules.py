@@ -1,27 +1,21 @@
 """What a release will make and the disk that takes, before any of it is made."""
 
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from imatrix.errors import OutputError
-from imatrix.ggml_types import BLOCKS, DERIVED_TYPES, TENSOR_TYPES
 from imatrix.store.outputs import free_bytes, nearest_existing, require_room
-from imatrix.workflows.release import file_names
-from imatrix.workflows.release.file_names import Wanted
+from imatrix.workflows.release import file_names, guesses
 from imatrix.workflows.release.inventory import PRIVATE, Inventory, Step
 from imatrix.workflows.release.order import Order
 from imatrix.workflows.release.results import Schedule, ScheduledFile
-from imatrix.workflows.release.sources import Source
+from imatrix.workflows.release.sources import Source, StandIns
 from imatrix.workflows.release.steps import Steps
 
-# The commonest type in the mixtures whose names do not say it.
-_MOSTLY = {"IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S", "MXFP4_MOE": "MXFP4"}
 _LARGE = ("model", "projector")
-_BITS_FOR_THE_REST = 0.5  # A mixture gives some tensors a larger type.
 
 
 def exact(order: Order, steps: Steps, inventory: Inventory) -> Schedule:
@@ -59,27 +53,28 @@ def exact(order: Order, steps: Steps, inventory: Inventory) -> Schedule:
     return Schedule(inventory.folder, files, needed, free_bytes(inventory.folder))
 
 
-def rough(order: Order, source: Source) -> Schedule:
-    """For a model whose header cannot be read yet. What an earlier run left is not counted."""
+def rough(
+    order: Order, source: Source, stand_ins: StandIns, rehearsed: Schedule | None
+) -> Schedule:
+    """For a model that is not at hand. `rehearsed` is its stand-in's schedule, if it has one."""
     name = file_names.prefix(source.name)
     folder = order.folder
-    weights = source.count_weights()
-    files = [ScheduledFile(file_names.imatrix_name(name), "imatrix", 0)]
-    if planned := [each for each in order.wanted if each.size]:
-        files.append(ScheduledFile(file_names.sensitivities_name(name), "sensitivities", 0))
-        files += [
-            ScheduledFile(file_names.recipe_name(name, each), "recipe", 0) for each in planned
-        ]
-    wanted = sorted(order.wanted, key=lambda each: bool(each.size))
-    for each, file in zip(wanted, file_names.foreseen(wanted, name), strict=True):
-        files.append(ScheduledFile(file, "model", _guess(each, weights) or source.nbytes))
-    for file in source.projectors:
-        files.append(ScheduledFile(Path(file).name, "projector", source.place.size(file)))
-    # A file that is there may be kept. The exact schedule tells, once there is a header.
-    new = [file.bytes for file in files if not os.path.lexists(folder / file.name)]
-    needed = max(new, default=0) if order.options.deletes else sum(new)
+    if rehearsed and stand_ins.model:
+        files = rehearsed.files
+        needed = rehearsed.disk_bytes
+        converted = stand_ins.model.stat().st_size
+    else:
+        files = guesses.files(order, source, stand_ins.projectors)
+        sizes = [file.bytes for file in files]
+        needed = max(sizes) if order.options.deletes else sum(sizes)
+        converted = guesses.converted_bytes(source)
+    if not order.options.deletes:
+        # A file that is there may be kept. The exact schedule tells, once there are weights.
+        needed -= sum(file.bytes for file in files if os.path.lexists(folder / file.name))
     if source.converter:
-        needed += source.nbytes
+        needed += converted
+        if not source.projectors:
+            needed += _size(stand_ins.projectors)
     download = source.bytes_to_download()
     cache = Path(constants.HF_HUB_CACHE)
     if nearest_existing(cache).stat().st_dev == nearest_existing(folder).stat().st_dev:
@@ -107,17 +102,3 @@ def require_writable(folder: Path) -> None:
 
 def _size(paths: Iterable[Path]) -> int:
     return sum(path.stat().st_size for path in paths if path.exists())
-
-
-def _guess(wanted: Wanted, weights: int) -> int | None:
-    size = wanted.size
-    if size and not size.mixture:
-        return size.file_bytes or int(weights * (size.bits or 0) / 8)
-    kind = (size and size.mixture) or wanted.recipe.type
-    kind = DERIVED_TYPES.get(kind, kind)
-    mostly = _MOSTLY.get(kind) or re.sub(r"(?<=_K)_[SML]$", "", kind)
-    if mostly not in TENSOR_TYPES:
-        return None
-    values, nbytes = BLOCKS[TENSOR_TYPES[mostly]]
-    bits = 8 * nbytes / values
-    return int(weights * (bits + _BITS_FOR_THE_REST * (bits < 8)) / 8)

@@ -10,28 +10,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-from imatrix.errors import ModelError
+from imatrix.errors import ModelError, OptionError
 from imatrix.formats import names, splits
 from imatrix.formats.binary import opened
 from imatrix.formats.header import read_keys
 from imatrix.formats.hub import Address, Repository
-from imatrix.formats.model import read_model
+from imatrix.formats.model import ModelHeader, read_model
 from imatrix.ggml_types import FILE_TYPES
 from imatrix.options.values import FilePath
 from imatrix.store import digests
 from imatrix.store.digests import Stamp
 from imatrix.store.keys import Key
-from imatrix.store.outputs import on_disk, replacing, require_room, scratch_folder
+from imatrix.store.outputs import on_disk, replacing, scratch_folder
 from imatrix.store.workdir import Checksums, Record, WorkDir
-from imatrix.workflows.release import converter, credits, hollow, projectors
-from imatrix.workflows.release.configuration import (
-    CONFIG,
-    INDEX,
-    MODULES,
-    QUANTIZATION,
-    Configuration,
-)
+from imatrix.workflows.release import configuration, converter, credits, hollow, projectors
+from imatrix.workflows.release.configuration import CONFIG, INDEX, Configuration
 from imatrix.workflows.release.converter import Converter, Converting
 from imatrix.workflows.release.credits import Credits
 
@@ -39,8 +34,8 @@ log = logging.getLogger(__name__)
 
 _CARD = "README.md"
 _BEST_TYPES = ("BF16", "F16", "FP16", "F32", "FP32", "Q8_0")
-# What describes a model. Not its Python files, which some tokenizers would run.
 _DESCRIPTIONS = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".md")
+_CODE = (".py", ".pyc")
 _TEMPLATES = "additional_chat_templates"
 
 
@@ -77,11 +72,23 @@ class Folder:
 
 @dataclass(frozen=True)
 class Obtained:
-    model: Path
-    """A GGUF file, or its first part."""
+    header: ModelHeader
     projectors: list[Path]
     credits: Credits
     """The source's, completed by the model's header."""
+
+    @property
+    def model(self) -> Path:
+        """A GGUF file, or its first part."""
+        return self.header.paths[0]
+
+
+class StandIns(NamedTuple):
+    """Sparse files with the headers of what `Source.obtain` will give."""
+
+    model: Path | None
+    """None if its header depends on the values of weights that are not here."""
+    projectors: list[Path]
 
 
 @dataclass(frozen=True)
@@ -102,17 +109,8 @@ class Source:
 
     @property
     def nbytes(self) -> int:
-        """The size of the weights, and so roughly that of a converted copy."""
+        """The size of the weights as they come."""
         return sum(map(self.place.size, self.weights))
-
-    def count_weights(self) -> int:
-        """Roughly, from the size of the files and the precision that they are said to have."""
-        if self.converter:
-            config = (self.place.fetch([CONFIG]) / CONFIG).read_bytes()
-            return self.nbytes // (4 if re.search(rb'dtype"\s*:\s*"float32', config) else 2)
-        if names.of_type(self.weights, ["F32", "FP32"]):
-            return self.nbytes // 4
-        return self.nbytes // (1 if names.of_type(self.weights, ["Q8_0"]) else 2)
 
     def bytes_to_download(self) -> int:
         return sum(map(self.place.size, self._not_downloaded()))
@@ -138,33 +136,36 @@ class Source:
         if self.projectors:
             top = self.place.fetch(self.projectors, progress)
             made = [top / file for file in self.projectors]
-        known = self.credits.completed_by(credits.of_header(read_model(model).metadata))
-        return Obtained(model, made, known)
+        header = read_model(model)
+        known = self.credits.completed_by(credits.of_header(header.metadata))
+        return Obtained(header, made, known)
 
-    def stand_in(self, folder: Path) -> Path | None:
-        """A file in `folder` with the model's header, for which no weights are fetched or written.
-
-        None if the header depends on the values of weights that are not here.
-        """
-        source = _with_headers(self.place, self.weights, folder / "source")
+    def stand_ins(self, folder: Path) -> StandIns:
+        """They lie in `folder`, and no weights are fetched or written for them."""
+        copies = folder / "source"
+        source = _with_headers(self.place, self.weights, copies)
+        beside = [_with_headers(self.place, [file], copies) / file for file in self.projectors]
         if not (self.converter and self.configuration):
-            return source / self.weights[0]
-        top = self.place.fetch(descriptions := self._descriptions())
-        for file in descriptions if source != top else ():
+            return StandIns(source / self.weights[0], beside)
+        descriptions = self._descriptions()
+        top = self.place.fetch(descriptions)
+        if source != top:
             with on_disk(folder):
-                (source / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(top / file, source / file)
+                for file in descriptions:
+                    (source / file).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(top / file, source / file)
         log.info("Trying %s on %s, without the weights.", self.converter.script, self.name)
         trial = replace(self, converter=replace(self.converter, hollow=True))
+        model = None
         try:
-            return trial._convert_from(source, folder)[0]
+            model = trial._make_model(source, folder)
         except ModelError:
             converted = any(folder.glob("*.gguf"))
             if converted or source == top or not self.configuration.quantization:
                 raise
-        # Quantized weights keep shapes and scales among their values, and here those are zero.
-        self.converter.convert(source, folder / "vocabulary.gguf", self.name, "--vocab-only")
-        return None
+            # Some formats keep shapes among their values, and here those are zero.
+            self.converter.convert(source, folder / "vocabulary.gguf", self.name, "--vocab-only")
+        return StandIns(model, beside or trial._make_projectors(source, folder))
 
     def _kept(self, work: WorkDir) -> list[Path]:
         """The files of an earlier conversion, if neither they nor their source have changed."""
@@ -180,35 +181,40 @@ class Source:
     def _converted(self, work: WorkDir, progress: bool) -> list[Path]:
         assert self.converter
         key = self._key()
-        require_room(work.folder, self.nbytes, f"{self.name} as a GGUF file")
         source = self.place.fetch(self._inputs(), progress)
         log.info("Converting %s with %s.", self.name, self.converter.script)
-        paths = self._convert_from(source, work.folder)
+        paths = [self._make_model(source, work.folder)]
+        paths += self._make_projectors(source, work.folder)
         files = {path.name: Checksums(path.stat().st_size, []) for path in paths}
         facts = {"fingerprints": _fingerprints(paths)}
         work.commit(f"{self.name} conversion", Record(key, facts, files))
         return paths
 
-    def _convert_from(self, source: Path, folder: Path) -> list[Path]:
-        """The model, and its projector if it needs one."""
+    def _make_model(self, source: Path, folder: Path) -> Path:
         config = self.configuration
-        assert self.converter and config
+        assert config
         dense = ["--sentence-transformers-dense-modules"] if config.folders_of("Dense") else []
         if not (paths := self._run(source, folder, self.name, *dense)):
             raise ModelError(f"The converter finds no weights in {self.name}; check its files.")
         config.require_modules(read_model(paths[0]))
+        return paths[0]
+
+    def _make_projectors(self, source: Path, folder: Path) -> list[Path]:
+        """One, if the model needs it and does not come with it."""
+        config = self.configuration
+        assert self.converter and config
         listed = config.architectures & self.converter.architectures_with_projectors()
-        if not self.projectors and (listed or config.has_encoder):
-            try:
-                paths += self._run(source, folder, f"mmproj-{self.name}", "--mmproj")
-            except ModelError as error:
-                if config.has_encoder:  # Some that are listed also come without one.
-                    raise ModelError(
-                        f"{self.name} takes images or sound, and its projector cannot be made: "
-                        f"{error} To release it for text alone, convert it yourself and name "
-                        "the GGUF file."
-                    ) from None
-        return paths
+        if self.projectors or not (listed or config.has_encoder):
+            return []
+        try:
+            return self._run(source, folder, f"mmproj-{self.name}", "--mmproj")
+        except ModelError as error:
+            if not config.has_encoder:  # Some that are listed also come without one.
+                return []
+            raise ModelError(
+                f"{self.name} takes images or sound, and its projector cannot be made: {error} "
+                "To release it for text alone, convert it yourself and name the GGUF file."
+            ) from None
 
     def _run(self, source: Path, folder: Path, stem: str, *options: str) -> list[Path]:
         """The file, whose name has its type in it. None is kept if there were no weights for it."""
@@ -220,8 +226,7 @@ class Source:
                 work.mkdir()
                 # The script fills the header from the folder's name: in the Hub's cache, a hash.
                 with suppress(OSError):  # On Windows, not everyone may make links.
-                    (work / self.name).symlink_to(source.absolute(), target_is_directory=True)
-                    source = work / self.name
+                    source = _linked(source, work / self.name, self.converter.trusts_code)
                 made = work / f"{stem}.gguf"
                 self.converter.convert(source, made, self.name, *options)
                 with opened(made, ModelError) as written:
@@ -236,8 +241,15 @@ class Source:
                 shutil.rmtree(work, ignore_errors=True)
         return [output]
 
+    def _code(self) -> list[str]:
+        """The model's own Python files, if they may be run."""
+        assert self.converter
+        if not self.converter.trusts_code:
+            return []
+        return [file for file in self.place.files if file.endswith(".py")]
+
     def _descriptions(self) -> list[str]:
-        return [file for file in self.place.files if file.endswith(_DESCRIPTIONS)]
+        return [file for file in self.place.files if file.endswith(_DESCRIPTIONS)] + self._code()
 
     def _inputs(self) -> list[str]:
         return [*self._descriptions(), *self.weights]
@@ -248,7 +260,11 @@ class Source:
             source: object = self.place.commit
         else:
             source = [(file, Stamp.of(self.place.path / file)) for file in self._inputs()]
-        facts = {"projectors": self.projectors, "converter": self.converter.digest()}
+        facts = {
+            "projectors": self.projectors,
+            "converter": self.converter.digest,
+            "--trust-remote-code": bool(self._code()),
+        }
         return Key("convert 1", digests.of_value(source), facts)
 
 
@@ -262,9 +278,13 @@ def find_source(model: FilePath, converting: Converting) -> Source:
         # Weights in Mistral's own layout often lie beside the same weights in the usual one.
         tensors = [each for each in place.files if re.fullmatch(r"[^/]+\.safetensors", each)]
         tensors = [each for each in tensors if each.startswith("model")] or tensors
-        if tensors and not (isinstance(place, Repository) and place.address.type):
+        only_indexed = INDEX in place.files and not names.models_among(place.files)
+        names_type = isinstance(place, Repository) and place.address.type
+        if (tensors or only_indexed) and not names_type:
             return _of_safetensors(place, tensors, converting)
         file = _only_model(place)
+    if converting.python is not None:
+        raise OptionError(f"{file} needs no converting; leave out --converter-python.")
     name = names.model_name(PurePosixPath(file).name)
     if isinstance(place, Repository):  # A card for GGUF files names the model that they are of.
         known = _card(place, place.address.name)
@@ -313,12 +333,22 @@ def _of_safetensors(
             + converter.instructions(folder, f"{name}.gguf", download)
         )
     known = _card(place, repository)._replace(base_model=repository)
-    described = [file for file in (CONFIG, MODULES, INDEX, QUANTIZATION) if file in place.files]
+    described = [file for file in configuration.FILES if file in place.files]
     config = Configuration(place.fetch(described), name)
-    weights = [file for file in config.indexed_weights if file in place.files] or weights
+    # Where there is a tokenizer.json too, a trial of the converter tells which of them it takes.
+    is_only_code = config.has_tokenizer_code and "tokenizer.json" not in place.files
+    if is_only_code and not converting.trusts_code:
+        raise converter.untrusted(shown)
+    indexed = config.indexed_weights
     subfolders = [folder for _, folder in config.modules if folder]
     if isinstance(place, Folder):
-        place = place.including([*subfolders, _TEMPLATES])
+        of_weights = {file.rpartition("/")[0] for file in indexed} - {""}
+        place = place.including([*subfolders, *sorted(of_weights), _TEMPLATES])
+    if missing := [file for file in indexed if file not in place.files]:
+        raise ModelError(f"{shown} lacks {missing[0]}, which its {INDEX} names; get all its files.")
+    weights = indexed or weights
+    if not weights:
+        raise ModelError(f"The {INDEX} of {shown} names no weights; fetch it again.")
     weights += [file for each in subfolders if (file := f"{each}/model.safetensors") in place.files]
     beside = _projectors(place, weights, name, config)
     return Source(name, known, place, weights, beside, found, config)
@@ -388,6 +418,15 @@ def _with_headers(place: Folder | Repository, files: Sequence[str], folder: Path
         hollow.copy(place, files, folder)
         return folder
     return place.fetch(files)
+
+
+def _linked(source: Path, folder: Path, with_code: bool) -> Path:
+    """A new folder of links to all that `source` holds."""
+    folder.mkdir()
+    for path in source.absolute().iterdir():
+        if with_code or path.suffix not in _CODE:
+            (folder / path.name).symlink_to(path, target_is_directory=path.is_dir())
+    return folder
 
 
 def _fingerprints(paths: Sequence[Path]) -> list[str]:

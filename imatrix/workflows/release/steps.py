@@ -81,7 +81,7 @@ class Steps:
         #: What the files' names begin with.
         self.prefix = file_names.prefix(name)
         self._inventory = inventory
-        self.header: ModelHeader = read_model(source.model, order.run.progress)
+        self.header: ModelHeader = replace(source.header, progress=order.run.progress)
         others = [*order.corpus.paths, *order.test.corpus.paths, *source.projectors]
         self._stamps = {path: Stamp.of(path) for path in others}
         self.given = imatrices.load(order.imatrix) if order.imatrix else None
