@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -42,6 +43,7 @@ LADDER = (
 #: The Hub advises files under 200 GB, and a part has a header besides its tensors.
 SPLIT_MAX_SIZE = 195 * 10**9
 _UNQUANTIZED = ("F32", "F16", "BF16", "COPY")
+_TRAINED_FOR_A_GRID = re.compile(r"(?i)(?<![a-z0-9])qat(?![a-z0-9])")
 _PINS = (*TensorOptions.declarations().keys() - {"allow_requantize"}, "pure")
 
 
@@ -118,9 +120,12 @@ def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
     run = RunOptions.for_recipe(keywords, common)
 
     # What the options name is placed at the config's top only if it stands there.
-    listed = [{"type": kind} for kind in options.types] + [{"size": size} for size in options.sizes]
+    listed: list[dict[str, Any]] = [{"type": kind} for kind in options.types]
+    listed += [{"size": size} for size in options.sizes]
     if not (listed or tables):
         listed = [{"type": kind} for kind in LADDER]
+        if _is_worth_a_refined_q4_0(keywords, common, run):
+            listed.append({"type": "Q4_0", "refine": True})
     origin = Table({}) if given.keys() & {"types", "sizes"} else top
     for table in (top, *tables):
         table.require_tensor_types(run.launch)
@@ -185,6 +190,15 @@ def _wanted(table: Table, keywords: dict[str, Any], common: Recipe, launch: Laun
     with table.placing("name"):
         file_names.require_true(wanted)
     return wanted
+
+
+def _is_worth_a_refined_q4_0(keywords: dict[str, Any], common: Recipe, run: RunOptions) -> bool:
+    """Refining finds the grid that a model was trained for. Only its name tells of that."""
+    can_refine = run.engine.is_mapped and not common.given().keys() & NOT_WHEN_REFINING.keys()
+    model = os.fspath(as_paths(keywords["model"])[0])
+    address = hub.Address.parse(model)
+    name = f"{address.name}/{address.file}" if address else Path(model).name
+    return can_refine and "refine" not in keywords and bool(_TRAINED_FOR_A_GRID.search(name))
 
 
 def _refuse_given(group: Group, why: str) -> None:
