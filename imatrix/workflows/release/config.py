@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import os
 import re
+import shutil
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -178,6 +179,8 @@ def _located(keyword: str, value: Any, table: Table) -> Any:
     path = os.path.join(table.path.parent, os.path.expanduser(value))  # noqa: PTH111, PTH118
     if os.path.lexists(path) or keyword in ("output", "sensitivities"):
         return path
+    if keyword == "converter_python" and shutil.which(value):
+        return value
     if keyword == "model":  # It may be OWNER/REPO. Otherwise, whoever reads it will say.
         return f"hf://{value}" if hub.Address.of(f"hf://{value}") else path
     beside = [each.name for each in Path(path).parent.glob("*")]

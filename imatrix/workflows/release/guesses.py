@@ -28,8 +28,8 @@ def files(order: Order, source: Source, projectors: Sequence[Path]) -> list[Sche
         found.append(ScheduledFile(file_names.sensitivities_name(name), "sensitivities", 0))
         for each in planned:
             found.append(ScheduledFile(file_names.recipe_name(name, each), "recipe", 0))
-    for each in sorted(order.wanted, key=lambda each: bool(each.size)):
-        file = next(iter(file_names.candidates(each, name)))
+    wanted = sorted(order.wanted, key=lambda each: bool(each.size))
+    for each, file in zip(wanted, file_names.foreseen(wanted, name), strict=True):
         found.append(ScheduledFile(file, "model", _model_bytes(each, source)))
     return [*found, *_projectors(name, projectors, order.options.mmproj_types)]
 

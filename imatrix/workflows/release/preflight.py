@@ -98,7 +98,6 @@ def _require_runnable(order: Order, header: ModelHeader) -> None:
         order.test.cut(session.tokenizer, chunk_size(model, traits), traits.embeds, 0, count)
         if not order.imatrix or order.refines or order.sizes:
             chunks = session.select(order.corpus)
-            if (
-                order.options.files or order.texts is not None
-            ):  # The built-in corpus is sound to its end.
+            # The built-in corpus is sound to its end.
+            if order.options.files or order.texts is not None:
                 collections.deque(itertools.islice(chunks, _MOST_TOKENS_READ // model.size), 0)
