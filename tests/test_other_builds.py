@@ -1,6 +1,5 @@
 """The commands on builds of llama.cpp other than the installed one."""
 
-import dataclasses
 import logging
 import sys
 
@@ -124,7 +123,7 @@ def test_a_run_does_not_go_on_with_other_weights(dense_model, text_file, tmp_pat
     def load_with_one_more(runner):
         load(runner)
         owners = runner.graph.owners | {"output.weight": "output.weight"}
-        runner.graph = dataclasses.replace(runner.graph, owners=owners)
+        runner.graph = runner.graph._replace(owners=owners)
 
     monkeypatch.setattr(Session, "load", load_with_one_more)
     with pytest.raises(imatrix.MismatchError, match="multiplies by other weights"):

@@ -351,7 +351,7 @@ def test_a_repository_gives_its_best_weights_and_no_more(weights, checkout, gguf
         printed = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True)
     link = "https://huggingface.co/o/Tuned/blob/main/LICENSE"
     assert list(map(json.loads, printed.splitlines())) == [
-        ["Tuned-BF16.gguf", [], ["o/Tuned", "other", "ours", link]],
+        ["Tuned-BF16.gguf", [], ["o/Tuned", "other", "ours", link, None, []]],
         *[["V-F16.gguf", ["mmproj-F16.gguf"], ["o/V", "apache-2.0", None, None, None, []]]] * 2,
     ]
     assert not asked & set(unwanted)
