@@ -56,10 +56,10 @@ def test_a_parts_size_is_decimal_unless_it_says_otherwise():
     assert sizes == [48 * 10**9, 4_100_000_000, 2 << 20, 9]
 
 
-def test_later_options_enter_a_checkpoints_identity_only_when_they_are_given():
-    released = "type pure tensor_type output_tensor_type token_embedding_type leave_output_tensor"
-    names = {*released.split(), "allow_requantize", "keep_split"}
-    assert Recipe("Q4_0", max_buffer_size=1).affecting_results().keys() == names
+def test_only_what_changes_the_file_enters_a_key():
+    assert (
+        Recipe("Q4_0", max_buffer_size=1).affecting_results() == Recipe("Q4_0").affecting_results()
+    )
     assert Recipe("Q4_0", split_max_size=5).affecting_results()["split_max_size"] == 5
 
 

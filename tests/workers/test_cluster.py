@@ -290,9 +290,9 @@ def test_what_is_no_address_is_refused_with_the_forms_that_are(moe_model, addres
         imatrix.collect(moe_model, ray=address)
 
 
-def test_without_ray_the_extra_is_named(moe_model, monkeypatch):
+def test_without_ray_the_package_is_named(moe_model, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(OptionError, match=r"imatrix\[ray\]"):
+    with pytest.raises(OptionError, match="pip install 'ray>="):
         imatrix.collect(moe_model, ray="local")
 
 
