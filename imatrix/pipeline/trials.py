@@ -100,6 +100,8 @@ class Trials:
                 file.writelines(carried[index].data for index in self._sizes(cut))
         if cut == replay.window.stop and cut - 1 in self.joins and cut - 1 in original:
             shape = len(replay.chunk.tokens), -1
+            if plan.nodes[cut - 1].stage and (self._setup.own_nextn or self._setup.draft):
+                shape = shape[0] - 1, -1  # A NextN layer starts at the second token.
             theirs = original[cut - 1].view("f4").reshape(shape)
             return _drift(theirs, carried[cut - 1].view("f4").reshape(shape))
         return None

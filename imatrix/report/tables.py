@@ -7,8 +7,6 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rich.cells import cell_len
-
 from imatrix.report.text import figure, printable
 
 # What Markdown reads as markup, or turns into a link. An underscore within a word is neither.
@@ -93,3 +91,9 @@ def _inert(value: object) -> object:
     if isinstance(value, str):
         return printable(f"'{value}" if value.lstrip().startswith(_FORMULA) else value)
     return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def cell_len(text: str) -> int:
+    from rich import cells  # Only now, to keep --help fast.
+
+    return cells.cell_len(text)

@@ -29,9 +29,9 @@ def test_an_interrupted_measurement_goes_on_to_the_same_file(tmp_path, monkeypat
     model, save, saves = models.moe(tmp_path / "model", width=64), Checkpoint.save, []
     imatrix.plan(model, None, "8bpw", sensitivities=tmp_path / "whole", **SMALL)
 
-    def saving(self, state):
-        save(self, state)
-        saves.append(state)
+    def saving(self):
+        save(self)
+        saves.append(self.state)
         if len(saves) == 3:
             raise KeyboardInterrupt
 

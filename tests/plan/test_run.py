@@ -200,11 +200,12 @@ def test_the_commands(cli, measured, matrix, show, tmp_path):
     assert {"THIS PLAN", "Q4_K_M", "6bpw"} <= set(shown.locator(".label").all_text_contents())
 
 
-def test_a_generator_gives_the_same_model_as_a_list(thin_model, text_file, tmp_path):
+def test_a_generator_gives_the_same_model_as_a_list(text_file, tmp_path):
+    model = models.dense(tmp_path / "model.gguf", width=96, layers=1)
     texts = text_file.read_text("utf-8")[:2000].split(". ")
     options = {"size": "5bpw", "only_types": "legacy", "ctx_size": 64, "chunks": 3, "check": False}
-    imatrix.quantize(thin_model, tmp_path / "list.gguf", texts=texts, **options)
-    imatrix.quantize(thin_model, tmp_path / "generator.gguf", texts=iter(texts), **options)
+    imatrix.quantize(model, tmp_path / "list.gguf", texts=texts, **options)
+    imatrix.quantize(model, tmp_path / "generator.gguf", texts=iter(texts), **options)
     assert (tmp_path / "list.gguf").read_bytes() == (tmp_path / "generator.gguf").read_bytes()
 
 

@@ -46,7 +46,7 @@ def test_one_refused_type_stops_all_and_leaves_no_folder(thin_model, tmp_path):
     with pytest.raises(OptionError, match=r"IQ2_XS.*--imatrix"):
         quantize(thin_model, tmp_path / "out", ["Q8_0", "IQ2_XS"])
     assert not list(tmp_path.iterdir())
-    with pytest.raises(OutputError, match="cannot be made a folder"):
+    with pytest.raises(OutputError, match="is in the way"):
         quantize(thin_model, thin_model, ["Q8_0", "Q4_0"])
 
 

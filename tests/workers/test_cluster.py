@@ -222,7 +222,8 @@ def test_the_callers_connection_is_used_and_stays_and_busy_cpus_are_refused(head
     """
     command = [sys.executable, "-c", script, head.address, moe_model]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert [line for line in done.stdout.splitlines() if line in ("3", "ready")] == ["3", "ready"]
+    lines = [line for line in done.stdout.splitlines() if line in ("3", "ready")]
+    assert lines == ["3", "ready"], done.stderr
     assert "has no free CPU" in done.stderr
 
 
