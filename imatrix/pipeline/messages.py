@@ -96,6 +96,7 @@ class Graph(NamedTuple):
     # For each weight, the nodes that multiply by it or look it up.
     reads: Mapping[str, Sequence[int]] = {}
     tables: frozenset[str] = frozenset()  # The weights in which rows are looked up.
+    logits: int = -1  # The node that gives them, if any does. A NextN layer comes after it.
 
 
 @dataclasses.dataclass(frozen=True)

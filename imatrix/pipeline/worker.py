@@ -127,6 +127,7 @@ class Worker(Inspector):
             sites=self._replaying.sites,
             joins=self._replaying.joins,
             reads=reads,
+            logits=max(self._planner.scored, default=-1),
             tables=frozenset(name for node in lookups for name in node.weights),
         )
 

@@ -95,6 +95,9 @@ def test_a_model_is_planned_and_refined_with_its_nextn_layer_run(text_file, tmp_
     options = SMALL | {"ctx_size": 64, "files": text_file, "sensitivities": tmp_path / "s"}
     plan = imatrix.plan(model, None, "7bpw", nextn=True, **options)
     assert plan.predicted_kld > 0 and plan.types["blk.1.nextn.eh_proj.weight"] != "F32"
+    costs = json.loads((tmp_path / "s").read_text())["standard"]
+    assert costs["blk.0.attn_output.weight"]["Q4_0"] > 0  # A cost of 0 would get the worst type.
+    assert not [name for name in costs if name.startswith("blk.1.")]
     for refine in (False, True):
         made = imatrix.quantize(
             model, tmp_path / f"{refine}", size="7bpw", nextn=True, refine=refine, **options

@@ -341,7 +341,7 @@ def test_a_derived_type_is_its_mixture_with_both_ends_in_q8_0(
     [
         {"type": "Q8_0"},
         {"type": "Q4_0", "refine": True, "chunks": 2, "ctx_size": 32},
-        {"size": "190K", "only_types": "legacy", "check": False, "chunks": 2, "ctx_size": 32},
+        {"size": "220K", "only_types": "legacy", "check": False, "chunks": 2, "ctx_size": 32},
     ],
     ids=["standard", "refined", "planned"],
 )
@@ -351,7 +351,7 @@ def test_a_chat_template_of_any_length_is_written_into_the_model(tmp_path, how):
     (file := tmp_path / "mended.jinja").write_text(template, "utf-8")
     quantize(model, output := tmp_path / "out.gguf", chat_template_file=file, **how)
     assert gguf.GGUFReader(output).fields["tokenizer.chat_template"].contents() == template
-    assert "size" not in how or output.stat().st_size <= 190 << 10
+    assert "size" not in how or output.stat().st_size <= 220 << 10
 
 
 def test_a_chat_template_replaces_the_one_for_tools_too(thin_model, tmp_path):

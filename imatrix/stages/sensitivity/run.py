@@ -147,7 +147,12 @@ class Measuring(Stage):
         self._checkpoint.save()
 
     def take_window(self, visit: Visit, stats: ChunkStats) -> None:
-        graph, window = self._session.graph, visit.window
+        graph = self._session.graph
+        # A NextN layer cannot move the model's own logits, so its tensors stay unmeasured.
+        window = range(visit.window.start, min(visit.window.stop, graph.logits + 1))
+        if not window:
+            stats.drop_sums()
+            return
         uses = self._notes.uses
         here = [name for name in self._names if any(n in window for n in graph.reads.get(name, ()))]
         probes = self._probes(here)
@@ -157,7 +162,7 @@ class Measuring(Stage):
 
         # A stream is named by its group, or by the index of the use that it carries alone.
         streams: dict[str, dict[str, Copy]] = {name: {} for name in self._checkpoint.state.files}
-        will_join = any(join >= window.stop - 1 for join in graph.joins)
+        will_join = any(window.stop - 1 <= join < graph.logits for join in graph.joins)
         for index, use in enumerate(uses[first:], first):
             names = [EVERYTHING, use["group"]]
             if will_join and use["group"] != _own_group(use):
@@ -169,8 +174,9 @@ class Measuring(Stage):
     def _advance_streams(self, visit: Visit, streams: Mapping[str, Mapping[str, Copy]]) -> None:
         """Takes each through the window, with these probes in it."""
         graph, end = self._session.graph, visit.window.stop
-        is_last = end == graph.nodes
-        joining = {name for name in streams if name.isdecimal() and end - 1 in graph.joins}
+        is_last = graph.logits in visit.window
+        is_joined = end - 1 in graph.joins and not is_last
+        joining = {name for name in streams if name.isdecimal() and is_joined}
         trials = {"original": visit.stream().trial(end)} if is_last else {}
         for name, probes in streams.items():
             stream = visit.stream(name)
@@ -187,7 +193,7 @@ class Measuring(Stage):
                 self._notes.uses[int(name)]["drift"] = self._mean([e.drift for e in effects])
             elif is_last and name in streams:
                 divergence = self._mean([effect.divergence for effect in effects])
-                assert divergence is not None  # The last window ends in the logits.
+                assert divergence is not None
                 self._notes.divergences[name] = divergence
 
     def _mean(self, values: Sequence[float | None]) -> float | None:

@@ -44,7 +44,9 @@ def records(private: Path) -> dict[str, Record] | None:
     for name, step in state["steps"].items():
         outputs = dict(step["files"].items())
         record = Record(Key(_METHOD, str(step["inputs"])), dict(step["facts"]), outputs=outputs)
-        if " model " in name and _is_costly(private.parent / next(iter(outputs))):
+        if paths := [private.parent / file for file in outputs]:
+            record.facts["bytes"] = sum(path.stat().st_size for path in paths if path.is_file())
+        if " model " in name and _is_costly(paths[0]):
             name += " as refined or planned"  # Its name did not say so, and must not be reused.
         if _is_sound(name, record.facts):
             found[name] = record
