@@ -64,6 +64,9 @@ def test_a_release_fits_a_disk_with_room_for_one_model(model, whole, hub, tmp_pa
     with pytest.raises(OutputError, match="add --upload"):
         imatrix.release(model, folder, **OPTIONS)
     assert not hub.requests
+    hub.fail("commit", status=403)  # It leaves a finished model, and so less room for the next run.
+    with pytest.raises(OutputError, match="403"):
+        imatrix.release(model, folder, upload=REPO, **OPTIONS)
     result = imatrix.release(model, folder, upload=REPO, **OPTIONS)
     assert uploaded(hub) == whole and hub.is_private(REPO) and not models_in(folder)
     assert result.uploaded_to.endswith(REPO)

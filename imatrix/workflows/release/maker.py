@@ -48,12 +48,14 @@ class Maker:
         self._make_small_files()
         steps.name_models()
         steps.require_free_names()
+        # What an earlier run made comes first, since uploading it makes room.
+        for step in filter(steps.is_done, steps.projectors):
+            self._hand_over(step)
+        self._score([model for model in steps.models if steps.is_done(model.making)])
         for step, projector in steps.projectors.items():
             if not steps.is_done(step):
                 self._make_projector(step, projector)
-            self._hand_over(step)
-        # What an earlier run made comes first, since uploading it makes room.
-        self._score([model for model in steps.models if steps.is_done(model.making)])
+                self._hand_over(step)
         missing = [model for model in steps.models if not steps.is_done(model.making)]
         while missing:
             batch = self._next_batch(missing)
@@ -248,6 +250,7 @@ class Maker:
     def _score_standard(self, standard: Standard) -> None:
         path = self._inventory.workspace(standard.scoring).absolute() / standard.scoring.files[0]
         try:
+            path.unlink(missing_ok=True)  # A killed run may have left it.
             request = Request(standard.recipe, path)
             quantize_all(
                 self._steps.header, [request], self._order.run, imatrix=self.imatrix, quiet=True

@@ -22,12 +22,15 @@ def exact(order: Order, steps: Steps, inventory: Inventory) -> Schedule:
     files = []
     staying: list[Step] = [] if inventory.is_done(steps.base) else [steps.base]
     passing: list[Step] = []  # Each is deleted before the next is made.
+    freed = 0
     for kind, step in steps.with_files():
         nbytes, parts = step.nbytes, len(step.files)
         if done := steps.is_done(step):
             paths = steps.paths(step)
             parts = len(paths)
             nbytes = inventory.facts(step)["bytes"] if not paths[0].exists() else _size(paths)
+            if order.options.deletes and kind in _LARGE and not steps.is_in_place(step):
+                freed += _size(paths)
         elif order.options.deletes and kind in _LARGE:
             passing.append(step)
         else:
@@ -50,7 +53,7 @@ def exact(order: Order, steps: Steps, inventory: Inventory) -> Schedule:
     refined = [m.making for m in steps.models if m.wanted.refined and not steps.is_done(m.making)]
     if refined:
         needed += max(0, steps.refining_bytes() - max(map(inventory.bytes_begun, refined)))
-    return Schedule(inventory.folder, files, needed, free_bytes(inventory.folder))
+    return Schedule(inventory.folder, files, max(0, needed - freed), free_bytes(inventory.folder))
 
 
 def rough(
