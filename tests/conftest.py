@@ -17,6 +17,27 @@ settings.register_profile(
 )
 settings.load_profile("repeatable")
 
+# What --quick runs: every command, and the tests that need no real model, GPU or cluster.
+QUICK = (
+    "analysis/", "formats/", "options/", "store/", "text/",
+    "cli/test_every_command.py", "cli/test_files.py", "cli/test_flags.py", "cli/test_main.py",
+    "check/test_mending.py", "collect/test_collector.py", "collect/test_convergence.py",
+    "evaluate/test_bases.py", "pipeline/test_drivers.py", "plan/test_allocation.py",
+    "quantize/test_batch.py", "release/test_card.py", "release/test_config.py",
+    "test_diagnosis.py", "test_matrix.py", "test_units.py",
+)  # fmt: skip
+_SLOW_FIXTURES = {"smollm2", "gpt2", "minilm", "t5", "zoo"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="every command, in about three minutes")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        listed = (item for item in items if item.nodeid.removeprefix("tests/").startswith(QUICK))
+        items[:] = [item for item in listed if _SLOW_FIXTURES.isdisjoint(item.fixturenames)]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def nothing_inherited(tmp_path_factory):
