@@ -25,6 +25,8 @@ def write(order: Order, source: Source, steps: Steps, inventory: Inventory) -> P
     top: dict[str, Any] = {"model": _model(source, steps)}
     if order.imatrix:
         top["imatrix"] = steps.imatrix.files[0]
+    if order.planning.sensitivities:
+        top["sensitivities"] = steps.sensitivities.files[0]
     if options.files:
         top["files"] = _texts(options.files, order.corpus)
     if options.test_files:
