@@ -46,7 +46,8 @@ def install() -> None:
 
 def check() -> None:
     """Raises a signal that is waiting. Call it where no lock is held."""
-    waiting, _state.waiting = _state.waiting, None
+    waiting = _state.waiting
+    _state.waiting = None
     if waiting:
         raise waiting
 
@@ -54,7 +55,8 @@ def check() -> None:
 @contextlib.contextmanager
 def deferred(deferring: bool = True) -> Iterator[None]:
     """Signals wait for a `check`, or for the block's end. `False` lifts that around a long read."""
-    before, _state.deferring = _state.deferring, deferring
+    before = _state.deferring
+    _state.deferring = deferring
     try:
         check()
         yield

@@ -140,7 +140,8 @@ def _shape(entry: Row) -> str:
 
 
 def _rows(entry: Row) -> str:
-    least, most = entry["min_count"], entry["max_count"]
+    least = entry["min_count"]
+    most = entry["max_count"]
     if entry["neutral"]:
         return "neutral"
     if entry["guessed"]:

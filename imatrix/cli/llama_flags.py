@@ -106,7 +106,8 @@ class LlamaCommand(TyperCommand):
         values = self.make_parser(ctx).parse_args(list(args))[0]
         is_argument = self._model.param_type_name == "argument"
         model = values.get("m" if is_argument else self._model.name)
-        repository, file = values.get("hf_repo"), values.get("hf_file")
+        repository = values.get("hf_repo")
+        file = values.get("hf_file")
         if repository is None:
             if file is not None:
                 ctx.fail("--hf-file needs -hf OWNER/REPO.")

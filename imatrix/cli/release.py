@@ -70,7 +70,8 @@ def _print_schedule(schedule: "Schedule") -> None:
         download = schedule.download_bytes
         first = f"downloaded ({byte_size(download)})" if download else "converted"
         say(f"The sizes are rough, since the model has yet to be {first}.", indent=2)
-    needed, free = byte_size(schedule.disk_bytes), byte_size(schedule.free_bytes)
+    needed = byte_size(schedule.disk_bytes)
+    free = byte_size(schedule.free_bytes)
     if schedule.disk_bytes:
         say(f"This takes about {needed} of disk, and {schedule.folder} has {free} free.", indent=2)
 

@@ -82,7 +82,8 @@ def _factor(h: Floats, size: int, spread: Spread) -> None:
     """In place, from the last block back: F goes above the diagonal, S on it, and S Fᵀ below."""
 
     def eliminate(block: slice, first: int) -> None:
-        strip, later = slice(first, min(first + _STRIP, block.stop)), slice(block.stop, None)
+        strip = slice(first, min(first + _STRIP, block.stop))
+        later = slice(block.stop, None)
         h[strip, block] -= h[strip, later] @ h[later, block]
 
     for start in reversed(range(0, len(h), size)):
@@ -103,10 +104,12 @@ def _is_bounded(gains: Floats, size: int) -> bool:
     for _ in range(_ITERATIONS):
         x /= np.linalg.norm(x, axis=0)
         for start in reversed(starts):  # Solves by I + F, and then by its transpose.
-            block, later = slice(start, start + size), slice(start + size, None)
+            block = slice(start, start + size)
+            later = slice(start + size, None)
             x[block] -= gains[block, later] @ x[later]
         for start in starts:
-            block, later = slice(start, start + size), slice(start + size, None)
+            block = slice(start, start + size)
+            later = slice(start + size, None)
             x[later] -= gains[block, later].T @ x[block]
         if not np.linalg.norm(x, axis=0).max() <= STRETCH**2:
             return False
@@ -205,7 +208,8 @@ def quantize(
     errors = np.empty_like(weights)  # W − Q, in the order of encoding.
     encoded = {}
     for turn, number in enumerate(feedback.order.tolist()):
-        earlier, block = slice(turn * size), slice(turn * size, (turn + 1) * size)
+        earlier = slice(turn * size)
+        block = slice(turn * size, (turn + 1) * size)
         original = weights[:, number * size : (number + 1) * size]
         target = original + errors[:, earlier] @ feedback.gains[earlier, block]
         encoded[number] = codec.encode(target, feedback.importance[turn])

@@ -56,7 +56,8 @@ class Target:
         """In the order of the tool that splits so: llama-gguf-split, or llama-quantize."""
         if len(self.paths) <= 1:
             return []
-        count, total = ("split.count", len(self.paths)), ("split.tensors.count", len(self.tensors))
+        count = ("split.count", len(self.paths))
+        total = ("split.tensors.count", len(self.tensors))
         rest = (total, count) if self.counts else (count, total)
         return [("split.no", index), *rest]
 
@@ -102,7 +103,8 @@ def remove_other_splits(first: Path, inputs: Sequence[FilePath]) -> None:
     """Removes the very same model where it lies under that name in another number of files."""
     for other in other_splits(first):
         with suppress(OSError, ImatrixError):
-            old, new = read_model(other), read_model(first)
+            old = read_model(other)
+            new = read_model(first)
             spared = any(is_same_file(p, kept) for p in old.paths for kept in (*inputs, *new.paths))
             if spared or old.nbytes != new.nbytes or old.fingerprint != new.fingerprint:
                 continue

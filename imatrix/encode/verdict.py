@@ -97,7 +97,8 @@ def _converting(
     matrix: Imatrix | None, model: ModelHeader, recipe: Recipe, choice: Choice
 ) -> Iterator[Problem]:
     """What llama.cpp will make of one tensor whose type changes."""
-    name, tensor = choice.name, model.tensors[choice.name]
+    name = choice.name
+    tensor = model.tensors[choice.name]
     if choice.source in UNCONVERTIBLE:
         yield Problem(name, "type", "error", f"llama.cpp cannot convert from {choice.source}")
     if tensor.shape[0] % choice.block_size:

@@ -30,7 +30,8 @@ class Writer:
         self, model: ModelHeader, threads: int, launch: Launch, advance: Callable[[int], None]
     ) -> None:
         """`advance` hears of the source's bytes as they are encoded."""
-        self._model, self._threads = model, threads
+        self._model = model
+        self._threads = threads
         self._encoder: Remote[Encoder] = Remote(
             "imatrix.encode.encoder:Encoder", launch, on_report=advance
         )
@@ -38,7 +39,8 @@ class Writer:
 
     def lay_out(self, targets: Iterable[Target]) -> None:
         """Gives files that are new their headers and their full size. Others are gone on with."""
-        tensors, self._conversions = self._model.tensors, {}
+        tensors = self._model.tensors
+        self._conversions = {}
         for target in targets:
             parts = target.parts(self._model)
             headers = self._headers(target, parts)
@@ -77,7 +79,8 @@ class Writer:
         return self._encoder.call(lambda encoder: encoder.device_failure())
 
     def _headers(self, target: Target, parts: Sequence[Sequence[Choice]]) -> list[bytes]:
-        source, tensors = self._model.paths[0], self._model.tensors
+        source = self._model.paths[0]
+        tensors = self._model.tensors
         pruning = prune(self._model, target.pruned)
         changes = _without_folders(self._model), target.overrides, target.keys, pruning.keys
         first = [pair for keys in changes for pair in keys.items()]
@@ -114,6 +117,7 @@ def importances_of(entry: Entry, columns: int) -> Floats:
     """A row for each matrix, rounded as when llama-quantize reads them from a saved file."""
     seen = entry.counts > 0
     values = entry.importance.astype(np.float32)
-    squares, counts = entry.squares[seen], entry.counts[seen, None]
+    squares = entry.squares[seen]
+    counts = entry.counts[seen, None]
     values[seen] = squares.astype(np.float32) / counts.astype(np.float32)
     return values.reshape(-1, columns)

@@ -28,9 +28,11 @@ def convert(
     header = None if model is None else read_model(model, progress)
     with claiming(output, file_kinds.IMATRIX, header.paths if header else ()):
         if isinstance(source, Imatrix):
-            matrix, label = source.copy(), "the imatrix"
+            matrix = source.copy()
+            label = "the imatrix"
         else:
-            matrix, label = load(source, chunk_size=chunk_size), str(source)
+            matrix = load(source, chunk_size=chunk_size)
+            label = str(source)
         if chunk_size and matrix.chunk_size_assumed:
             matrix.assume_chunk_size(chunk_size)
         elif chunk_size and matrix.chunk_size != chunk_size:
@@ -57,7 +59,8 @@ def divide(matrix: Imatrix, model: ModelHeader) -> None:
             f"{model.paths[0]} has none of this imatrix's tensors; give the model that it is for."
         )
     for name in names:
-        entry, tensor = matrix[name], model.tensors[name]
+        entry = matrix[name]
+        tensor = model.tensors[name]
         expected = tensor.shape[0] * tensor.matrices
         if entry.squares.size != expected:
             raise MismatchError(

@@ -41,7 +41,8 @@ def _layout(reader: Reader) -> dict[str, tuple[int, int, int]]:
     for index in range(1, count + 1):
         what = f"entry {index} of {count}"
         name = reader.name(reader.number("i", what), MAX_NAME_BYTES, f"the name of {what}")
-        calls, size = reader.number("i", what), reader.number("i", what)
+        calls = reader.number("i", what)
+        size = reader.number("i", what)
         if not name or "\0" in name:
             raise damaged(f"{what} has no valid name")
         if name in layout:

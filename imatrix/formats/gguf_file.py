@@ -14,7 +14,9 @@ DATASETS = "imatrix.datasets"
 CHUNK_COUNT = "imatrix.chunk_count"
 CHUNK_SIZE = "imatrix.chunk_size"
 NEXTN = "imatrix.n_layer_nextn"
-SQUARES, SUMS, COUNTS = "in_sum2", "in_sum", "counts"
+SQUARES = "in_sum2"
+SUMS = "in_sum"
+COUNTS = "counts"
 MAX_NAME_BYTES = header.MAX_NAME_BYTES - len("." + SQUARES)
 MAX_ENTRIES = header.MAX_TENSORS // 4
 MAX_COUNT = 1 << 48  # Thousands of files with such counts still add up inside an int64.
@@ -90,7 +92,8 @@ def _read_facts(keys: Keys, matrix: Imatrix) -> None:
         value = keys.values.get(key)
         return value if type(value) is int and 0 <= value < 1 << 32 else 0
 
-    matrix.chunk_count, matrix.chunk_size = number(CHUNK_COUNT), number(CHUNK_SIZE)
+    matrix.chunk_count = number(CHUNK_COUNT)
+    matrix.chunk_size = number(CHUNK_SIZE)
     if layers := number(NEXTN):
         matrix.metadata["n_layer_nextn"] = layers
     if isinstance(datasets := keys.values.get(DATASETS), list):
@@ -148,7 +151,8 @@ def write(matrix: Imatrix, datasets: list[str], path: Path) -> None:
 
 
 def _tensors(name: str, entry: Entry) -> list[np.ndarray]:
-    squares, counts = to_float32(name, entry.squares), to_float32(name, entry.counts)
+    squares = to_float32(name, entry.squares)
+    counts = to_float32(name, entry.counts)
     if entry.guess is not None:
         # llama.cpp ignores sums with a count of 0.
         squares[entry.guessed] = to_float32(name, entry.guess[entry.guessed])

@@ -22,7 +22,9 @@ MAX_STRINGS = 1 << 22  # In all arrays together; a vocabulary and its merges sta
 MAX_KEPT_ITEMS = 1 << 17
 MAX_STRING_BYTES = 1 << 27
 
-UINT32, STRING, ARRAY = 4, 8, 9
+UINT32 = 4
+STRING = 8
+ARRAY = 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
 

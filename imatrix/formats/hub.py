@@ -72,7 +72,8 @@ class Address(NamedTuple):
         found = _ADDRESS.fullmatch(os.fspath(given).replace("\\", "/"))
         if not found:
             return None
-        name, file = found["name"], found["file"]
+        name = found["name"]
+        file = found["file"]
         if (file and ".." in file.split("/")) or (not file and name.endswith(".gguf")):
             return None
         return cls(name, found["revision"] or found["trailing"], found["type"] or None, file)
@@ -105,7 +106,8 @@ class Repository:
         """Where the Hub cannot be reached, as much of it as has been downloaded."""
         from huggingface_hub import model_info
 
-        name, revision = address.name, address.revision
+        name = address.name
+        revision = address.revision
         with explaining(address.repository, name, revision, ModelError):
             try:
                 info = _patiently(model_info, name, revision=revision, files_metadata=True)
@@ -118,7 +120,8 @@ class Repository:
 
     def model_file(self, preferred: Sequence[str] = _UNQUANTIZED) -> str:
         """The model of the address's type. With none: of a `preferred` type, or the largest."""
-        name, kind = self.address.name, self.address.type
+        name = self.address.name
+        kind = self.address.type
         models = names.models_among(self.files)
         if kind == USUAL:
             found = names.of_type(models, _USUAL_TYPES) or models

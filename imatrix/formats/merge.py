@@ -162,7 +162,8 @@ class _Total:
         def refuse(difference: str, remedy: str = "merge files of one model") -> MismatchError:
             return MismatchError(f"{label} does not match {earlier}: {difference}; {remedy}.")
 
-        ours, theirs = total.metadata.get("model", {}), matrix.metadata.get("model", {})
+        ours = total.metadata.get("model", {})
+        theirs = matrix.metadata.get("model", {})
         if difference := model_difference(theirs, ours, ["architecture"]):
             raise refuse(difference)
         for name in in_model_order(total.keys() & matrix.keys()):
@@ -184,9 +185,11 @@ class _Total:
     def _reconcile_metadata(self, matrix: Imatrix) -> None:
         """Keep what any input says of the model, and the settings that all are known to share."""
         self._neutral |= matrix.neutral
-        ours, theirs = self._matrix.metadata, copy.deepcopy(matrix.metadata)
+        ours = self._matrix.metadata
+        theirs = copy.deepcopy(matrix.metadata)
         if self._labels:
-            first, second = ours.pop("settings", {}), theirs.pop("settings", {})
+            first = ours.pop("settings", {})
+            second = theirs.pop("settings", {})
             if agreed := {k: v for k, v in first.items() if k in second and second[k] == v}:
                 ours["settings"] = agreed
         for key in theirs.keys() - {"run", "shard", "shards", "neutral", "unfinished"}:
@@ -251,7 +254,8 @@ def _unexplained(matrix: Imatrix, neutral: set[str], other: Imatrix) -> set[str]
     # `matrix` is ours. llama-imatrix omits whatever lies outside blk.N, and whole kinds of weights
     # whose matmuls have few rows.
     places = [Place.of(name) for name in other]
-    layers, kinds = {place.layer for place in places}, {place.kind for place in places}
+    layers = {place.layer for place in places}
+    kinds = {place.kind for place in places}
     return {
         name
         for name in names

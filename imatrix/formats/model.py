@@ -189,7 +189,8 @@ def _read_part(path: Path) -> tuple[Keys, dict[str, TensorInfo], Stamp]:
 
 
 def _part_paths(first: Path, keys: Keys) -> tuple[Path, ...]:
-    count, index = keys.values.get("split.count", 1), keys.values.get("split.no", 0)
+    count = keys.values.get("split.count", 1)
+    index = keys.values.get("split.no", 0)
     if not (isinstance(count, int) and isinstance(index, int) and count <= 0xFFFF):
         raise ModelError(f"{first} is damaged: its part numbers make no sense; fetch it again.")
     if count <= 1:

@@ -15,7 +15,8 @@ from imatrix.matrix import Imatrix
 _PREFIX = "quantize.imatrix."
 _DATASET = _PREFIX + "dataset"
 _CONTENT = "quantize.source.content"
-ENTRIES, CHUNKS = _PREFIX + "entries_count", _PREFIX + "chunks_count"
+ENTRIES = _PREFIX + "entries_count"
+CHUNKS = _PREFIX + "chunks_count"
 REFINED = "quantize.refined.run"  # Our own: tells --resume that an output is finished.
 BUILD = "quantize.refined.build"  # Our own too: the llama.cpp on which refining began.
 _MAX_BYTES = 127  # The room for a text in llama_model_kv_override.

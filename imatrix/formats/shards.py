@@ -20,7 +20,8 @@ class ShardList:
     def enter(self, metadata: Mapping[str, Any], label: str) -> None:
         """Note the shard that an input is, or the shards that it was merged from."""
         for shard in filter(None, [metadata.get("shard"), *metadata.get("shards", ())]):
-            index, count = shard["index"], shard["count"]
+            index = shard["index"]
+            count = shard["count"]
             divisions = self._runs.setdefault(shard["run"], {})
             for other_count, holders in divisions.items():
                 # Shard i of n has the chunks that are i - 1 modulo n.
@@ -68,7 +69,8 @@ def missing_shards(metadata: Mapping[str, Any]) -> list[str]:
 
 def unfinished(metadata: Mapping[str, Any]) -> list[str]:
     """A phrase for each run in a file, merged or not, that did not get to its end."""
-    run, shard = metadata.get("run", {}), metadata.get("shard")
+    run = metadata.get("run", {})
+    shard = metadata.get("shard")
     phrases = list(metadata.get("unfinished", ()))
     if "taken" in run and run.get("stopped") not in COMPLETE:
         what = "shard {index}/{count}".format_map(shard) if shard else "a run"

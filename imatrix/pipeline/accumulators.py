@@ -21,7 +21,9 @@ Rows = NDArray[np.float32]
 Shapes = Mapping[str, tuple[int, ...]]
 
 _LARGEST = float(np.finfo(np.float32).max)  # What a file can hold.
-_SAMPLED_MATRICES, _SAMPLED_COLUMNS = 8, 64  # Of each entry, for the even and the odd chunks.
+# Of each entry, for the even and the odd chunks.
+_SAMPLED_MATRICES = 8
+_SAMPLED_COLUMNS = 64
 
 
 class Totals(NamedTuple):
@@ -99,7 +101,8 @@ class Squares:
                 return name
             rows = math.ceil(entry.matrices / _SAMPLED_MATRICES)
             squares = entry.squares[::rows, :: entry.columns // _SAMPLED_COLUMNS or 1].copy()
-            counts, before = entry.counts[::rows].copy(), self._sampled[name]
+            counts = entry.counts[::rows].copy()
+            before = self._sampled[name]
             added[name] = Entry(squares - before[0], None, counts - before[1])
             self._sampled[name] = squares, counts
         (self._stats.odd if position % 2 else self._stats.even).add(Imatrix(added))

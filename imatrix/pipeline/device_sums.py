@@ -34,7 +34,8 @@ class DeviceSums:
         x = node.source(1)
         if (device := device_of(x)) not in self._devices:
             self._devices[device] = Operations(device)
-        ops, key = self._devices[device], (use.weight, use.matrices, device, parity)
+        ops = self._devices[device]
+        key = (use.weight, use.matrices, device, parity)
         layout = device, use.experts, len(use.matrices), x.type, x.shape, tuple(x.nb)
         routes = None if layout in self._checked else _routes(ops, node, use.experts)
         ops.begin()
@@ -103,13 +104,16 @@ def _agree(
     parts: Mapping[str, Tensor],
 ) -> bool:
     """Whether the device's sums for the first columns are those that the host finds."""
-    found, width = {name: _values(part) for name, part in parts.items()}, sample.shape[1]
+    found = {name: _values(part) for name, part in parts.items()}
+    width = sample.shape[1]
     if not np.isfinite(found["squares"]).all():  # The task is then done again on the host.
         return True
-    counts, x = np.diff(routes.bounds), sample.astype(float)
+    counts = np.diff(routes.bounds)
+    x = sample.astype(float)
     squares, totals = np.zeros((2, len(counts), width))
     for matrix, inputs, _ in routes.groups():
-        squares[matrix], totals[matrix] = (x[inputs] ** 2).sum(axis=0), x[inputs].sum(axis=0)
+        squares[matrix] = (x[inputs] ** 2).sum(axis=0)
+        totals[matrix] = x[inputs].sum(axis=0)
     scale = squares + 1e-6 * squares.max(axis=0) + 1e-30
     gaps = [
         (found["squares"][0, 0, :, :width] - squares) / scale,

@@ -183,7 +183,8 @@ class LayerDriver(Driver):
         return most
 
     def _pass(self, chunks: Sequence[Chunk], done: Pass) -> Iterator[Pass | ChunkStats]:
-        session, checkpoint = self._session, self._checkpoint
+        session = self._session
+        checkpoint = self._checkpoint
         self._advance(len(chunks), done.cut)
         windows = session.windows(done.cut)
         while windows:

@@ -93,7 +93,8 @@ class Observations(NamedTuple):
         self, records: Any, chunks: NDArray[np.intp], products: NDArray[np.intp], gaps: bool
     ) -> Batch:
         rows, weights = (records[name][chunks, products] for name in ("row", "weight"))
-        x, gap = records["x"][chunks, rows], None
+        x = records["x"][chunks, rows]
+        gap = None
         x *= weights[:, None]
         if gaps and "drift" in records.dtype.names:
             slots = records["row"].shape[1] // records["drift"].shape[1]

@@ -214,7 +214,8 @@ class Session:
         return shares
 
     def _with_batches(self, placed: Placement) -> EngineOptions:
-        engine, asked = placed.options, self.options.engine
+        engine = placed.options
+        asked = self.options.engine
         if self._room is not None:
             if asked.batch_size or asked.ubatch_size:
                 self._tell(["-b and -ub have no effect, since a streamed chunk is computed whole."])

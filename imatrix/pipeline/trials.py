@@ -68,7 +68,8 @@ class Trials:
         self._on_device = {}
 
     def run(self, replay: Replay, stages: Stages) -> list[Effect]:
-        effects, base = [], None
+        effects = []
+        base = None
         for trial in replay.trials:
             drift = self._try(replay, trial, stages)
             divergence = None
@@ -81,7 +82,8 @@ class Trials:
         return effects
 
     def _try(self, replay: Replay, trial: Trial, stages: Stages) -> float | None:
-        plan, place = self._plan, replay.place
+        plan = self._plan
+        place = replay.place
         cut = trial.nodes.stop if trial.cut is None else trial.cut
         steps = plan.steps(trial.nodes, self._setup.backends, self._tables, cut)
         self._substitute(steps, trial)
@@ -116,7 +118,8 @@ class Trials:
 
     def _substitute(self, steps: list[NodeAction], trial: Trial) -> None:
         """We multiply by a copy on the host. A device gets its values, in the weight's own type."""
-        shapes, wanted = self._setup.shapes, {}
+        shapes = self._setup.shapes
+        wanted = {}
         for index in trial.nodes:
             node = self._plan.nodes[index]
             steps[index].collect = None
@@ -127,7 +130,8 @@ class Trials:
                 if node.role is Role.LOOKUP:
                     _also(steps, index, functools.partial(_look_up, copy, shapes[name]))
                 elif node.use and node.use.replaceable:
-                    steps[index].compute, steps[index].backend = False, None
+                    steps[index].compute = False
+                    steps[index].backend = None
                     _also(steps, index, functools.partial(self._multiply, copy, shapes[name]))
                 elif node.use:
                     wanted[name] = copy
@@ -140,9 +144,12 @@ class Trials:
             self._on_device |= wanted
 
     def _multiply(self, copy: Copy, shape: tuple[int, ...], node: Tensor) -> None:
-        data, view = _mapped(copy, shape), node.source(0)
-        weight, row_bytes = Tensor.from_buffer_copy(view), view.storage().nb[1]
-        weight.type, weight.data = copy.type, data[view.view_offs // row_bytes :].ctypes.data
+        data = _mapped(copy, shape)
+        view = node.source(0)
+        weight = Tensor.from_buffer_copy(view)
+        row_bytes = view.storage().nb[1]
+        weight.type = copy.type
+        weight.data = data[view.view_offs // row_bytes :].ctypes.data
         weight.nb[1:] = [stride // row_bytes * data.shape[1] for stride in view.nb[1:]]
         # As exactly as the original is multiplied, so that only the weights make a difference.
         backend = "blas" if "blas" in self._setup.backends.values() else matmul.narrowest(F16)
@@ -171,9 +178,11 @@ class _Watch:
         self._gates: Floats = np.ones(1, np.float32)
 
     def inputs(self, node: Tensor) -> None:
-        x, routes = rows(node.source(1)), routing.route(node)
+        x = rows(node.source(1))
+        routes = routing.route(node)
         # Over all experts together, since one of them may get nothing but the long rows.
-        factors, back = shortening(x), np.argsort(routes.outputs)
+        factors = shortening(x)
+        back = np.argsort(routes.outputs)
         matrix = np.repeat(self._matrices, np.diff(routes.bounds, prepend=0))[back]
         row = routes.inputs[back].astype(np.int32)
         x = x.copy()
@@ -189,7 +198,8 @@ class _Watch:
         stream = original.view(np.float32).reshape(ours.shape)
         drift = stream - ours
         # The norms that follow make the error count in proportion to the stream's length.
-        tokens, weight = shortening(stream, 2)[:, None], self.record["weight"]
+        tokens = shortening(stream, 2)[:, None]
+        weight = self.record["weight"]
         limits = shortening(drift * tokens)[:, None]
         drift *= limits
         drift[limits.ravel() == 0] = 0
@@ -246,7 +256,8 @@ def _divergence(base: Floats, logits: Floats) -> float:
 
     It is not finite if a logit is not, unless that token is masked in the base too.
     """
-    total, step = 0.0, -(-_SLICE // base.shape[1])
+    total = 0.0
+    step = -(-_SLICE // base.shape[1])
     for first in range(0, len(base), step):
         some = slice(first, first + step)
         chances = np.exp(base[some] - base[some].max(axis=1, keepdims=True))

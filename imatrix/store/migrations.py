@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 RUN = "run"  # The name of a checkpoint's one record.
 
-_STATE, _REFINING_STATE = "state.npz", "refining.json"
+_STATE = "state.npz"
+_REFINING_STATE = "refining.json"
 _LISTABLE = re.compile(r"(carry|earlier|inputs|part)-[0-9a-f]+|earlier\.gguf")
 _NO_SUMS = {part: {"chunks": 0, "entries": []} for part in ("matrix", "even", "odd")}
 _OF_THE_TEXT = (

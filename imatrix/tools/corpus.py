@@ -68,7 +68,8 @@ def write_corpus(
             with doing(f"opening {path}"):
                 facts, framed = engine.call(lambda it: it.open_vocabulary(path))
             tokenizer = Tokenizer(lambda *text: engine.call(lambda it: it.tokenize(*text)), **facts)
-            first, count = asked.from_chunk, asked.chunks
+            first = asked.from_chunk
+            count = asked.chunks
             passages = corpus.passages(tokenizer, size, framed, whole=not (first or count))
             with tempfile.TemporaryFile(dir=temporary.parent) as scratch:
                 lanes = _Lanes(scratch)
@@ -119,7 +120,8 @@ def _write(lanes: _Lanes, engine: "Remote[Inspector]", file: IO[bytes]) -> None:
 
     for index, batches in enumerate(lanes):
         # A chunk may end inside a character, and that half is left out.
-        decoder, before = codecs.getincrementaldecoder("utf-8")("ignore"), None
+        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        before = None
         file.write(b"\n\n" if index else b"")
         for tokens in batches:
             file.write(decoder.decode(spell(tokens, before)).encode())

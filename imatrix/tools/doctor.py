@@ -50,7 +50,8 @@ def doctor(**options: Unpack[DoctorKeywords]) -> Diagnosis:
     found = Diagnosis()
     try:
         build = builds.find(launch.llama_cpp)
-        found.libraries, found.headers = build.libraries, build.headers
+        found.libraries = build.libraries
+        found.headers = build.headers
         found.package = str(build) if build.packaged else None
         engine: Remote[Examination] = Remote("imatrix.engine.examination:Examination", launch)
         with engine:

@@ -180,7 +180,8 @@ def _repair(name: str, entry: Entry) -> Iterator[Change]:
         return
     alive = good.any(axis=1)
     for row in np.flatnonzero(alive & ~good.all(axis=1)):
-        values, sound = importance[row], importance[row, good[row]]
+        values = importance[row]
+        sound = importance[row, good[row]]
         values[np.isnan(values) | (values < 0)] = np.median(sound)
         np.clip(values, sound.min(), sound.max(), out=values)  # Zeros rise, infinities fall.
     importance[~alive] = guess_from(importance[alive]) if alive.any() else 1

@@ -37,7 +37,9 @@ R = TypeVar("R")
 log = logging.getLogger(__name__)
 
 # Seconds: for an address to accept a connection, for Ray to join, and for anything to start.
-REACHING, JOINING, STARTING = 5, 30, 120
+REACHING = 5
+JOINING = 30
+STARTING = 120
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # On any system, this makes a cluster that is started here listen on loopback, and keeps Ray
@@ -76,14 +78,16 @@ class Cluster:
 
     def close(self) -> None:
         """Ray ends a driver's actors with it, and they their workers."""
-        driver, self._driver = self._driver, None
+        driver = self._driver
+        self._driver = None
         if isinstance(driver, Remote):
             _kill_descendants(driver.pid)
         if driver:
             driver.close()
 
     def _connect(self, verbose: bool) -> None:
-        address, environment = self._address, dict(ENVIRONMENT)
+        address = self._address
+        environment = dict(ENVIRONMENT)
         if (ray := sys.modules.get("ray")) and ray.is_initialized():
             from imatrix.workers.ray_driver import Driver
 
@@ -108,7 +112,8 @@ class Cluster:
         joined.result()
 
     def _start_actors(self, options: CollectOptions) -> list[tuple[str, int, int]]:
-        engine, driver = options.engine, self._driver
+        engine = options.engine
+        driver = self._driver
         gpus = "none" not in engine.device and engine.n_gpu_layers != 0
 
         def start(it: "Driver") -> list[tuple[str, int, int]]:
@@ -133,7 +138,8 @@ class Cluster:
             if not answer.done() or isinstance(answer.exception(), WorkerLost):
                 log.warning("Ray could not start anything on %s, which is left out.", name)
                 continue
-            (machine, threads), sharing = answer.result(), sum(a[0] == name for a in actors)
+            (machine, threads) = answer.result()
+            sharing = sum(a[0] == name for a in actors)
             # Ray counts each thread of a core as a CPU.
             cores = min(cpus, -(-machine.cores // (sharing * threads)))
             found.append((gpus, machine.memory, cores, actor))
@@ -152,7 +158,9 @@ class Cluster:
 
 class _Worker:
     def __init__(self, cluster: Cluster, actor: int, index: int) -> None:
-        self._cluster, self._actor, self._index = cluster, actor, index
+        self._cluster = cluster
+        self._actor = actor
+        self._index = index
 
     def submit(self, request: Callable[[Any], R]) -> Future[R]:
         call = Call.of(request)

@@ -40,7 +40,8 @@ class Machine:
 
 
 def threads_per_core() -> int:
-    threads, cores = psutil.cpu_count(), psutil.cpu_count(logical=False)
+    threads = psutil.cpu_count()
+    cores = psutil.cpu_count(logical=False)
     return max(1, threads // cores) if threads and cores else 1
 
 

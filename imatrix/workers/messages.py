@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import IO, Any
 
 # In place of a call's ticket: a report during a call, and the word that the object is built.
-REPORT, READY = "report", "ready"
+REPORT = "report"
+READY = "ready"
 _LARGE = 64 << 10
 
 Packed = list[bytes | memoryview]

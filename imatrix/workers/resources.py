@@ -57,7 +57,8 @@ def wanted_workers(cores: int, tasks: int | None) -> int:
 
 def share(machine: Machine, needs: Needs, workers: int, insist: bool) -> Share:
     """Up to `workers` workers within the machine's memory, or exactly as many if one insists."""
-    cores, memory = machine.cores, machine.memory
+    cores = machine.cores
+    memory = machine.memory
     counts = [workers] if insist else [wanted_workers(cores, n) for n in range(workers, 0, -1)]
     for count in () if needs.fixed_windows else counts:
         if needs.resident(count) <= memory:

@@ -130,7 +130,8 @@ class Planning:
             self._known = sensitivities.load(self._file, header, self._key, self.corpus.names)
             self.inputs.append(self._file)
         self.measures = self._known is None
-        launch, sources = self.options.launch, len(self.corpus.names)
+        launch = self.options.launch
+        sources = len(self.corpus.names)
         self.planner = Planner(header, self._pins, asked.only_types, [self._size], launch, sources)
         self.planner.require_reachable(self._size, self._known.standard if self._known else None)
 
@@ -162,7 +163,8 @@ class Planning:
             self._work = work
             if self.measures:
                 self.inputs += filter(None, [self._file])
-                place, resume = work.folder / "measuring", self.options.resume
+                place = work.folder / "measuring"
+                resume = self.options.resume
                 self._checkpoint = stack.enter_context(
                     Checkpoint.of(place, self._key, [self.header], resume)
                 )

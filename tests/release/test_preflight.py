@@ -15,8 +15,8 @@ from imatrix.options.run import Launch
 from imatrix.store.workdir import WorkDir
 from imatrix.workflows.release import hollow
 from imatrix.workflows.release.converter import Converting
+from imatrix.workflows.release.lookup import find_source
 from imatrix.workflows.release.order import take_order
-from imatrix.workflows.release.sources import find_source
 from tests.evaluate.test_embeddings import bert, pooled
 from tests.release.test_sources import SCRIPT, projector
 from tests.support import random_models as models

@@ -25,7 +25,7 @@ from imatrix.store.workdir import WorkDir
 from imatrix.workflows.release import credits
 from imatrix.workflows.release.converter import Converting
 from imatrix.workflows.release.credits import Credits
-from imatrix.workflows.release.sources import find_source
+from imatrix.workflows.release.lookup import find_source
 from tests.support import convert, random_models as models
 from tests.support.repositories import serving
 
@@ -326,7 +326,7 @@ from pathlib import Path
 from imatrix.options.run import Launch
 from imatrix.store.workdir import WorkDir
 from imatrix.workflows.release.converter import Converting
-from imatrix.workflows.release.sources import find_source
+from imatrix.workflows.release.lookup import find_source
 for model in sys.argv[1:]:
     got = find_source(model, Converting(Launch(llama_cpp="llama.cpp"))).obtain(WorkDir(Path(".")))
     print(json.dumps([got.model.name, [path.name for path in got.projectors], got.credits]))

@@ -10,7 +10,8 @@ from typing import Any
 from imatrix.engine.abi.library import llama, start
 from imatrix.errors import EngineError, OptionError
 
-CPU, GPU = llama.GGML_BACKEND_DEVICE_TYPE_CPU, llama.GGML_BACKEND_DEVICE_TYPE_GPU
+CPU = llama.GGML_BACKEND_DEVICE_TYPE_CPU
+GPU = llama.GGML_BACKEND_DEVICE_TYPE_GPU
 INTEGRATED = llama.GGML_BACKEND_DEVICE_TYPE_IGPU
 _CONNECT_SECONDS = 10
 
@@ -69,7 +70,8 @@ def _text(raw: bytes | None) -> str:
 
 def _describe(handle: int) -> Device:
     backend = llama.ggml_backend_reg_name(llama.ggml_backend_dev_backend_reg(handle))
-    name, kind = llama.ggml_backend_dev_name(handle), llama.ggml_backend_dev_type(handle)
+    name = llama.ggml_backend_dev_name(handle)
+    kind = llama.ggml_backend_dev_type(handle)
     return Device(handle, _text(name), _text(backend), kind)
 
 

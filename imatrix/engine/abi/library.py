@@ -49,7 +49,8 @@ def build_name() -> str:
     assert path
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    version, commit = llama.ggml_version().decode(), llama.ggml_commit().decode()
+    version = llama.ggml_version().decode()
+    commit = llama.ggml_commit().decode()
     return f"ggml {version}, commit {commit}, library {digest[:8]}"
 
 

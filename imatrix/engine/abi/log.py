@@ -78,7 +78,8 @@ class Buffers(NamedTuple):
 
 def buffers(text: str, has_cache: bool) -> Buffers:
     """From what was logged while a context was made."""
-    caches, compute = _CACHE.findall(text), _COMPUTE.findall(text)
+    caches = _CACHE.findall(text)
+    compute = _COMPUTE.findall(text)
     if not compute or (has_cache and not caches):
         raise _unreadable("the sizes of a context's buffers")
     return Buffers(

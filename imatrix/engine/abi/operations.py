@@ -72,7 +72,8 @@ class Operations(contextlib.ExitStack):
         """Another graph's tensor as a leaf of ours, with its dimensions in this order."""
         leaf = new_tensor(self.context, tensor.type, *(tensor.ne[axis] for axis in order))
         leaf.nb[:] = [tensor.nb[axis] for axis in order]
-        leaf.buffer, leaf.data = tensor.buffer, tensor.data
+        leaf.buffer = tensor.buffer
+        leaf.data = tensor.data
         return leaf
 
     def given(self, kind: int, values: NDArray[Any]) -> Tensor:

@@ -39,7 +39,8 @@ class Quantizer:
         return [self._choice(planned) for planned in log.dry_run("".join(texts), pruned)]
 
     def _choice(self, planned: log.Planned) -> Choice:
-        source, chosen = type_number(planned.source), type_number(planned.type)
+        source = type_number(planned.source)
+        chosen = type_number(planned.type)
         return Choice(
             name=planned.name,
             source=planned.source,

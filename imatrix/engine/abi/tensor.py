@@ -12,7 +12,8 @@ from imatrix.engine.abi.library import llama
 from imatrix.errors import EngineError
 from imatrix.ggml_types import BF16, F16, F32, I32
 
-INPUT, OUTPUT = llama.GGML_TENSOR_FLAG_INPUT, llama.GGML_TENSOR_FLAG_OUTPUT
+INPUT = llama.GGML_TENSOR_FLAG_INPUT
+OUTPUT = llama.GGML_TENSOR_FLAG_OUTPUT
 COMPUTE = llama.GGML_TENSOR_FLAG_COMPUTE
 _ELEMENTS = {F32: np.float32, F16: np.float16, I32: np.int32, BF16: np.uint16}
 

@@ -100,7 +100,8 @@ def _across(rows: Floats, use: str) -> NDArray[Any]:
 
 def _by_blas(total: Floats, a: Floats, b: Floats) -> Callable[[int], None]:
     def job(first: int) -> None:
-        strip, upper = slice(first, first + _STRIP), slice(first + _STRIP if a is b else None)
+        strip = slice(first, first + _STRIP)
+        upper = slice(first + _STRIP if a is b else None)
         with np.errstate(all="ignore"):  # Whoever takes the sum checks it.
             total[upper, strip] += a[:, upper].T @ b[:, strip]
 

@@ -101,7 +101,8 @@ def can_replace(node: Tensor) -> bool:
 
 def can_scale_rows(node: Tensor) -> bool:
     """Whether a MUL node gives each row a factor, as in weighting the experts' results."""
-    values, factors = node.source(0), node.source(1)
+    values = node.source(0)
+    factors = node.source(1)
     plain = all(tensor.type == F32 and tensor.on_host for tensor in (node, values, factors))
     return plain and not node.view_src and factors.shape == (1, *values.shape[1:])
 
@@ -147,14 +148,16 @@ class _Product:
     def __init__(self, weight: Tensor, x: Floats, y: Floats, routing: Routing, by: Multiplier):
         self.blocks = blocks_of(weight.type)
         self._weight = weight
-        self._x, self._y = x, y
+        self._x = x
+        self._y = y
         self._routing = routing
         self._by = by
         self._length, self._features, *matrices = weight.ne
         self._offsets = _offsets(tuple(matrices), tuple(weight.nb[2:]))
 
     def by_blas(self) -> None:
-        x, weight = self._x, self._weight
+        x = self._x
+        weight = self._weight
         height = max(128, _JOB_VALUES // self._length // 64 * 64)
 
         def job(place: tuple[tuple[int, Indices, Indices], int]) -> None:
@@ -201,7 +204,9 @@ class _Product:
         size = library.narrow_bytes(length)
         step = -(-len(x) // self._by.threads)
         narrowed = scratch(size * len(x), "narrowed").reshape(-1, size)
-        source, stride, target = x.ctypes.data, x.strides[0], narrowed.ctypes.data
+        source = x.ctypes.data
+        stride = x.strides[0]
+        target = narrowed.ctypes.data
 
         def narrow(row: int) -> None:
             count = min(step, len(x) - row)
@@ -219,8 +224,10 @@ class _Product:
         return error <= tolerance
 
     def _described(self, widen: int | None) -> Weight:
-        data, stride = self._weight.data, self._weight.nb[1]
-        size, nbytes = self.blocks.size, self.blocks.nbytes
+        data = self._weight.data
+        stride = self._weight.nb[1]
+        size = self.blocks.size
+        nbytes = self.blocks.nbytes
         return Weight(data, stride, self._features, self._length, size, nbytes, widen)
 
     def _routes(self, first: int, count: int) -> Routes:

@@ -23,7 +23,8 @@ class Softmax(NamedTuple):
 def softmax(logits: NDArray[np.float32]) -> Softmax:
     """A row that holds NaN or positive infinity has no number as its total."""
     logits = np.ascontiguousarray(logits, np.float32)
-    sums, tops = np.empty(len(logits)), np.empty(len(logits), np.int64)
+    sums = np.empty(len(logits))
+    tops = np.empty(len(logits), np.int64)
     with np.errstate(all="ignore"):
         if library := kernel.load():
             library.normalizers(

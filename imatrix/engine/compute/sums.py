@@ -20,12 +20,14 @@ Parts = dict[str, Tensor]
 
 def by_matrix(ops: Operations, node: Tensor) -> Parts:
     """For MUL_MAT: the squares and the sums, shaped [columns, matrices]."""
-    weight, x = node.source(0), node.source(1)
+    weight = node.source(0)
+    x = node.source(1)
     if 1 < weight.ne[3] != x.ne[3]:
         raise Unfit("a weight is repeated along its fourth dimension")
     # Neighbouring heads share a matrix, so in this order each matrix's rows lie together.
     rows = ops.floats(ops.alias(x, (0, 1, 2, 3) if weight.ne[3] > 1 else (0, 1, 3, 2)))
-    columns, matrices = x.ne[0], weight.ne[2] * weight.ne[3]
+    columns = x.ne[0]
+    matrices = weight.ne[2] * weight.ne[3]
     across = _across(ops, ops.reshape_3d(rows, columns, _rows(x) // matrices, matrices))
     parts = {"squares": ops.sum_rows(ops.sqr(across)), "sums": ops.sum_rows(across)}
     return {name: ops.reshape_2d(part, columns, matrices) for name, part in parts.items()}

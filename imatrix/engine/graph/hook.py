@@ -109,12 +109,15 @@ class Hook:
 
     @contextlib.contextmanager
     def calling(self, ask: Ask, visit: Callable[[Tensor], None]) -> Iterator[None]:
-        self._ask, self._visit = ask, visit
+        self._ask = ask
+        self._visit = visit
         try:
             yield
         finally:
-            self._ask, self._visit = _skip, lambda node: None  # Lets go of the chunk's sums.
-            failure, self._failure = self._failure, None
+            self._ask = _skip
+            self._visit = lambda node: None  # Lets go of the chunk's sums.
+            failure = self._failure
+            self._failure = None
             if failure:
                 raise failure
 

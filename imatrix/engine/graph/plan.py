@@ -55,7 +55,8 @@ class NodePlan:
 
         self.last_use = {use.weight: index for index, use in self.summed.items()}
         self.scored = [i for i, n in enumerate(nodes) if n.output and n.stage == scored_stage]
-        roots, needed = set(self.scored), set[int]()
+        roots = set(self.scored)
+        needed = set[int]()
         self.live = [False] * len(nodes)
         self._last_read: dict[int, int] = {}
         for index, node in reversed(list(enumerate(nodes))):
@@ -112,11 +113,13 @@ class NodePlan:
         restored, saved = (
             self.carried(at) for at in (window.start, window.stop if cut is None else cut)
         )
-        steps, own = self._skipping.copy(), {*window, *restored, *saved}
+        steps = self._skipping.copy()
+        own = {*window, *restored, *saved}
         for index in own:
             steps[index] = NodeAction(self.nodes[index].op)
         for index in window:
-            step, node = steps[index], self.nodes[index]
+            step = steps[index]
+            node = self.nodes[index]
             if (use := node.use) and self.live[index] and use.replaceable:
                 chosen = backends.get(use.kind, "ggml")
                 step.backend = None if chosen == "ggml" else chosen
@@ -155,7 +158,9 @@ class NodePlan:
 
         windows: list[range] = []
         while start < len(self.nodes):
-            held, cost, candidates = set[str](), 0, []
+            held = set[str]()
+            cost = 0
+            candidates = []
             for stop in range(start + 1, len(self.nodes) + 1):
                 added = self._touched(stop - 1) - held
                 if added and held and cost + sum(costs[name] for name in added) > room:

@@ -98,7 +98,8 @@ class Recorder:
     def next_stage(self) -> None:
         # The host carries a stage's outputs to the next one, which the graphs do not show.
         self._stage += 1
-        self._handed_on, self._outputs = self._outputs, set()
+        self._handed_on = self._outputs
+        self._outputs = set()
 
     def record(self, tensor: Tensor) -> None:
         index = len(self.nodes)

@@ -30,7 +30,8 @@ class Routing(NamedTuple):
 
 
 def route(node: Tensor) -> Routing:
-    weight, x = node.source(0), node.source(1)
+    weight = node.source(0)
+    x = node.source(1)
     if op_name(node.op) == "MUL_MAT":
         return by_head(weight.shape, x.shape)
     return by_expert(elements(node.source(2))[0, 0], weight.ne[2], x.ne[1])

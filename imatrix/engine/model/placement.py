@@ -25,7 +25,8 @@ _DRIVERS = (
 
 # Tokens in a batch. Weights in host memory cross the bus once a batch, and without any, the calls
 # to our hook still cost the same for each batch.
-_ACROSS_THE_BUS, _ON_THE_CARD = 4096, 2048
+_ACROSS_THE_BUS = 4096
+_ON_THE_CARD = 2048
 _MOST_CHUNKS = 8
 
 
@@ -75,7 +76,8 @@ class _Placer:
         where = " and ".join(map(str, self.sharing))  # Before planning takes any memory.
         asked = ALL_LAYERS if options.n_gpu_layers is None else options.n_gpu_layers
         measured = footprint.measure(self.path, replace(options, n_gpu_layers=asked), self.demand)
-        total, summing = measured.layers, self.demand.summing
+        total = measured.layers
+        summing = self.demand.summing
         fitter = Fitter(self._sizes, measured, self.sharing, self.rules, options, summing)
         fitter.reserve(measured)
         room = fitter.room()[0] + fitter.pinned[self.sharing[0].name] - measured.cache
@@ -88,20 +90,16 @@ class _Placer:
             fitter.compute = [0] * len(self.sharing)
             while placed := fitter.best():
                 if placed != measured_as:
-                    measured, measured_as = (
-                        footprint.measure(self.path, placed, self.demand),
-                        placed,
-                    )
+                    measured = footprint.measure(self.path, placed, self.demand)
+                    measured_as = placed
                 if not fitter.reserve(measured):
                     break
         else:
             count = total if asked == ALL_LAYERS else min(asked, total)
             placed = fitter.options_for(count, fitter.shares())
         layers = (placed and placed.n_gpu_layers) or 0
-        self.sequences, self.fits = (
-            measured.sequences,
-            fitting or fitter.fits(layers, fitter.shares()),
-        )
+        self.sequences = measured.sequences
+        self.fits = fitting or fitter.fits(layers, fitter.shares())
 
         unasked = fitting and not options.tensor_rules() and layers < total
         windows = self._windows(options, room, unasked and summing) if asked else None

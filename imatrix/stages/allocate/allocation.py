@@ -34,7 +34,8 @@ def allocate(items: Sequence[Sequence[Option]], budget: int, wanted: int = 0) ->
     best[0] = 0
     picks = np.zeros((len(menus), len(best)), np.uint8)
     for menu, sizes, pick in zip(menus, steps, picks, strict=True):
-        before, best = best, np.full(len(best), np.inf)
+        before = best
+        best = np.full(len(best), np.inf)
         for number, (option, size) in enumerate(zip(menu, sizes, strict=True)):
             if size < len(best):
                 costs = before[: len(best) - size] + option.cost

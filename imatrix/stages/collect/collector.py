@@ -62,7 +62,8 @@ class Collector:
 
     def result(self) -> Imatrix:
         """A copy of the sums of the whole chunks so far."""
-        model, total = self._model, self._state.total
+        model = self._model
+        total = self._state.total
         settings = {**model.choices(), "chosen": self._state.settings}
         with self._changing:
             result = detached(

@@ -16,9 +16,11 @@ def error(total: ChunkStats) -> float | None:
     """The typical relative error of an importance; None until both halves have a chunk."""
     errors = []
     for name in sorted(total.even.keys() & total.odd.keys()):
-        even, odd = total.even[name], total.odd[name]
+        even = total.even[name]
+        odd = total.odd[name]
         seen = (even.counts > 0) & (odd.counts > 0)
-        a, b = even.importance[seen], odd.importance[seen]
+        a = even.importance[seen]
+        b = odd.importance[seen]
         if (used := a + b > 0).any():
             errors.append(np.mean(np.abs(a - b)[used] / (a + b)[used]))
     # A run that went on from its finished output has samples of the later chunks only.
@@ -30,7 +32,8 @@ def reached(total: ChunkStats, tolerance: float, in_strides: bool) -> bool:
     """Whether this is a point to judge at, the error is small and the experts are covered."""
     if total.taken != next_check(max(total.taken - 1, 0), in_strides):
         return False
-    left, experts = error(total), coverage(total.matrix)
+    left = error(total)
+    experts = coverage(total.matrix)
     return left is not None and left <= tolerance and (not experts or experts.covered)
 
 

@@ -69,7 +69,8 @@ def claiming_output(options: CollectOptions) -> contextlib.AbstractContextManage
 
 
 def model_for(header: ModelHeader, options: CollectOptions) -> ModelSpec:
-    head, logits = options.process_output, options.ppl
+    head = options.process_output
+    logits = options.ppl
     return ModelSpec(header, options, head=head, logits=logits, draft=options.model_draft)
 
 
@@ -109,7 +110,8 @@ class Collecting(Stage):
         return key.extended({"imatrix to add to": earlier.digests_of(self._options)})
 
     def execute(self) -> Imatrix:
-        options, model = self._options, self._model
+        options = self._options
+        model = self._model
         if options.output is not None:
             spare_inputs(options.output, [*model.paths, *self._corpus.paths])
         with Checkpoint.of(options.output, self.key, model.headers, options.resume) as checkpoint:
@@ -145,7 +147,8 @@ class Collecting(Stage):
 
     def _remaining(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         """Those after the ones that a checkpoint or the output holds. Sets `result` if none."""
-        options, state = self._options, self._state
+        options = self._options
+        state = self._state
         if self._checkpoint.saved:
             if not earlier.skip(chunks, state.total):
                 raise self._checkpoint.refusal()
@@ -177,7 +180,8 @@ class Collecting(Stage):
         return itertools.chain(following, ahead)
 
     def _run(self, chunks: Iterator[Chunk]) -> None:
-        options, session = self._options, self._session
+        options = self._options
+        session = self._session
         total = self._state.total
         if total.matrix and total.matrix.keys() != set(session.graph.owners.values()):
             raise self._checkpoint.refusal("an engine that multiplies by other weights")

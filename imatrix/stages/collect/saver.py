@@ -49,7 +49,8 @@ class Saver:
 
     def if_due(self) -> None:
         """A failure is only a warning: the sums are still here, and the next save may work."""
-        options, taken = self._options, self._state.total.taken
+        options = self._options
+        taken = self._state.total.taken
         try:
             if _passed(self._copied_at, taken, options.save_frequency):
                 self._copied_at = taken

@@ -82,7 +82,10 @@ class SavedBase(Base):
     """What `--save-base` writes. The records' table holds each chunk's source and tokens."""
 
     def __init__(self, file: Records, facts: Facts, passages: Passages) -> None:
-        self.file, self.path, self.facts, self.passages = file, file.path, facts, passages
+        self.file = file
+        self.path = file.path
+        self.facts = facts
+        self.passages = passages
 
     @classmethod
     def resume(cls, path: Path, facts: Facts, passages: Passages) -> Self:
@@ -129,7 +132,9 @@ def _described(file: Records) -> tuple[Facts, Passages]:
     if any(type(header[name]) is not kind for name, kind in expected.items()):
         raise ValueError
     facts = Facts(**{name: header[name] for name in kinds})
-    size, sources, contents = header["chunk_size"], header["sources"], header["contents"]
+    size = header["chunk_size"]
+    sources = header["sources"]
+    contents = header["contents"]
     sound = (
         (2 if facts.embeds else 3) <= size <= MOST_TOKENS
         and 0 < facts.vocabulary_size <= divergence.MOST_TOKENS
@@ -143,7 +148,8 @@ def _described(file: Records) -> tuple[Facts, Passages]:
     if not sound:
         raise ValueError
     table = np.frombuffer(file.table, "<i4").reshape(-1, size + 1)
-    origins, tokens = table[:, 0], table[:, 1:]
+    origins = table[:, 0]
+    tokens = table[:, 1:]
     if table.min() < 0 or origins.max() >= len(sources) or tokens.max() >= facts.vocabulary_size:
         raise ValueError
     return facts, Passages(tokens, origins, sources, header["first_chunk"], contents)
@@ -170,35 +176,41 @@ class PerplexityBase(Base):
                 raise damaged("it has tokens outside its vocabulary")
             codes = "codes", "<u2", (vocabulary + vocabulary % 2,)
             self._layout = np.dtype([("step", "<f4"), ("lowest", "<f4"), codes])
-            self._start, self._chunk_bytes = source.position, scored(size) * self._layout.itemsize
+            self._start = source.position
+            self._chunk_bytes = scored(size) * self._layout.itemsize
             if (whole := source.remaining // self._chunk_bytes) < count:
                 raise cut_off(f"chunk {whole + 1} of {count}")
             if source.remaining > count * self._chunk_bytes:
                 raise damaged("it goes on after its last chunk")
             stamp = ascii((source.size, path.stat().st_mtime_ns)).encode()
         self.facts = Facts(hashlib.sha256(stamp + tokens.tobytes()).hexdigest(), vocabulary)
-        origins, sources = np.zeros(count, np.int32), [f"the text in {path.name}"]
+        origins = np.zeros(count, np.int32)
+        sources = [f"the text in {path.name}"]
         self.passages = Passages(tokens.reshape(count, size), origins, sources, 0)
 
     def own(self, index: int) -> NDArray[np.floating]:
-        rows, following = self._rows(index), targets(self.passages.tokens[index])
+        rows = self._rows(index)
+        following = targets(self.passages.tokens[index])
         codes = rows["codes"][np.arange(len(rows)), following]
         return np.asarray(-(rows["step"] * codes + rows["lowest"]))
 
     def compare(self, index: int, model: "Softmax") -> tuple[Values, NDArray[np.integer]]:
         rows = self._rows(index)
-        found, tops = np.empty(len(rows)), np.empty(len(rows), np.int64)
+        found = np.empty(len(rows))
+        tops = np.empty(len(rows), np.int64)
         for row, (step, lowest, codes) in enumerate(rows):
             codes = codes[: self.facts.vocabulary_size]
             log_p = codes * step + lowest
             ids = np.flatnonzero(log_p > _LEAST_LOG)
             log_p = log_p[ids].astype(np.float64)
             log_q = np.maximum(model.logits[row, ids] - model.log_totals[row], divergence.FLOOR)
-            found[row], tops[row] = np.exp(log_p) @ (log_p - log_q), codes.argmax()
+            found[row] = np.exp(log_p) @ (log_p - log_q)
+            tops[row] = codes.argmax()
         return found, tops
 
     def _rows(self, index: int) -> NDArray[np.void]:
-        offset, count = self._start + index * self._chunk_bytes, scored(self.passages.size)
+        offset = self._start + index * self._chunk_bytes
+        count = scored(self.passages.size)
         try:  # Mapped, since the base's own perplexity needs only two pages of each prediction.
             rows = np.asarray(np.memmap(self.path, self._layout, "r", offset, count))
         except (OSError, ValueError) as problem:

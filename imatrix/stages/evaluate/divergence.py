@@ -21,10 +21,12 @@ Sketches = NDArray[np.void]
 FLOOR = -1e4  # A masked token's logit is -inf, and 0 × inf is no number.
 MOST_TOKENS = 1 << 24  # In a vocabulary, since an id has three bytes.
 
-_SHARE, _LEAST_WIDTH = 32, 1024
+_SHARE = 32
+_LEAST_WIDTH = 1024
 # A depth is a logit's distance below the top one. Its code is its square root, so the steps are
 # finest where the probability is.
-_DEEPEST, _LAST_CODE = 40.0, 65535
+_DEEPEST = 40.0
+_LAST_CODE = 65535
 _DEPTHS = _DEEPEST * (np.arange(_LAST_CODE + 1) / _LAST_CODE) ** 2
 _SLICE = 40_000  # Entries that are compared at a time, so that the temporaries stay in the cache.
 
@@ -54,23 +56,29 @@ def sketch(base: "Softmax", targets: Tokens, kept: int) -> Sketches:
     """With `kept` at 0 it holds only what a perplexity needs."""
     vocabulary = base.logits.shape[1]
     sketches = np.zeros(len(targets), layout(kept, vocabulary))
-    sketches["surprise"], sketches["top"] = surprises(base, targets), base.tops
+    sketches["surprise"] = surprises(base, targets)
+    sketches["top"] = base.tops
     for row, logits in enumerate(base.logits if kept else ()):
         depths = logits[base.tops[row]] - logits
         if kept == vocabulary:
-            sketches["codes"][row], sketches["cut"][row] = _codes(depths), _LAST_CODE
+            sketches["codes"][row] = _codes(depths)
+            sketches["cut"][row] = _LAST_CODE
             continue
         # Each prediction gets its own draw, which depends on the text alone.
         offset = (7919 * row + int(targets[row])) % vocabulary
         ranks = depths + _draws(vocabulary)[offset : offset + vocabulary]
         order = np.argpartition(ranks, kept)
         ids = np.sort(order[:kept])
-        codes, cut = _codes(depths[ids]), _codes(ranks[order[kept]])
+        codes = _codes(depths[ids])
+        cut = _codes(ranks[order[kept]])
         head = ids[codes <= cut]
         depths[head] = np.inf
         tail = np.exp(np.negative(depths, out=depths), out=depths).sum()
-        sketches["tail"][row], sketches["cut"][row], sketches["codes"][row] = tail, cut, codes
-        sketches["low"][row], sketches["high"][row] = ids & 0xFFFF, ids >> 16
+        sketches["tail"][row] = tail
+        sketches["cut"][row] = cut
+        sketches["codes"][row] = codes
+        sketches["low"][row] = ids & 0xFFFF
+        sketches["high"][row] = ids >> 16
     return sketches
 
 
@@ -92,13 +100,15 @@ def _estimate(sketches: Sketches, logits: NDArray[np.float32], log_totals: Value
         ids = sketches["high"].astype(np.intp) << 16 | sketches["low"]
         logits = logits.take(ids + logits.shape[1] * np.arange(len(ids))[:, None], mode="clip")
     codes = np.ascontiguousarray(sketches["codes"])
-    head, depths = codes <= sketches["cut"][:, None], _DEPTHS.take(codes)
+    head = codes <= sketches["cut"][:, None]
+    depths = _DEPTHS.take(codes)
     # Normalising the base afresh leaves the rounding of its codes only a second-order effect.
     weights = np.exp(-depths) * head
     totals = weights.sum(axis=1) + sketches["tail"]
     log_q = np.maximum(logits - log_totals[:, None], FLOOR)
     gaps = -depths - np.log(totals)[:, None] - log_q
-    tail_p, tail_q = sketches["tail"] / totals, 1 - (np.exp(log_q) * head).sum(axis=1)
+    tail_p = sketches["tail"] / totals
+    tail_q = 1 - (np.exp(log_q) * head).sum(axis=1)
     of_head = (weights * gaps).sum(axis=1) / totals
     return np.asarray(of_head + tail_p * _mean_gap(gaps, ~head, tail_q / tail_p))
 

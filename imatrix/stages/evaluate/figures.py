@@ -42,11 +42,13 @@ def score(blank: Score, values: Values, own: Values, passages: Passages, embeds:
 
 
 def _predicting(values: Values, base_surprises: Values) -> dict[str, Any]:
-    kld, surprises = values[:, KLD].astype(float), values[:, SURPRISE].astype(float)
+    kld = values[:, KLD].astype(float)
+    surprises = values[:, SURPRISE].astype(float)
     base_surprises = base_surprises.astype(float)
     change = np.exp(-surprises) - np.exp(-base_surprises)
     median, p99, p999, most = np.percentile(kld, [50, 99, 99.9, 100]).tolist()
-    perplexity, error = _exp(surprises.mean()), standard_error(surprises)
+    perplexity = _exp(surprises.mean())
+    error = standard_error(surprises)
     return {
         "kld": float(kld.mean()),
         "kld_error": standard_error(kld.mean(axis=1)),
@@ -80,7 +82,8 @@ def differences(measured: Sequence[tuple[str, Values]]) -> list[Difference]:
     found = []
     for (first, of_first), (second, of_second) in itertools.combinations(measured, 2):
         paired = of_second - of_first
-        error, unsure = standard_error(paired), within_noise(paired)
+        error = standard_error(paired)
+        unsure = within_noise(paired)
         found.append(Difference(first, second, float(paired.mean()), error, unsure))
     return found
 

@@ -41,7 +41,8 @@ class Passages:
 
     def part(self, start: int, stop: int | None) -> "Passages":
         some = slice(start, stop)
-        tokens, origins = self.tokens[some], self.origins[some]
+        tokens = self.tokens[some]
+        origins = self.origins[some]
         return replace(self, tokens=tokens, origins=origins, first=self.first + start)
 
     def by_source(self) -> dict[str, NDArray[np.bool_]]:
@@ -61,20 +62,20 @@ class Text:
     ) -> None:
         self.given = bool(files) or texts is not None
         if not self.given:
-            files, options = (
-                [str(resources.files("imatrix.data") / "evaluation.txt")],
-                TextOptions(),
-            )
+            files = [str(resources.files("imatrix.data") / "evaluation.txt")]
+            options = TextOptions()
         self.corpus = Corpus(files, texts, options)
 
     def cut(
         self, tokenizer: Tokenizer, size: int, framed: bool, first: int, count: int | None
     ) -> Passages:
-        corpus, most = self.corpus, MOST_TOKENS // size
+        corpus = self.corpus
+        most = MOST_TOKENS // size
         stream = corpus.chunks(
             tokenizer if self.given else tokenizer.forgiving(), size, framed=framed
         )
-        chunks, origins = [], []
+        chunks = []
+        origins = []
         for chunk in itertools.islice(stream, first, count and first + count):
             chunks.append(chunk)
             origins.append(corpus.source_index)

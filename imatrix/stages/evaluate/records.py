@@ -49,7 +49,8 @@ class Records:
                 )
             if sizes[0] > _MOST_HEADER_BYTES or sizes[1] > _MOST_TABLE_BYTES:
                 raise damaged("its header is larger than the limit")
-            text, table = source.take(sizes[0], "its header"), source.take(sizes[1], "its tokens")
+            text = source.take(sizes[0], "its header")
+            table = source.take(sizes[1], "its tokens")
             if zlib.crc32(source.data[: source.position]) != source.number("I", "its header"):
                 raise damaged("its header does not match its checksum")
             try:

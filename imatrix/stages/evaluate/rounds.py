@@ -47,7 +47,8 @@ class Rounds:
     chunk_divergences: list[tuple[str, Values]] = field(default_factory=list)
 
     def run(self, candidates: Sequence[Candidate]) -> None:
-        facts, passages = self.reference.facts, self.reference.passages
+        facts = self.reference.facts
+        passages = self.reference.passages
         columns = facts.width if facts.embeds else bases.scored(passages.size)
         self._shape = 1 if facts.embeds else len(figures.ROWS), columns
         self._own = self.space.journal(Key("own figures"), 4 * columns)
@@ -111,10 +112,10 @@ class Rounds:
         return self._filled(path, reference.passages.part(start, stop))
 
     def _saved(self, target: Path) -> Base:
-        facts, passages = self.reference.facts, self.reference.passages
-        if self.asked.resume is not False and bases.is_sound(
-            target
-        ):  # An interrupted run may have got so far.
+        facts = self.reference.facts
+        passages = self.reference.passages
+        # An interrupted run may have got so far.
+        if self.asked.resume is not False and bases.is_sound(target):
             base = SavedBase.open(target)
             if base.facts == facts and base.passages.digest() == passages.digest():
                 self._expect(self._own.count - len(passages))
@@ -196,7 +197,8 @@ class Rounds:
 
     def _report(self, score: Score, values: Values | None) -> Score:
         if values is not None:
-            passages, embeds = self.reference.passages, self.reference.facts.embeds
+            passages = self.reference.passages
+            embeds = self.reference.facts.embeds
             score = figures.score(score, values, self._own_values, passages, embeds)
         self.scores.append(score)
         self.on_score(score)

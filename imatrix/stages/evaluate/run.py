@@ -125,7 +125,8 @@ def run_evaluation(
             reference = Reference.of_model(name, header, text, asked, scorer, alone)
         reference.vet(candidates, text, asked.engine, scorer)
         _require_one(candidates)
-        facts, passages = reference.facts, reference.passages
+        facts = reference.facts
+        passages = reference.passages
         if asked.chunks and len(passages) < asked.chunks:
             log.info(
                 "The text holds only %d of the %d chunks asked for.", len(passages), asked.chunks

@@ -29,7 +29,8 @@ def shifted(weights: Floats, shift: Floats, bits: float) -> Floats:
     limit, the less of it is taken. Trained models seldom reach the limit.
     """
     share = min(max(gptq.STRETCH * 1.6 * 2**-bits, 1 / 8), 1 / 2)
-    most, lengths = share * np.linalg.norm(weights, axis=1), np.linalg.norm(shift, axis=1)
+    most = share * np.linalg.norm(weights, axis=1)
+    lengths = np.linalg.norm(shift, axis=1)
     factors = np.divide(most, lengths, out=np.ones_like(most), where=lengths > most)
     return np.asarray(weights + shift * factors[:, None] ** 3, np.float32)
 
@@ -53,7 +54,8 @@ class Fit(NamedTuple):
         products = tools.products(lambda: pairs(False))
         feedback = gptq.prepare(products, count, size, tools.spread)
         del products
-        drifts, shift = inputs.has_drift(), None
+        drifts = inputs.has_drift()
+        shift = None
         if drifts or inputs.has_original():
             shift = gptq.shift(feedback, tools.products(lambda: pairs(True)), tools.spread)
             shift *= count / (count + shift.shape[1])  # With few rows, much of it is chance.

@@ -46,7 +46,8 @@ class GrowingModel:
         self._checkpoint.state.files = {r: self._checkpoint.new_file("part").name for r in roles}
 
     def lay_out(self, keys: Mapping[str, bytes | int]) -> None:
-        folder, files = self._checkpoint.folder, self._checkpoint.state.files
+        folder = self._checkpoint.folder
+        files = self._checkpoint.state.files
         self._parts = [folder / files[f"part {index}"] for index in range(len(self._target.paths))]
         with on_disk(folder):
             self._writer.lay_out([dataclasses.replace(self._target, paths=self._parts, keys=keys)])

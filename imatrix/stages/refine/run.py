@@ -97,7 +97,8 @@ class Refining(Stage):
         self._key = refining_key(header, corpus, options, recipe)
 
     def execute(self) -> Refinement:
-        options, header = self._options, self._model.header
+        options = self._options
+        header = self._model.header
         path = self._target.paths[0]
         with (
             Checkpoint.of(path, self._key, [header], options.resume) as checkpoint,
@@ -172,7 +173,8 @@ class Refining(Stage):
         return chunks
 
     def _work(self) -> None:
-        state, output = self._checkpoint.state, self._output
+        state = self._checkpoint.state
+        output = self._output
         self.bar.total = self._model.nbytes - output.encoded_bytes
         with self.bar:
             if state.pending or state.total.taken:
@@ -219,7 +221,8 @@ class Refining(Stage):
         self._output.save()
 
     def take_window(self, visit: Visit, stats: ChunkStats) -> None:
-        graph, end = self._session.graph, visit.window.stop
+        graph = self._session.graph
+        end = visit.window.stop
         stream = visit.stream("quantized carry")
         for site in (site for site in graph.sites if site.node in visit.window):
             sharing = [name for name, owner in graph.owners.items() if owner == site.weight]
@@ -247,7 +250,8 @@ class Refining(Stage):
 
         Only for a weight that may be `shifted` do they include the original model's side.
         """
-        checkpoint, sites = self._checkpoint, self._session.graph.sites
+        checkpoint = self._checkpoint
+        sites = self._session.graph.sites
         places = [other.node for other in sites if other.weight == site.weight]
         rows = checkpoint.new_file("inputs")
         checkpoint.state.files[f"rows at {site.node}"] = rows.name
@@ -297,7 +301,8 @@ class Refining(Stage):
             self._device = None
 
     def _summary(self) -> Refinement:
-        tensors, kept = self._model.tensors, self._output.outcomes
+        tensors = self._model.tensors
+        kept = self._output.outcomes
         names = [choice.name for choice in self._target.tensors if choice.name in kept]
         return Refinement(
             chunks=self._checkpoint.state.total.good,

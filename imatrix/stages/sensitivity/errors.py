@@ -43,7 +43,8 @@ class Use(TypedDict):
 
 def costs(uses: Sequence[Use], divergences: Mapping[str, float]) -> tuple[Costs, Costs]:
     """Standard and refined. A group's divergence is shared among its uses by their drifts."""
-    groups, alike = collections.defaultdict(list), collections.defaultdict(list)
+    groups = collections.defaultdict(list)
+    alike = collections.defaultdict(list)
     for use in uses:
         groups[use["group"]].append(use)
         for kind, pair in use["errors"].items():
@@ -59,13 +60,10 @@ def costs(uses: Sequence[Use], divergences: Mapping[str, float]) -> tuple[Costs,
         for use, share in zip(members, shares, strict=True):
             probed = scale * divergences[group] * share / (sum(shares) or math.inf)
             for way, table in enumerate(tables):
-                row = {
-                    kind: probed
-                    * _steadied(
-                        pair[way], usual[Place.of(use["name"]).kind, use["table"], kind][way]
-                    )
-                    for kind, pair in use["errors"].items()
-                }
+                row = {}
+                for kind, pair in use["errors"].items():
+                    typical = usual[Place.of(use["name"]).kind, use["table"], kind]
+                    row[kind] = probed * _steadied(pair[way], typical[way])
                 before = table.get(use["name"], dict.fromkeys(row, 0.0))
                 table[use["name"]] = {k: before[k] + cost for k, cost in row.items() if k in before}
     standard, refined = (

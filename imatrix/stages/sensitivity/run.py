@@ -41,9 +41,6 @@ from imatrix.text.chunks import Corpus
 from imatrix.workers.process import Remote
 
 if TYPE_CHECKING:
-    pass
-
-if TYPE_CHECKING:
     from imatrix.stages.sensitivity.sampler import Sampler
 
 log = logging.getLogger(__name__)
@@ -101,8 +98,10 @@ class Measuring(Stage):
         self._layers = max((Place.of(name).layer or 0 for name in names), default=0) + 1
 
     def execute(self) -> Sensitivities:
-        model, checkpoint = self._model, self._checkpoint
-        state, launch = checkpoint.state, model.options.launch
+        model = self._model
+        checkpoint = self._checkpoint
+        state = checkpoint.state
+        launch = model.options.launch
         with (
             Session(model.options, state.settings) as session,
             Writer(model.header, session.cores, launch, lambda _: None) as writer,
@@ -173,7 +172,8 @@ class Measuring(Stage):
 
     def _advance_streams(self, visit: Visit, streams: Mapping[str, Mapping[str, Copy]]) -> None:
         """Takes each through the window, with these probes in it."""
-        graph, end = self._session.graph, visit.window.stop
+        graph = self._session.graph
+        end = visit.window.stop
         is_last = graph.logits in visit.window
         is_joined = end - 1 in graph.joins and not is_last
         joining = {name for name in streams if name.isdecimal() and is_joined}
@@ -208,7 +208,8 @@ class Measuring(Stage):
         return float(np.mean(known)) if known else None
 
     def _probes(self, names: Sequence[str]) -> dict[str, Copy]:
-        kind, tensors = TENSOR_TYPES[families.PROBE], self._model.tensors
+        kind = TENSOR_TYPES[families.PROBE]
+        tensors = self._model.tensors
         probes = {name: Copy(self._checkpoint.new_file("part"), 0, kind) for name in names}
         self._writer.write(
             [Job([Conversion(tensors[n], kind, [c[:2]])]) for n, c in probes.items()]
@@ -217,7 +218,8 @@ class Measuring(Stage):
 
     def _sampled(self, visit: Visit, stats: ChunkStats, names: Sequence[str]) -> list[Use]:
         """A use for each weight that the window multiplies by, and for each table that it reads."""
-        graph, tensors = self._session.graph, self._model.tensors
+        graph = self._session.graph
+        tensors = self._model.tensors
         multiplied = {n for n in names if graph.owners.get(n) in stats.matrix}
         sharing: dict[str, list[str]] = {}
         for name in sorted(multiplied):
@@ -236,7 +238,8 @@ class Measuring(Stage):
         return [use for subjects in batches for use in self._uses(subjects)]
 
     def _uses(self, subjects: Sequence[Subject]) -> list[Use]:
-        on_gpu, threads = self._session.setup.offloading, self._session.cores
+        on_gpu = self._session.setup.offloading
+        threads = self._session.cores
         with doing(f"sampling {subjects[0].tensor.name}"):
             found = self._sampler.call(lambda it: it.errors(subjects, on_gpu, threads))
         uses = []

@@ -22,7 +22,8 @@ from imatrix.ggml_types import TENSOR_TYPES
 from imatrix.pipeline.observations import Observations
 from imatrix.stages.sensitivity.errors import Errors, Subject
 
-_WEIGHTS, _LEAST_ROWS = 1 << 15, 16
+_WEIGHTS = 1 << 15
+_LEAST_ROWS = 16
 _CODEBOOK_SHARE = 4  # Those types are slow to encode, and get a part of the rows.
 _MATRICES = 2  # The busiest experts or heads stand for all.
 _JUDGED = 256  # Inputs. The others give the correlations.
@@ -63,9 +64,8 @@ class Sampler:
                     for kind in types:
                         total[kind] += next(found)
         for subject, each in zip(subjects, totals, strict=True):
-            if not np.isfinite(
-                each[families.PROBE]
-            ).all():  # Without errors it would pass for idle.
+            # Without errors it would pass for idle.
+            if not np.isfinite(each[families.PROBE]).all():
                 raise ModelError(
                     f"{subject.tensor.path} has values in or before {subject.tensor.name} that are "
                     "too large to measure; quantize it with --type, and evaluate the result."
@@ -99,7 +99,8 @@ def _inputs(
     x = np.concatenate(parts)
     apart = np.zeros(len(x), bool)
     apart[:: max(2, len(x) // _JUDGED)] = True
-    judged, rest = x[apart], x[~apart]
+    judged = x[apart]
+    rest = x[~apart]
     feedback = {}
     if len(rest) >= RARE_ROWS and rest.any():
         products = gram(lambda: [(rest, rest)])
@@ -115,7 +116,8 @@ def _in_bytes(x: Floats, size: int) -> Floats:
 
 
 def _rows(tensor: TensorInfo, matrix: int, count: int) -> Floats:
-    height, shape = tensor.shape[1], (tensor.matrices, tensor.shape[1], -1)
+    height = tensor.shape[1]
+    shape = (tensor.matrices, tensor.shape[1], -1)
     data = np.memmap(tensor.path, np.uint8, "r", tensor.offset, tensor.nbytes).reshape(shape)
     chosen = np.random.default_rng(0).permutation(height)[:count]
     return Blocks(tensor.type).decode(data[matrix, chosen])
@@ -125,7 +127,8 @@ def _squares(matrix: int, among: int, inputs: _Inputs, subject: Subject, kind: s
     """The output's squared error: encoded the standard way, refined, and as the probe was."""
     count = max(_LEAST_ROWS, _WEIGHTS // subject.tensor.shape[0]) // among
     count //= _CODEBOOK_SHARE if kind in families.CODEBOOKS else 1
-    weights, to = _rows(subject.tensor, matrix, count), codec(TENSOR_TYPES[kind])
+    weights = _rows(subject.tensor, matrix, count)
+    to = codec(TENSOR_TYPES[kind])
     probe = Blocks(TENSOR_TYPES[families.PROBE])
     importance = None if subject.importances is None else subject.importances[matrix]
     if importance is None and kind in families.NEEDING_ENTRIES:

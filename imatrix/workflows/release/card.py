@@ -171,7 +171,9 @@ def metadata(contents: Contents) -> dict[str, Any]:
 
 
 def variables(contents: Contents) -> Variables:
-    credits, evaluation, usage = contents.credits, contents.evaluation, contents.usage
+    credits = contents.credits
+    evaluation = contents.evaluation
+    usage = contents.usage
     size, *rest = figures(evaluation.embeddings)
     tags = {point.label for point in scatter.frontier(_points(contents.models))}
     best = [model for model in contents.models if model.tag in tags]
@@ -236,7 +238,8 @@ def _example(models: Sequence[ReleasedModel], contents: Contents) -> Example:
         return model.label != "Q4_K_M", abs((model.bits_per_weight or 0) - _USUAL_BITS)
 
     model = min(models, key=distance)
-    usage, repo = contents.usage, contents.repo
+    usage = contents.usage
+    repo = contents.repo
     return Example(
         name=markdown_text(Path(model.path).name),
         tag=markdown_text(model.tag),

@@ -27,7 +27,8 @@ class Configuration:
     """`name` is the model's, for messages."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._name = folder, name
+        self._folder = folder
+        self._name = name
         self._config = self._read(CONFIG, dict)
         self._sections = list(_sections(self._config))
         #: The steps of a sentence-transformers model: each one's kind, and its folder.

@@ -9,12 +9,11 @@ from imatrix.formats import names
 from imatrix.formats.model import read_model
 from imatrix.ggml_types import DERIVED_TYPES, TENSOR_TYPES
 from imatrix.stages.allocate import sizes
-from imatrix.workflows.release import file_names
+from imatrix.workflows.release import file_names, projectors
 from imatrix.workflows.release.file_names import Wanted
 from imatrix.workflows.release.order import Order
 from imatrix.workflows.release.results import ScheduledFile
 from imatrix.workflows.release.sources import Source
-from imatrix.workflows.release.steps import USUAL_PROJECTORS, projector_name
 
 # The commonest type in the mixtures whose names do not say it.
 _MOSTLY = {"IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S", "MXFP4_MOE": "MXFP4"}
@@ -71,7 +70,7 @@ def _projectors(
         if not asked or names.of_type([path.name], asked):
             yield ScheduledFile(path.name, "projector", path.stat().st_size)
     weights = sizes.weights(read_model(sources[0]))
-    for kind in asked or USUAL_PROJECTORS:
+    for kind in asked or projectors.USUAL_TYPES:
         if not names.of_type(own, [kind]):
             nbytes = families.nbytes(kind, weights)
-            yield ScheduledFile(projector_name(name, kind), "projector", nbytes)
+            yield ScheduledFile(projectors.file_name(name, kind), "projector", nbytes)

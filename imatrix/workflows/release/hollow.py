@@ -21,8 +21,10 @@ _HALF = {"F32": struct.pack("<f", 0.5), "F16": struct.pack("<e", 0.5), "BF16": b
 
 def copy(repository: Repository, files: Iterable[str], folder: Path) -> None:
     for file in files:
-        path, size = folder / file, repository.size(file)
-        fetched, wanted = 0, _LENGTH_BYTES
+        path = folder / file
+        size = repository.size(file)
+        fetched = 0
+        wanted = _LENGTH_BYTES
         with on_disk(folder):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
@@ -31,7 +33,8 @@ def copy(repository: Repository, files: Iterable[str], folder: Path) -> None:
                 with path.open("r+b") as output:
                     output.write(start)
                     output.truncate(size)
-                fetched, wanted = len(start), _header_bytes(path, start)
+                fetched = len(start)
+                wanted = _header_bytes(path, start)
             if file.endswith(".safetensors"):
                 _fill_scalars(path)
 

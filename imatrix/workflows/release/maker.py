@@ -127,7 +127,9 @@ class Maker:
         self._inventory.publish(step, files, {"build": self._steps.build, **facts})
 
     def _saved_base(self) -> Path:
-        order, step, work = self._order, self._steps.base, self._inventory.work
+        order = self._order
+        step = self._steps.base
+        work = self._inventory.work
         if self._steps.is_done(step):
             for name in work.records[step.name].files:
                 if name == self._sound_base or bases.is_sound(work.folder / name):
@@ -168,7 +170,8 @@ class Maker:
         self._inventory.publish(step, [output])
 
     def _measure(self, model: ModelSteps) -> None:
-        order, steps = self._order, self._steps
+        order = self._order
+        steps = self._steps
         output = self._inventory.staged(steps.sensitivities)
         key = measuring_key(steps.header, order.corpus, order.run)
         with Checkpoint.of(output, key, [steps.header]) as checkpoint:
@@ -178,7 +181,8 @@ class Maker:
             self._publish(steps.sensitivities, [output], {})
 
     def _sensitivities(self) -> Sensitivities:
-        order, header = self._order, self._steps.header
+        order = self._order
+        header = self._steps.header
         [path] = self._inventory.paths(self._steps.sensitivities)
         key = measuring_key(header, order.corpus, order.run)
         return sensitivities.load(path, header, key, order.corpus.names)
@@ -238,7 +242,8 @@ class Maker:
 
     def _finish(self, model: ModelSteps) -> None:
         """Notes what the card will say of its header, since the file may then be gone."""
-        inventory, step = self._inventory, model.making
+        inventory = self._inventory
+        step = model.making
         if "bits_per_weight" not in inventory.facts(step):
             header = read_model(inventory.bring_here(step)[0])
             record = inventory.work.records[step.name]

@@ -17,7 +17,8 @@ from imatrix.workflows.release import front_matter
 
 log = logging.getLogger(__name__)
 
-BEGIN, END = "<!-- imatrix:begin -->", "<!-- imatrix:end -->"
+BEGIN = "<!-- imatrix:begin -->"
+END = "<!-- imatrix:end -->"
 
 _ADVICE = "Each run rewrites what stands between these two marks. Write above or below them."
 _MARK = re.compile(r"^[ \t]*<!-- imatrix:(begin|end)\b(.*?)-->", re.MULTILINE)

@@ -161,7 +161,8 @@ class _OldInputs:
         self._calibration = [self._origin, text, options, run.engine.affecting_results()]
 
     def each(self) -> Iterator[tuple[Step, str]]:
-        order, steps = self._order, self._steps
+        order = self._order
+        steps = self._steps
         options = (
             order.options.test_chunks,
             order.run.ctx_size,
@@ -191,7 +192,8 @@ class _OldInputs:
     def _of_model(
         self, model: ModelSteps, imatrix: str, measured: str, base: str
     ) -> Iterator[tuple[Step, str]]:
-        name, wanted = self._steps.name, model.wanted
+        name = self._steps.name
+        wanted = model.wanted
         label = wanted.label
         if wanted.size and any(not w.size and w.label == label for w in self._order.wanted):
             label += "_planned"

@@ -1,5 +1,6 @@
-"""Whether a file is the projector, for images or sound, of the model that it lies beside."""
+"""Projectors for images or sound: their names, their types, and whose they are."""
 
+import collections
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -8,6 +9,9 @@ from typing import NamedTuple
 from imatrix.errors import ModelError
 from imatrix.formats import names
 from imatrix.formats.model import ModelHeader, read_model
+from imatrix.ggml_types import TENSOR_TYPES
+
+USUAL_TYPES = ("F16", "Q8_0")
 
 _OWN_AND_BASE_NAMES = re.compile(r"general\.(base_model\.\d+\.)?name")
 
@@ -22,10 +26,24 @@ class Owner(NamedTuple):
 
     @classmethod
     def of(cls, model: ModelHeader, name: str) -> "Owner":
-        keys, prefix = model.metadata, model.architecture
+        keys = model.metadata
+        prefix = model.architecture
         known = [str(value) for key, value in keys.items() if _OWN_AND_BASE_NAMES.fullmatch(key)]
         width = keys.get(f"{prefix}.embedding_length")
         return cls([name, *known], width, keys.get(f"{prefix}.n_deepstack_layers", 0))
+
+
+def file_name(model: str, kind: str) -> str:
+    return names.file_name(f"{names.PROJECTOR}-{model}", kind)
+
+
+def type_of(header: ModelHeader) -> str:
+    """That of most of its bytes, since not every converter states one."""
+    nbytes = collections.Counter[int]()
+    for tensor in header.tensors.values():
+        nbytes[tensor.type] += tensor.nbytes
+    [(number, _)] = nbytes.most_common(1)
+    return next((name for name, known in TENSOR_TYPES.items() if known == number), "")
 
 
 def is_needed(model: ModelHeader) -> bool:
@@ -45,7 +63,8 @@ def named_among(files: Iterable[str], model_file: str) -> list[str]:
 
 def may_be_for(file: str, name: str) -> bool:
     """By the file's name, which may tell of no model at all."""
-    its, ours = _model_in(file), _plain(name)
+    its = _model_in(file)
+    ours = _plain(name)
     return its == "model" or its in ours or ours in its
 
 
@@ -55,7 +74,8 @@ def misfit(path: Path, owner: Owner, published_together: bool) -> str | None:
         projector = read_model(path)
     except ModelError as error:
         return "it " + str(error).removeprefix(f"{path} ").partition(";")[0].rstrip(".")
-    keys, tensors = projector.metadata, projector.tensors
+    keys = projector.metadata
+    tensors = projector.tensors
     if projector.architecture != "clip":
         return "it is no projector"
     modern = keys.get("general.type") == "mmproj"
@@ -69,7 +89,8 @@ def misfit(path: Path, owner: Owner, published_together: bool) -> str | None:
         return "it does not project to the width of the model's input"
 
     # Many models have one width, so something must also name this one.
-    ours, its = set(map(_plain, owner.names)) - {""}, str(keys.get("general.name", ""))
+    ours = set(map(_plain, owner.names)) - {""}
+    its = str(keys.get("general.name", ""))
     if _plain(its) in ours:
         return None
     if modern and its:

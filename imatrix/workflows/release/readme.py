@@ -17,7 +17,8 @@ from imatrix.workflows.release.marked_card import BEGIN, END, MarkedCard
 
 log = logging.getLogger(__name__)
 
-CARD, SECOND_CARD = "README.md", "README.imatrix.md"
+CARD = "README.md"
+SECOND_CARD = "README.imatrix.md"
 
 # Its facts are our part of the card. It has outputs only if the card is from before the marks.
 _RECORD = "card"
@@ -27,7 +28,8 @@ _INVITATION = f"To have the card within it, give it the two lines {BEGIN} and {E
 
 def write(inventory: Inventory, keys: Mapping[str, Any], text: str) -> Path:
     """A README.md without the marks stays, and the card gets another name."""
-    path, second = inventory.folder / CARD, inventory.folder / SECOND_CARD
+    path = inventory.folder / CARD
+    second = inventory.folder / SECOND_CARD
     spare = _read(inventory, second)
     if spare and spare.own and not os.path.lexists(path):
         with on_disk(inventory.folder):

@@ -18,10 +18,11 @@ from imatrix.store.workdir import WorkDir
 from imatrix.workflows.release import file_names, migration, preflight, schedules, settings, summary
 from imatrix.workflows.release.inventory import PRIVATE, Inventory
 from imatrix.workflows.release.kept_tensors import keep_tensors
+from imatrix.workflows.release.lookup import find_source
 from imatrix.workflows.release.maker import Maker
 from imatrix.workflows.release.order import Order, take_order
 from imatrix.workflows.release.results import Release, ReleasedModel, Schedule
-from imatrix.workflows.release.sources import Source, find_source
+from imatrix.workflows.release.sources import Source
 from imatrix.workflows.release.steps import Steps
 from imatrix.workflows.release.uploader import Destination
 

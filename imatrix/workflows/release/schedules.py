@@ -24,7 +24,8 @@ def exact(order: Order, steps: Steps, inventory: Inventory) -> Schedule:
     passing: list[Step] = []  # Each is deleted before the next is made.
     freed = 0
     for kind, step in steps.with_files():
-        nbytes, parts = step.nbytes, len(step.files)
+        nbytes = step.nbytes
+        parts = len(step.files)
         if done := steps.is_done(step):
             paths = steps.paths(step)
             parts = len(paths)

@@ -84,7 +84,8 @@ def _file(wanted: Wanted, common: Recipe) -> dict[str, Any]:
         table["refine"] = True
     if wanted.size:
         table |= PlanOptions(only_types=wanted.only_types).given()
-    own, shared = _pins(wanted.recipe), _pins(common)
+    own = _pins(wanted.recipe)
+    shared = _pins(common)
     table |= {name: value for name, value in own.items() if shared.get(name) != value}
     for name in shared.keys() - own.keys():  # It has undone what the others have.
         table[name] = type(shared[name])()

@@ -1,42 +1,35 @@
-"""MODEL as a release takes it: a GGUF file, a folder, or a repository on the Hub."""
+"""The model that a release is made from, and how it is downloaded and converted."""
 
 import logging
-import os
-import re
 import shutil
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
-from imatrix.errors import ModelError, OptionError
-from imatrix.formats import names, splits
+from imatrix.errors import ModelError
+from imatrix.formats import names
 from imatrix.formats.binary import opened
 from imatrix.formats.header import read_keys
-from imatrix.formats.hub import Address, Repository
+from imatrix.formats.hub import Repository
 from imatrix.formats.model import ModelHeader, read_model
 from imatrix.ggml_types import FILE_TYPES
-from imatrix.options.values import FilePath
 from imatrix.store import digests
 from imatrix.store.digests import Stamp
 from imatrix.store.keys import Key
-from imatrix.store.outputs import on_disk, replacing, scratch_folder
+from imatrix.store.outputs import on_disk, replacing
 from imatrix.store.workdir import Checksums, Record, WorkDir
-from imatrix.workflows.release import configuration, converter, credits, hollow, projectors
-from imatrix.workflows.release.configuration import CONFIG, INDEX, Configuration
-from imatrix.workflows.release.converter import Converter, Converting
+from imatrix.workflows.release import credits, hollow
+from imatrix.workflows.release.configuration import Configuration
+from imatrix.workflows.release.converter import Converter
 from imatrix.workflows.release.credits import Credits
 
 log = logging.getLogger(__name__)
 
-_CARD = "README.md"
-_BEST_TYPES = ("BF16", "F16", "FP16", "F32", "FP32", "Q8_0")
 _DESCRIPTIONS = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".md")
 _CODE = (".py", ".pyc")
-_TEMPLATES = "additional_chat_templates"
 
 
 @dataclass(frozen=True)
@@ -132,7 +125,8 @@ class Source:
         if self.converter:
             model, *made = self._kept(work) or self._converted(work, progress)
         else:
-            model, made = self.place.fetch(self.weights[:1], progress) / self.weights[0], []
+            model = self.place.fetch(self.weights[:1], progress) / self.weights[0]
+            made = []
         if self.projectors:
             top = self.place.fetch(self.projectors, progress)
             made = [top / file for file in self.projectors]
@@ -143,8 +137,8 @@ class Source:
     def stand_ins(self, folder: Path) -> StandIns:
         """They lie in `folder`, and no weights are fetched or written for them."""
         copies = folder / "source"
-        source = _with_headers(self.place, self.weights, copies)
-        beside = [_with_headers(self.place, [file], copies) / file for file in self.projectors]
+        source = with_headers(self.place, self.weights, copies)
+        beside = [with_headers(self.place, [file], copies) / file for file in self.projectors]
         if not (self.converter and self.configuration):
             return StandIns(source / self.weights[0], beside)
         descriptions = self._descriptions()
@@ -268,141 +262,6 @@ class Source:
         return Key("convert 1", digests.of_value(source), facts)
 
 
-def find_source(model: FilePath, converting: Converting) -> Source:
-    """Reads no weights. Refuses safetensors for which there is no converter.
-
-    MODEL is a file, a folder, OWNER/REPO, hf://OWNER/REPO[@REVISION][:TYPE], or a file's address.
-    """
-    place, file = _located(os.fspath(model))
-    if file is None:
-        # Weights in Mistral's own layout often lie beside the same weights in the usual one.
-        tensors = [each for each in place.files if re.fullmatch(r"[^/]+\.safetensors", each)]
-        tensors = [each for each in tensors if each.startswith("model")] or tensors
-        only_indexed = INDEX in place.files and not names.models_among(place.files)
-        names_type = isinstance(place, Repository) and place.address.type
-        if (tensors or only_indexed) and not names_type:
-            return _of_safetensors(place, tensors, converting)
-        file = _only_model(place)
-    if converting.python is not None:
-        raise OptionError(f"{file} needs no converting; leave out --converter-python.")
-    name = names.model_name(PurePosixPath(file).name)
-    if isinstance(place, Repository):  # A card for GGUF files names the model that they are of.
-        known = _card(place, place.address.name)
-    else:  # A card beside a file may be any model's.
-        known = credits.of_header(read_model(place.path / file).metadata)
-    parts = splits.all_parts(file)
-    return Source(name, known, place, parts, _projectors(place, parts, name, None))
-
-
-def _located(model: str) -> tuple[Folder | Repository, str | None]:
-    """The place, and the GGUF file in it if MODEL names one."""
-    if address := Address.parse(model):
-        file = address.file and splits.all_parts(address.file)[0]
-        return Repository.at(address._replace(file=None)), file
-    path = Path(model)
-    if os.path.isdir(path):  # noqa: PTH112, since Path's raises on a name that is too long.
-        return Folder.at(path), None
-    if path.suffix == ".safetensors" and path.is_file():
-        return Folder.at(path.parent), None
-    if (address := Address.of(f"hf://{model}")) and not path.parent.exists():
-        return Repository.at(address), None
-    read_model(path)  # For its word on what is wrong.
-    return Folder.at(path.parent), path.name
-
-
-def _of_safetensors(
-    place: Folder | Repository, weights: list[str], converting: Converting
-) -> Source:
-    if isinstance(place, Repository):
-        repository: str | None = place.address.name
-        shown, name = place.address.name, place.address.name.partition("/")[2]
-    else:
-        whole = Path(os.path.abspath(place.path))  # noqa: PTH100, which keeps a link's name.
-        repository = credits.repository_of(whole)
-        shown, name = str(place.path), repository.partition("/")[2] if repository else whole.name
-    if CONFIG not in place.files:
-        raise ModelError(f"{shown} has safetensors but no {CONFIG}; name the whole model's folder.")
-    if not (found := Converter.find(converting)):
-        folder, download = os.path.join(os.curdir, shown), list[str]()  # noqa: PTH118
-        if isinstance(place, Repository):
-            pinned = ["--revision", place.commit] if place.address.revision else []
-            folder, download = name, ["hf", "download", shown, *pinned, "--local-dir", name]
-        raise ModelError(
-            f"{shown} is in safetensors, and this llama.cpp has no {converter.SCRIPT}; name a "
-            f"checkout with --llama-cpp, or give {name}.gguf as the model after running: "
-            + converter.instructions(folder, f"{name}.gguf", download)
-        )
-    known = _card(place, repository)._replace(base_model=repository)
-    described = [file for file in configuration.FILES if file in place.files]
-    config = Configuration(place.fetch(described), name)
-    # Where there is a tokenizer.json too, a trial of the converter tells which of them it takes.
-    is_only_code = config.has_tokenizer_code and "tokenizer.json" not in place.files
-    if is_only_code and not converting.trusts_code:
-        raise converter.untrusted(shown)
-    indexed = config.indexed_weights
-    subfolders = [folder for _, folder in config.modules if folder]
-    if isinstance(place, Folder):
-        of_weights = {file.rpartition("/")[0] for file in indexed} - {""}
-        place = place.including([*subfolders, *sorted(of_weights), _TEMPLATES])
-    if missing := [file for file in indexed if file not in place.files]:
-        raise ModelError(f"{shown} lacks {missing[0]}, which its {INDEX} names; get all its files.")
-    weights = indexed or weights
-    if not weights:
-        raise ModelError(f"The {INDEX} of {shown} names no weights; fetch it again.")
-    weights += [file for each in subfolders if (file := f"{each}/model.safetensors") in place.files]
-    beside = _projectors(place, weights, name, config)
-    return Source(name, known, place, weights, beside, found, config)
-
-
-def _only_model(place: Folder | Repository) -> str:
-    """Of a repository's GGUF files, the most precise. A folder must leave no doubt."""
-    if isinstance(place, Repository):
-        return place.model_file(_BEST_TYPES)
-    models = names.models_among(place.files)
-    if not models:
-        raise ModelError(f"{place.path} holds no safetensors and no GGUF model; check the path.")
-    if len(set(map(names.model_name, models))) > 1:
-        raise ModelError(f"{place.path} holds several models; name one, such as {models[0]}.")
-    return (names.of_type(models, _BEST_TYPES) or models)[0]
-
-
-def _card(place: Folder | Repository, repository: str | None) -> Credits:
-    if _CARD not in place.files:
-        return Credits()
-    return credits.of_card(place.fetch([_CARD]) / _CARD, repository)
-
-
-def _projectors(
-    place: Folder | Repository, weights: list[str], name: str, config: Configuration | None
-) -> list[str]:
-    """The model's own, of those beside or above it. `config` is that of safetensors."""
-    on_hub, candidates = isinstance(place, Repository), []
-    for file in projectors.named_among(place.files, weights[0]):
-        if on_hub or projectors.may_be_for(file, name):
-            candidates.append(file)
-        else:
-            log.info("Leaving out %s, which by its name is another model's projector.", file)
-    if not candidates:
-        return []
-    with tempfile.TemporaryDirectory(prefix="imatrix-", dir=scratch_folder()) as folder:
-        if config:
-            owner, needs_one = projectors.Owner([name], config.width), False  # It can be made.
-        else:
-            model = read_model(_with_headers(place, weights, Path(folder)) / weights[0])
-            owner, needs_one = projectors.Owner.of(model, name), projectors.is_needed(model)
-        paths = {file: _with_headers(place, [file], Path(folder)) / file for file in candidates}
-        misfits = {file: projectors.misfit(path, owner, on_hub) for file, path in paths.items()}
-    if needs_one and all(misfits.values()):
-        raise ModelError(
-            f"{name} takes images or sound, but {candidates[0]} is not its projector: "
-            f"{misfits[candidates[0]]}; put the model in a folder with its own, named "
-            f"mmproj-{name}.gguf, or with none."
-        )
-    for file in filter(misfits.get, candidates):
-        log.warning("Leaving out %s, which is not %s's projector: %s.", file, name, misfits[file])
-    return [file for file in candidates if not misfits[file]]
-
-
 def _not_downloaded(place: Folder | Repository, files: Sequence[str]) -> list[str]:
     if not isinstance(place, Repository):
         return []
@@ -412,7 +271,7 @@ def _not_downloaded(place: Folder | Repository, files: Sequence[str]) -> list[st
     return [file for file in files if not isinstance(cached(file), str)]
 
 
-def _with_headers(place: Folder | Repository, files: Sequence[str], folder: Path) -> Path:
+def with_headers(place: Folder | Repository, files: Sequence[str], folder: Path) -> Path:
     """The folder that has the files if they are on this machine, or else hollow copies."""
     if isinstance(place, Repository) and _not_downloaded(place, files):
         hollow.copy(place, files, folder)

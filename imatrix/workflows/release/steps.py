@@ -1,6 +1,5 @@
 """The steps of one model's release: the files of each, their size, and each one's key."""
 
-import collections
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -13,7 +12,6 @@ from imatrix.encode.targets import Target
 from imatrix.errors import MismatchError, OptionError, OutputError
 from imatrix.formats import imatrices, names, splits
 from imatrix.formats.model import ModelHeader, read_model
-from imatrix.ggml_types import TENSOR_TYPES
 from imatrix.options.collect import CollectOptions
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
@@ -30,7 +28,7 @@ from imatrix.store.outputs import is_same_file, spare_inputs
 from imatrix.text.chunks import Corpus
 from imatrix.workers.process import Remote
 from imatrix.workflows.batch import Request, foresee
-from imatrix.workflows.release import file_names
+from imatrix.workflows.release import file_names, projectors
 from imatrix.workflows.release.file_names import Wanted
 from imatrix.workflows.release.inventory import Inventory, Step
 from imatrix.workflows.release.order import Order, with_default_split
@@ -41,7 +39,6 @@ if TYPE_CHECKING:
 
 _LEAST_BYTES_A_TOKEN = 2  # Of a file of text.
 _MOST_BYTES_A_TOKEN = 6
-USUAL_PROJECTORS = ("F16", "Q8_0")
 
 _UNQUANTIZED = ("F32", "BF16", "F16")
 _BYTES_A_TENSOR = {"sensitivities": 2000, "recipe": 50}
@@ -202,7 +199,8 @@ class Steps:
 
     def require_free_names(self) -> None:
         """Refuses any output that would replace a file of the user's, or of another kind."""
-        order, inventory = self._order, self._inventory
+        order = self._order
+        inventory = self._inventory
         inputs = [*self.header.paths, *order.corpus.paths, *order.test.corpus.paths]
         for step in (*(step for _, step in self.with_files()), *self.descriptions):
             if self.is_in_place(step):
@@ -218,7 +216,8 @@ class Steps:
 
     def refining_bytes(self) -> int:
         """The least that refining keeps on disk, where all chunks wait between two layers."""
-        run, header = self._order.run, self.header
+        run = self._order.run
+        header = self.header
         size = run.ctx_size or CHUNK_SIZE
         text = sum(path.stat().st_size for path in self._order.corpus.paths)
         limits = filter(None, [run.chunks, text // _MOST_BYTES_A_TOKEN // size])
@@ -268,7 +267,7 @@ class Steps:
         if asked and not sources:
             raise OptionError(f"{self.name} has no projector; leave out --mmproj-type.")
         headers = {path: read_model(path) for path in sources}
-        kinds = {path: _projector_type(header) for path, header in headers.items()}
+        kinds = {path: projectors.type_of(header) for path, header in headers.items()}
         for path in sources:
             if not asked or kinds[path] in asked:
                 yield (
@@ -277,14 +276,14 @@ class Steps:
                 )
         unquantized = [path for path in sources if kinds[path] in _UNQUANTIZED]
         best = min(unquantized, key=lambda path: _UNQUANTIZED.index(kinds[path]), default=None)
-        for kind in asked or (USUAL_PROJECTORS if best else ()):
+        for kind in asked or (projectors.USUAL_TYPES if best else ()):
             if kind in kinds.values():
                 continue
             if best is None:
                 raise OptionError(f"{sources[0]} is quantized already; leave out --mmproj-type.")
             recipe = Recipe(kind, pure=True)
             [target] = self._foreseen(headers[best], [recipe])
-            file = projector_name(self.prefix, kind)
+            file = projectors.file_name(self.prefix, kind)
             key = partial(self._projector_key, headers[best], kind)
             step = Step(
                 f"projector {file}", key, [file], target.nbytes + sizes.overhead(headers[best])
@@ -299,7 +298,8 @@ class Steps:
         return foresee(header, requests, with_imatrix=True, launch=self._order.run.launch)
 
     def _stock(self) -> Iterator[ModelSteps]:
-        order, header = self._order, self.header
+        order = self._order
+        header = self.header
         stock = [each for each in order.wanted if not each.size]
         targets = self._foreseen(header, [each.recipe for each in stock])
         for wanted, target in zip(stock, targets, strict=True):
@@ -340,7 +340,8 @@ class Steps:
         quantizes: bool,
         planning: Step | None = None,
     ) -> ModelSteps:
-        order, recipe = self._order, wanted.recipe
+        order = self._order
+        recipe = wanted.recipe
         if nbytes <= (recipe.split_max_size or 0):  # Then another limit is no reason to redo it.
             recipe = replace(recipe, split_max_size=None)
 
@@ -404,16 +405,3 @@ class Steps:
         text = sum(path.stat().st_size for path in order.test.corpus.paths)
         limits = filter(None, [order.options.test_chunks, text // _LEAST_BYTES_A_TOKEN // size])
         return min(limits, default=1) * bases.record_bytes(facts, size)
-
-
-def projector_name(model: str, kind: str) -> str:
-    return names.file_name(f"{names.PROJECTOR}-{model}", kind)
-
-
-def _projector_type(header: ModelHeader) -> str:
-    """That of most of its bytes, since not every converter states one."""
-    nbytes = collections.Counter[int]()
-    for tensor in header.tensors.values():
-        nbytes[tensor.type] += tensor.nbytes
-    [(number, _)] = nbytes.most_common(1)
-    return next((name for name, known in TENSOR_TYPES.items() if known == number), "")
