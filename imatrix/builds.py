@@ -73,6 +73,11 @@ class Build:
         )
 
 
+def without_digest(name: str) -> str:
+    """A build's name, as it is wherever the same source is compiled."""
+    return name.partition(", library")[0]
+
+
 def find(given: str | os.PathLike[str] | None = None) -> Build:
     """The build that is given, or else named in the environment, or else llama-cpp-python's."""
     given = given or os.environ.get(VARIABLE)

@@ -28,7 +28,7 @@ from imatrix.workflows.release.credits import Credits
 from imatrix.workflows.release.inventory import Inventory
 from imatrix.workflows.release.marked_card import MarkedCard
 from imatrix.workflows.release.results import ReleasedModel
-from imatrix.workflows.release.summary import upload_card, warn_of_poor_plans
+from imatrix.workflows.release.summary import warn_of_poor_plans
 from imatrix.workflows.release.usage import Usage, prompt_format
 from tests.support import convert, random_models
 from tests.support.text import write_text
@@ -287,7 +287,7 @@ def inventory(tmp_path):
 
 def publish(inventory, text, keys=KEYS):
     path = readme.write(inventory, keys, text)
-    upload_card(inventory, path)
+    readme.upload(inventory, path)
     return path
 
 

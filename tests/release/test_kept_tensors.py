@@ -37,6 +37,7 @@ def test_experts_stay_in_standard_refined_and_planned_files(tmp_path):
     assert tensors_of(tmp_path / "out/Model-Q8_0.gguf", "Q8_0")
     real = (tmp_path / "out/Model-Q8_0.gguf").stat().st_size
     assert foreseen["Model-Q8_0.gguf"] == pytest.approx(real, abs=2000)
+    assert "some tensors in MXFP4. The files keep those" in result.card.read_text()
     assert "MXFP4" not in result.settings.read_text()
 
 

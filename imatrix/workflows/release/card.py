@@ -63,6 +63,7 @@ class Contents:
     """Those of each file that has pins of its own, by its tag."""
     chart: str
     extras: Sequence[Extra]
+    kept_types: Sequence[str] = ()
 
 
 # A template gets the next four. card.md.jinja describes them, and publishers rely on their names.
@@ -124,6 +125,7 @@ class Variables:
     build: str
     calibration: str
     refining: str
+    kept_types: str
     options: str
     repeat: str
 
@@ -204,6 +206,7 @@ def variables(contents: Contents) -> Variables:
         build=markdown_text(_listed(contents.builds)),
         calibration=_text(contents.calibration),
         refining=_text(contents.refining) if contents.refining else "",
+        kept_types=_listed(contents.kept_types),
         options=markdown_text(" ".join(contents.options)),
         repeat=_commands([["imatrix", "release", "--config", s, "-o", "again"] for s in settings]),
     )

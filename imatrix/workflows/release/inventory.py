@@ -225,6 +225,20 @@ class Inventory:
             with contextlib.suppress(OSError):
                 folder.rmdir()
 
+    def set_aside(self, path: Path) -> None:
+        """Frees the name of a file that someone has changed, and loses nothing."""
+        place = self.free_place(path.name)
+        with on_disk(self.folder):
+            path.replace(place)
+        log.warning("%s is not as the release made it, and was moved to %s.", path, place)
+
+    def free_place(self, name: str) -> Path:
+        places = (self.work.folder / f"changed-{n}" / name for n in itertools.count(1))
+        place = next(each for each in places if not os.path.lexists(each))
+        with on_disk(self.work.folder):
+            place.parent.mkdir(exist_ok=True)
+        return place
+
     def _workspaces(self) -> list[Path]:
         return [path for path in self.work.folder.glob("*") if _WORKSPACE.fullmatch(path.name)]
 
@@ -240,11 +254,7 @@ class Inventory:
         if self.is_ours(name):
             path.unlink()
         elif os.path.lexists(path):
-            places = (self.work.folder / f"changed-{n}" / name for n in itertools.count(1))
-            place = next(each for each in places if not os.path.lexists(each))
-            place.parent.mkdir(exist_ok=True)
-            path.replace(place)
-            log.warning("%s is not as the release made it, and was moved to %s.", path, place)
+            self.set_aside(path)
 
 
 def _named_after(name: str, files: Sequence[Path]) -> list[str]:

@@ -33,6 +33,13 @@ def keep_tensors(order: Order, header: ModelHeader) -> Order:
     return replace(order, wanted=wanted)
 
 
+def kept_types(order: Order, header: ModelHeader) -> list[str]:
+    """Those that at least one file has from the source."""
+    if all(each.recipe.allow_requantize for each in order.wanted):
+        return []
+    return sorted({_KEPT[each.type] for each in header.tensors.values() if each.type in _KEPT})
+
+
 def _rules(types: dict[str, str]) -> list[tuple[str, str]]:
     """One for a weight in all its layers, since llama.cpp tries each rule on each tensor."""
     rules = []

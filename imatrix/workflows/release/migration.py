@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from imatrix import families
+from imatrix.builds import without_digest
 from imatrix.errors import ImatrixError
 from imatrix.evaluation.scores import Evaluation, Score
 from imatrix.formats import provenance
@@ -154,7 +155,7 @@ class _OldInputs:
         self._inventory = inventory
         run = order.run
         weights = list(map(inventory.digest, steps.header.paths))
-        self._origin = [weights, steps.build.partition(", library")[0]]
+        self._origin = [weights, without_digest(steps.build)]
         texts = order.texts if isinstance(order.texts, str | list | tuple | None) else None
         text = self._text(order.corpus), texts, order.corpus.content_digest()
         options = run.chunks, run.ctx_size, run.from_chunk, run.nextn, run.matmul

@@ -1,6 +1,5 @@
 """Puts a card into a release's README.md, here and on the Hub, and keeps the publisher's text."""
 
-import itertools
 import logging
 import os
 from collections.abc import Mapping
@@ -45,10 +44,7 @@ def write(inventory: Inventory, keys: Mapping[str, Any], text: str) -> Path:
             second.unlink(missing_ok=True)
     if earlier is None:
         earlier = MarkedCard()
-        place = _free_place(inventory, path.name)
-        with on_disk(inventory.folder):
-            path.replace(place)
-        log.warning("%s is not as the release made it, and was moved to %s.", path, place)
+        inventory.set_aside(path)
     _save(inventory, path, _updated(inventory, earlier, keys, text, str(path)))
 
     before = inventory.work.records.get(_RECORD, Record(_KEY))
@@ -135,7 +131,7 @@ def _updated(
 ) -> MarkedCard:
     card = earlier.updated(keys, text)
     if earlier.is_edited_inside and card.inside != earlier.inside:
-        copy = _free_place(inventory, CARD)
+        copy = inventory.free_place(CARD)
         _save(inventory, copy, earlier)
         log.warning(
             "%s was edited between its marks, and that part is now written anew; take your edit "
@@ -144,14 +140,6 @@ def _updated(
             copy,
         )
     return card
-
-
-def _free_place(inventory: Inventory, name: str) -> Path:
-    places = (inventory.work.folder / f"changed-{n}" / name for n in itertools.count(1))
-    place = next(each for each in places if not os.path.lexists(each))
-    with on_disk(inventory.work.folder):
-        place.parent.mkdir(exist_ok=True)
-    return place
 
 
 def _bytes(path: Path) -> bytes:

@@ -15,7 +15,15 @@ from imatrix.options.keywords import ReleaseKeywords
 from imatrix.options.values import FilePath
 from imatrix.store.outputs import claiming, is_same_file, output_folder
 from imatrix.store.workdir import WorkDir
-from imatrix.workflows.release import file_names, migration, preflight, schedules, settings, summary
+from imatrix.workflows.release import (
+    file_names,
+    migration,
+    preflight,
+    readme,
+    schedules,
+    settings,
+    summary,
+)
 from imatrix.workflows.release.inventory import PRIVATE, Inventory
 from imatrix.workflows.release.kept_tensors import keep_tensors
 from imatrix.workflows.release.lookup import find_source
@@ -133,7 +141,7 @@ def _make(
         )
     if destination := inventory.destination:
         inventory.upload(files)
-        summary.upload_card(inventory, card)  # Last, so that none of its links leads nowhere.
+        readme.upload(inventory, card)  # Last, so that none of its links leads nowhere.
     here = [path for path in own if path.exists()]
     return Release(
         name=steps.prefix,

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from imatrix.builds import without_digest
 from imatrix.encode import validate
 from imatrix.encode.targets import Target
 from imatrix.errors import MismatchError, OptionError, OutputError
@@ -369,7 +370,7 @@ class Steps:
     @property
     def _engine(self) -> dict[str, Any]:
         """The same llama.cpp, compiled again or elsewhere, is no reason to start over."""
-        return {"build of llama.cpp": self.build.partition(", library")[0]}
+        return {"build of llama.cpp": without_digest(self.build)}
 
     def _whole_text(self, corpus: Corpus) -> dict[str, Any]:
         """A stage compares tokens as it runs. A release must know without running it."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from imatrix.builds import without_digest
 from imatrix.evaluation.scores import Evaluation, Score
 from imatrix.formats import imatrices
 from imatrix.formats.model import read_model
@@ -24,6 +25,7 @@ from imatrix.workflows.release.card import Calibration, Contents, Extra, chart, 
 from imatrix.workflows.release.card_template import CardTemplate
 from imatrix.workflows.release.credits import Credits, languages_of
 from imatrix.workflows.release.inventory import Inventory, Step
+from imatrix.workflows.release.kept_tensors import kept_types
 from imatrix.workflows.release.order import Order
 from imatrix.workflows.release.readme import CARD, SECOND_CARD
 from imatrix.workflows.release.results import ReleasedModel
@@ -124,14 +126,11 @@ def write_card(
         },
         chart=steps.chart.files[0],
         extras=list(_extras(steps, inventory)),
+        kept_types=kept_types(order, steps.header),
     )
     keys, text = CardTemplate(order.options.card_template).render(contents)
     write_text(inventory, steps.chart.name, contents.chart, chart(contents))
     return readme.write(inventory, keys, text)
-
-
-def upload_card(inventory: Inventory, card: Path) -> None:
-    readme.upload(inventory, card)
 
 
 def upload_command(name: str, repo: str | None, files: Sequence[Path], card: Path) -> str:
@@ -185,10 +184,6 @@ def _usage(
 
 def _builds(steps: Steps, inventory: Inventory, public_name: str | None) -> list[str]:
     """Of those that made the files. Only the one that is running can be asked for its number."""
-
-    def without_digest(build: str) -> str:
-        return build.partition(", library")[0]
-
     made = [step for _, step in steps.with_files() if not steps.is_in_place(step)]
     builds = {without_digest(inventory.facts(step).get("build") or steps.build) for step in made}
     known = {without_digest(steps.build): public_name}
