@@ -33,8 +33,10 @@ class Tree:
     root: Path
 
     def python(self, *arguments: object) -> Command:
+        # An installed package has its bytecode, so no run but the first should compile it.
+        variables = "PYTHONDONTWRITEBYTECODE=", f"PYTHONPATH={self.root}"
         # Without -P, an imatrix in the current folder would come first.
-        return ["env", f"PYTHONPATH={self.root}", sys.executable, "-P", *arguments]
+        return ["env", *variables, sys.executable, "-P", *arguments]
 
     def imatrix(self, *arguments: object) -> Command:
         return self.python("-m", "imatrix", *arguments, "--json")
