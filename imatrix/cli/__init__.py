@@ -1,5 +1,6 @@
 """The `imatrix` command: its subcommands, and how errors, signals and notes reach the user."""
 
+import copy
 import importlib
 import itertools
 import logging
@@ -105,6 +106,14 @@ for _name in COMMANDS:
     app.command(_name, cls=_Command, short_help=_function.__doc__.partition("\n")[0])(_function)
 
 
+def _app_for(arguments: list[str]) -> typer.Typer:
+    """With only the command that is named, since typer takes 40 ms to prepare all of them."""
+    named = [each for each in app.registered_commands if [each.name] == arguments[:1]]
+    narrowed = copy.copy(app)
+    narrowed.registered_commands = named or app.registered_commands
+    return narrowed
+
+
 def main() -> None:
     output = sys.stdout = Forgiving(sys.stdout)
     sys.stderr = Forgiving(sys.stderr)
@@ -115,9 +124,11 @@ def main() -> None:
     try:
         interrupts.install()
         if arguments and arguments[0].startswith("-") and arguments[0] not in _OWN_OPTIONS:
-            app(importlib.import_module(f"{__name__}.dropin").translate(arguments), "imatrix")
+            words = importlib.import_module(f"{__name__}.dropin").translate(arguments)
+            _app_for(words)(words, "imatrix")
         else:
-            app(prog_name="imatrix")  # Left to read sys.argv, typer expands wildcards on Windows.
+            # Left to read sys.argv, typer expands wildcards on Windows.
+            _app_for(arguments)(prog_name="imatrix")
     except ImatrixError as error:
         fail(str(error))
     except MemoryError:

@@ -6,6 +6,7 @@ import re
 import statistics
 import sys
 from collections.abc import Container
+from typing import TYPE_CHECKING
 
 from imatrix.engine.placed import Placement
 from imatrix.errors import OptionError
@@ -13,11 +14,13 @@ from imatrix.matrix import Place
 from imatrix.options.run import RunOptions
 from imatrix.pipeline.accumulators import Squares
 from imatrix.pipeline.messages import Purpose, Survey
-from imatrix.pipeline.model import ModelSpec
 from imatrix.units import format_size
 from imatrix.workers import resources
 from imatrix.workers.machine import Machine
 from imatrix.workers.resources import Needs, Share
+
+if TYPE_CHECKING:  # Workers import this module, and need none of the readers of text.
+    from imatrix.pipeline.model import ModelSpec
 
 PROCESS = 75 << 20  # Python, NumPy and the engine's code.
 _PER_TOKEN = 300  # Of the vocabulary.
@@ -31,7 +34,7 @@ FEWEST_WINDOWS = 8
 DEVICE_TASK_CHUNKS = 16
 
 
-def costs(model: ModelSpec, summed: Container[str], workers: int = 1) -> dict[str, int]:
+def costs(model: "ModelSpec", summed: Container[str], workers: int = 1) -> dict[str, int]:
     """The memory that each weight takes on a machine while its window runs.
 
     Sums are held three times: in the worker, on their way, and in the window's total.
@@ -42,7 +45,7 @@ def costs(model: ModelSpec, summed: Container[str], workers: int = 1) -> dict[st
     }
 
 
-def needs(model: ModelSpec, survey: Survey, stage: int = 0, carried: int | None = None) -> Needs:
+def needs(model: "ModelSpec", survey: Survey, stage: int = 0, carried: int | None = None) -> Needs:
     """With the bytes of the `stage` itself, and `carried` for a chunk between windows."""
     purpose = model.setup.purpose
     summed = set() if purpose is Purpose.SCORE else model.matrices
@@ -69,7 +72,7 @@ def needs(model: ModelSpec, survey: Survey, stage: int = 0, carried: int | None 
     return Needs(model.nbytes, sum(sums), caller, worker, window, 3 * max(sums), fixed_windows=True)
 
 
-def kept_on_host(model: ModelSpec) -> set[str]:
+def kept_on_host(model: "ModelSpec") -> set[str]:
     """The weights that --cpu-moe and the like keep off a GPU, in its windows too."""
     rules = model.options.engine.tensor_rules()
 
@@ -79,7 +82,7 @@ def kept_on_host(model: ModelSpec) -> set[str]:
     return {name for name in model.tensors if buffer(name) == "CPU"}
 
 
-def settle(model: ModelSpec, placed: Placement, needs: Needs, memory: int) -> Placement:
+def settle(model: "ModelSpec", placed: Placement, needs: Needs, memory: int) -> Placement:
     """Whether a model stays where it was placed, or goes through a GPU or the CPU in windows."""
     resident = dataclasses.replace(needs, weights=placed.host_bytes).resident(1)
     forced = needs.fixed_windows or (placed.offloading and resident > memory)
@@ -97,7 +100,7 @@ def settle(model: ModelSpec, placed: Placement, needs: Needs, memory: int) -> Pl
     return Placement(placed.options.on_cpu(), notes=(note,) if windows else ())
 
 
-def _largest_layer_on_device(model: ModelSpec) -> int:
+def _largest_layer_on_device(model: "ModelSpec") -> int:
     """With no weight kept on the host, a window may hold any number of layers."""
     if not (on_host := kept_on_host(model)):
         return sys.maxsize
