@@ -32,13 +32,16 @@ def trusting() -> Iterator[None]:
         raise Damaged("it is nested too deeply") from None
 
 
-def write(path: Path, format: str, version: int, content: Mapping[str, Any]) -> None:
+def write(path: Path, format: str, version: int, content: Mapping[str, Any], *copies: Path) -> None:
+    """The `copies` are written first."""
     # JSON has no NaN, so that becomes null.
     document = {"format": format, "version": version}
     document |= json.loads(json.dumps(content), parse_constant=lambda _: None)
     document["checksum"] = digests.of_value(document)
-    with replacing(path) as file:
-        file.write_text(json.dumps(document, indent=1) + "\n", "utf-8")
+    text = json.dumps(document, indent=1) + "\n"
+    for each in (*copies, path):
+        with replacing(each) as file:
+            file.write_text(text, "utf-8")
 
 
 def parse(path: Path) -> dict[str, Any]:

@@ -126,12 +126,13 @@ class WorkDir:
         records = {other: kept for other, kept in self.records.items() if other != name}
         if record:
             records[name] = record
-        content = {"records": {each: dataclasses.asdict(kept) for each, kept in records.items()}}
-        for path in (self.folder / SPARE, self.folder / MANIFEST):
-            if records:
-                documents.write(path, FORMAT, VERSION, content)
-            elif self.records:
-                _remove(path)
+        if records:
+            plain = {each: vars(kept) | {"key": vars(kept.key)} for each, kept in records.items()}
+            spare = self.folder / SPARE
+            documents.write(self.folder / MANIFEST, FORMAT, VERSION, {"records": plain}, spare)
+        elif self.records:
+            _remove(self.folder / SPARE)
+            _remove(self.folder / MANIFEST)
         self.records = records
         for file in before - self._owned():
             _remove(self.folder / file)
