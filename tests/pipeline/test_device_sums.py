@@ -87,7 +87,7 @@ def test_refining_on_a_gpu_gains_as_on_the_cpu(vulkan, model, text_file, tmp_pat
 
 
 def test_refining_keeps_experts_off_the_gpu_if_asked(vulkan, model, text_file, tmp_path):
-    text = {"files": text_file, "ctx_size": 32, "chunks": 4, "threads": 1, "llama_cpp": vulkan}
+    text = {"files": text_file, "ctx_size": 32, "chunks": 16, "threads": 1, "llama_cpp": vulkan}
     held = []
     with pytest.MonkeyPatch.context() as patch:
         load = Session.load

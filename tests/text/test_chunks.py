@@ -28,7 +28,7 @@ def test_one_file_is_cut_as_llama_imatrix_cuts_it(write, text_file, name, bos, p
     expected = [tokens[start : start + 100] for start in range(0, len(tokens) - 99, 100)]
     if bos is not None:
         expected = [[bos, *chunk[1:]] for chunk in expected]
-    corpus = Corpus([write("a.txt", text + "\n")], options=TextOptions(parse_special))
+    corpus = Corpus([write("a.txt", text + "\n")], options=TextOptions(parse_special=parse_special))
     assert lists(corpus.chunks(reference(name).tokenizer(), 100)) == expected
 
 
