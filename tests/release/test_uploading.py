@@ -113,11 +113,17 @@ def test_killed_around_each_kind_of_request_it_ends_with_the_same_files(
         OPTIONS | {"model": str(model), "output": str(tmp_path / "out"), "upload": REPO}
     )
     runs = []
-    points = [("create", True), ("upload", False), ("upload", True), ("commit", False)]
-    for kind, after in [*points, *[("commit", True)] * 4]:
-        hub.on(kind, lambda *_: os.killpg(runs[-1].pid, signal.SIGKILL), nth=1, after=after)
+
+    def killed_at(kind, after):
+        hub.on(kind, lambda *_: os.killpg(runs[-1].pid, signal.SIGKILL), after=after)
         runs.append(subprocess.Popen([sys.executable, "-c", RELEASING, given], process_group=0))
         assert runs[-1].wait() == -signal.SIGKILL, (kind, after)
         assert uploaded(hub).items() <= whole.items()
+
+    for kind, after in [("create", True), ("upload", False), ("upload", True), ("commit", False)]:
+        killed_at(kind, after)
+    while "README.md" not in uploaded(hub):
+        killed_at("commit", after=True)
+    assert len(runs) >= 7
     imatrix.release(model, tmp_path / "out", upload=REPO, **OPTIONS)
     assert uploaded(hub) == whole and not models_in(tmp_path / "out")
