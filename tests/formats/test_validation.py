@@ -57,7 +57,7 @@ MALFORMED = {
     "html after a bom": (b"\xef\xbb\xbf<html>", "HTML"),
     "text": ("Entry not found é\r\n".encode(), "a text file"),
     "utf-16 text": ("some text".encode("utf-16"), "a text file"),
-    "gzip": (gzip.compress(GOOD), "compressed archive"),
+    "gzip": (gzip.compress(GOOD, mtime=0), "compressed archive"),
     "safetensors": (struct.pack("<Q", 8) + b'{"a":{}}', "safetensors"),
     "version": (patched(GOOD, 4, "<I", 4), "version 4"),
     "big-endian": (patched(GOOD, 4, ">I", 3), "big-endian"),

@@ -21,7 +21,7 @@ from tests.text.test_files import table
 from tests.text.vocabularies import flat, reference
 
 ONE = '{"text": "one"}\n'
-PACKED = gzip.compress(b"one")
+PACKED = gzip.compress(b"one", mtime=0)
 LATIN = "café noir".encode("cp1252")
 WIDE = "one".encode("utf-16le")
 CUT = "“one".encode()[1:]

@@ -90,7 +90,7 @@ def test_an_unknown_encoding_is_refused(encoding):
         ("a.txt", b"\xef\xbb\xbf \r\n", "no text"),
         ("a.png", PNG, "binary"),
         ("a.txt", "text".encode("utf-16le"), "--encoding utf-16le"),
-        ("a.gz", gzip.compress(TEXT.encode())[:-12], "cut off"),
+        ("a.gz", gzip.compress(TEXT.encode(), mtime=0)[:-12], "cut off"),
         ("a.parquet", "<html>Not found</html>", "not a whole Parquet"),
         *((name, POINTER, "Git LFS pointer.*git lfs pull") for name in POINTING),
         ("a.txt", POINTER.replace("\n", "\r\n"), "Git LFS pointer"),

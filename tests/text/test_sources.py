@@ -198,7 +198,7 @@ def test_files_that_take_turns_hold_no_descriptors(by_bytes, write):
 
 @pytest.mark.parametrize(
     ("data", "expected"),
-    [(b"plain\r\n", "^plain"), (gzip.compress(b'{"text": "a"}\n{"text": "b"}\n'), "^a^b")],
+    [(b"plain\r\n", "^plain"), (gzip.compress(b'{"text": "a"}\n{"text": "b"}\n', mtime=0), "^a^b")],
     ids=["text", "packed records"],
 )
 def test_standard_input_takes_any_format(read, monkeypatch, data, expected):
