@@ -18,8 +18,9 @@ from imatrix.workflows.release.converter import Converting
 from imatrix.workflows.release.lookup import find_source
 from imatrix.workflows.release.order import take_order
 from tests.evaluate.test_embeddings import bert, pooled
-from tests.release.test_sources import SCRIPT, projector
+from tests.release.test_sources import projector
 from tests.support import random_models as models
+from tests.support.converter import SCRIPT
 from tests.support.repositories import serving
 
 # Like llama.cpp's own, it computes a tensor only when that is written.
@@ -64,13 +65,6 @@ def incomplete(path):
 def quantized(path):
     imatrix.quantize(tiny(path.with_name("whole.gguf")), path, "Q8_0")
     return path
-
-
-@pytest.fixture
-def checkout(tmp_path):
-    (folder := tmp_path / "llama.cpp").mkdir()
-    (folder / "convert_hf_to_gguf.py").write_text(SCRIPT)
-    return folder
 
 
 @pytest.fixture

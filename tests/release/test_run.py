@@ -23,8 +23,8 @@ from imatrix.errors import FormatError, ImatrixError, ModelError, OutputError
 from imatrix.store.workdir import WorkDir
 from imatrix.workflows.release import maker
 from tests.evaluate.test_embeddings import bert
-from tests.release.test_sources import SCRIPT
 from tests.support import random_models as models
+from tests.support.converter import SCRIPT
 from tests.support.llama_tools import perplexity_log
 from tests.support.repositories import serving
 from tests.support.runs import flip_a_bit

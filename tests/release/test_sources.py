@@ -27,31 +27,12 @@ from imatrix.workflows.release.converter import Converting
 from imatrix.workflows.release.credits import Credits
 from imatrix.workflows.release.lookup import find_source
 from tests.support import convert, random_models as models
+from tests.support.converter import SCRIPT
 from tests.support.repositories import serving
 
 CARD = (
     "---\nlicense: other\nlicense_name: ours\nlicense_link: LICENSE\nbase_model:\n- a/parent\n---\n"
 )
-SCRIPT = """
-import argparse, pathlib, shutil, sys
-parser = argparse.ArgumentParser()
-parser.add_argument("model", type=pathlib.Path)
-for flag in ("--mmproj", "--vocab-only", "--sentence-transformers-dense-modules"):
-    parser.add_argument(flag, action="store_true")
-for flag in ("--outfile", "--outtype", "--model-name"):
-    parser.add_argument(flag)
-given = parser.parse_args()
-if "gguf" not in sys.modules:  # Which only a trial without weights has imported by now.
-    with pathlib.Path(__file__).with_name("runs").open("a") as runs:
-        runs.write("p" if given.mmproj else "m")
-source = "model.safetensors"
-if given.sentence_transformers_dense_modules:
-    source = "2_Dense/model.safetensors"  # Tests keep the model with all its modules there.
-shutil.copyfile(given.model / source, given.outfile)
-config = (given.model / "config.json").read_text()
-if "Unknown" in config or (given.mmproj and "Blind" in config):
-    sys.exit("ERROR:hf-to-gguf:Model Unknown is not supported")
-"""
 
 
 def projector(path, name="tiny llama", width=models.WIDTH, kind="mmproj", more=()):
@@ -69,13 +50,6 @@ def gguf_model(tmp_path_factory):
     settings = {"file_type": 32, "license": "mit", "source_repo_url": "https://huggingface.co/o/m"}
     path = tmp_path_factory.mktemp("model") / "model.gguf"
     return models.dense(path, layers=1, weight_type="BF16", settings=settings)
-
-
-@pytest.fixture
-def checkout(tmp_path):
-    (folder := tmp_path / "llama.cpp").mkdir()
-    (folder / "convert_hf_to_gguf.py").write_text(SCRIPT)
-    return folder
 
 
 @pytest.fixture
