@@ -13,6 +13,7 @@ from tests.support.cache import cached
 
 REPOSITORIES = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2_1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "granite4": "ibm-granite/granite-4.0-350m",
     "gpt2": "openai-community/gpt2",
@@ -22,6 +23,7 @@ REPOSITORIES = {
 NAMES = (
     "smollm2-bf16",
     "smollm2-f16",
+    "smollm2_1.7b-bf16",
     "granite-bf16",
     "granite-q8_0",
     "granite4-bf16",
