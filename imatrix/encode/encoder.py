@@ -1,7 +1,9 @@
 """In a worker: encodes tensors from a model's file into their places in others."""
 
 import collections
+import contextlib
 import functools
+import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from imatrix.encode import jobs
-from imatrix.encode.jobs import Conversion, Encode, Job, Outcomes, Rounding, Tools
+from imatrix.encode.jobs import Conversion, Encode, Job, Reasons, Rounding, Spot, Tools
 from imatrix.engine.abi import blocks, container, library
 from imatrix.engine.abi.blocks import Blocks
 from imatrix.engine.compute.gram import Gram
@@ -21,11 +23,15 @@ from imatrix.workers.serving import report
 
 Ways = Sequence[tuple[Conversion, Encode | None]]  # Of one tensor. Without `Encode`, a copy.
 
+_FAILURES = FloatingPointError, np.linalg.LinAlgError
+
 
 class Encoder:
     def __init__(self) -> None:
         library.start()
         self._grams: dict[tuple[str, str | None], Gram] = {}
+        self._background = ThreadPoolExecutor(1)
+        self._may_go_on = threading.Event()
 
     def headers(
         self, model: Path, file_type: int | str, parts: Sequence[container.Listing]
@@ -33,17 +39,24 @@ class Encoder:
         number = blocks.file_type_number(file_type) if isinstance(file_type, str) else file_type
         return container.headers(model, number, parts)
 
-    def encode(self, given: Sequence[Job], threads: int) -> Outcomes:
-        """Reports the bytes of the source as it gets through them."""
+    def encode(self, given: Sequence[Job], threads: int) -> Future[dict[Spot, Reasons]]:
+        """Reports the bytes of the source as it gets through them. `go_on` must follow."""
+        self._may_go_on.clear()
+        return self._background.submit(self._encode, given, threads)
+
+    def go_on(self) -> None:
+        self._may_go_on.set()
+
+    def _encode(self, given: Sequence[Job], threads: int) -> dict[Spot, Reasons]:
         work = [(job, m) for job in given for m in range(job.conversions[0].source.matrices)]
-        outcomes: Outcomes = {}
+        outcomes: dict[Spot, Reasons] = {}
         fitted = (job.conversions[0].source for job in given if job.rounding)
         at_once = min((jobs.fitted_at_once(tensor, threads) for tensor in fitted), default=threads)
         # Two pools, since a matrix waits for its slabs.
         with ThreadPoolExecutor(threads) as self._slabs, ThreadPoolExecutor(at_once) as matrices:
             for reasons in matrices.map(lambda item: self._matrix(*item), work):
-                for name, reason in reasons.items():
-                    counts = outcomes.setdefault(name, {})
+                for spot, reason in reasons.items():
+                    counts = outcomes.setdefault(spot, {})
                     if reason:
                         counts[reason] = counts.get(reason, 0) + 1
         return outcomes
@@ -59,11 +72,12 @@ class Encoder:
         key = rounding.matmul, rounding.device
         if key not in self._grams:
             self._grams.setdefault(key, Gram(spread, *key))  # Another thread may be quicker.
-        return Tools(spread, self._grams[key])
+        gram = self._grams[key]
+        return Tools(gram, gram.subtract, self._may_go_on.wait)
 
-    def _matrix(self, job: Job, matrix: int) -> dict[str, str | None]:
+    def _matrix(self, job: Job, matrix: int) -> dict[Spot, str | None]:
         """Does one matrix of each tensor. For those converted: why by the standard way, if so."""
-        reasons: dict[str, str | None] = {}
+        reasons: dict[Spot, str | None] = {}
         by_size = collections.defaultdict(list)
         standard = collections.defaultdict(list)
         for conversion in job.conversions:
@@ -74,7 +88,7 @@ class Encoder:
         for size, conversions in by_size.items():
             found = self._rounded(job, matrix, size, conversions)
             for conversion, reason in zip(conversions, found, strict=True):
-                reasons[conversion.source.name] = reason
+                reasons |= dict.fromkeys(conversion.places, reason)
                 if reason:
                     standard[conversion.source].append(conversion)
         for conversions in standard.values():
@@ -90,18 +104,30 @@ class Encoder:
         if not job.rounding:
             return [jobs.NO_INPUT] * len(conversions)
         try:
-            encode = job.rounding.prepare(matrix, size, self._tools(job.rounding))
-        except (FloatingPointError, np.linalg.LinAlgError):
-            encode = jobs.FAILED
-        if isinstance(encode, str):
-            return [encode] * len(conversions)
-        reasons: list[str | None] = []
-        for slabs in [self._start([(each, encode)], matrix) for each in conversions]:
-            try:
+            fitted = job.rounding.prepare(matrix, size, self._tools(job.rounding))
+        except _FAILURES:
+            fitted = jobs.FAILED
+        if isinstance(fitted, str):
+            return [fitted] * len(conversions)
+        started: dict[int, list[Future[None]]] = {}
+        # While one variant is encoded, the next is fitted. More would take more memory.
+        older: list[Future[None]] = []
+        newer: list[Future[None]] = []
+        for variant in dict.fromkeys(each.variant for each in conversions):
+            wait(older)
+            own = {n: each for n, each in enumerate(conversions) if each.variant == variant}
+            older = newer
+            newer = []
+            with contextlib.suppress(*_FAILURES):
+                encode = fitted(variant, [each.type for each in own.values()])
+                for number, each in own.items():
+                    started[number] = self._start([(each, encode)], matrix, jobs.FITTED_ROWS)
+                    newer += started[number]
+        reasons: list[str | None] = [jobs.FAILED] * len(conversions)
+        for number, slabs in started.items():
+            with contextlib.suppress(FloatingPointError):
                 _finish(slabs)
-                reasons.append(None)
-            except FloatingPointError:
-                reasons.append(jobs.FAILED)
+                reasons[number] = None
         return reasons
 
     def _standard(self, conversions: Sequence[Conversion], matrix: int) -> None:
@@ -112,17 +138,16 @@ class Encoder:
         encode: Encode = lambda values, to, _: to.encode(values, importance)  # noqa: E731
         ways = [(each, None if each.type == source.type else encode) for each in conversions]
         try:
-            _finish(self._start(ways, matrix))
+            _finish(self._start(ways, matrix, jobs.slab_rows(source.shape[0])))
         except FloatingPointError as error:
             raise WeightError(
                 f"{source.path} cannot be quantized: in {source.name}, {error}; "
                 "keep it in BF16, with --tensor-type under a quantized --type, or with --type BF16."
             ) from None
 
-    def _start(self, ways: Ways, matrix: int) -> list[Future[None]]:
-        columns, rows = ways[0][0].source.shape[:2]
+    def _start(self, ways: Ways, matrix: int, step: int) -> list[Future[None]]:
+        rows = ways[0][0].source.shape[1]
         everything = range(matrix * rows, (matrix + 1) * rows)
-        step = jobs.slab_rows(columns)
         slabs = (everything[first : first + step] for first in range(0, rows, step))
         return [self._slabs.submit(_convert, ways, slab) for slab in slabs]
 

@@ -21,15 +21,14 @@ or not, the weight errs as plain rounding would on (I + F)⁻¹ x. That is short
 like those in H, and the damping is raised until it is at most STRETCH times as long for any x.
 """
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.encode.grid import GRIDS, Grid
-from imatrix.encode.jobs import Bytes, Codec, Floats, Spread
+from imatrix.encode.jobs import Bytes, Codec, Floats, Subtract
 from imatrix.engine.abi import kernel as abi
 from imatrix.engine.compute import kernel
 
@@ -37,8 +36,7 @@ from imatrix.engine.compute import kernel
 DAMPING = 0.15
 STRETCH = 4  # Trained models reach 2 to 10 without it, and quiet inputs thousands.
 _ITERATIONS = 8
-_STRIP = 1024  # Rows of a job. It does not depend on the threads, so neither do the results.
-_SOLVED = 256
+_PANELS = 1024, 256  # Columns that take their part of a product together, before each block does.
 
 
 class Feedback(NamedTuple):
@@ -48,13 +46,39 @@ class Feedback(NamedTuple):
     scale: np.float32  # The unit of H in all this.
 
 
+def _subtract(target: Floats, a: Floats, b: Floats) -> None:
+    target -= a @ b
+
+
+def _turns(
+    whole: slice, size: int, backwards: bool = False, widths: Sequence[int] = _PANELS
+) -> Iterator[tuple[slice, slice, bool]]:
+    """Visits ever narrower panels of columns, down to the blocks, so that products are large.
+
+    Gives each with the finished columns that it has yet to take in, and whether it is a block.
+    """
+    width, *narrower = [each for each in widths if each > size and not each % size] + [size]
+    starts = range(whole.start, whole.stop, width)
+    for start in reversed(starts) if backwards else starts:
+        part = slice(start, min(start + width, whole.stop))
+        finished = slice(part.stop, whole.stop) if backwards else slice(whole.start, start)
+        yield part, finished, not narrower
+        if narrower:
+            yield from _turns(part, size, backwards, narrower)
+
+
+def _in_order(values: Floats, order: NDArray[np.intp]) -> Floats:
+    """With their blocks of columns in that order."""
+    return values.reshape(len(values), len(order), -1).take(order, axis=1).reshape(values.shape)
+
+
 def damping(diagonal: Floats, rows: int) -> Floats:
     """What H's diagonal gains. The fewer rows were seen, the less their correlations count."""
     typical = np.median(diagonal[diagonal > 0])
     return np.asarray(diagonal * (DAMPING + len(diagonal) / rows) + DAMPING * typical, "f4")
 
 
-def prepare(products: Floats, rows: int, size: int, spread: Spread = map) -> Feedback:
+def prepare(products: Floats, rows: int, size: int, subtract: Subtract = _subtract) -> Feedback:
     """From the sum of x xᵀ over `rows` inputs, for blocks of `size` columns."""
     diagonal = products.diagonal()
     if not (np.isfinite(products).all() and diagonal.max() > 0):
@@ -66,10 +90,12 @@ def prepare(products: Floats, rows: int, size: int, spread: Spread = map) -> Fee
     usual = damping(diagonal[columns] / scale, rows)
     extra = 0
     while True:
-        h = products[np.ix_(columns, columns)]
-        h /= scale
+        h = np.empty_like(products)
+        for first in range(0, len(h), 256):
+            some = slice(first, first + 256)
+            np.divide(_in_order(products[columns[some]], order), scale, out=h[some])
         np.fill_diagonal(h, h.diagonal() + usual + extra)
-        _factor(h, size, spread)
+        _factor(h, size, subtract)
         if _is_bounded(h, size):
             # The extra is to tame F alone, and must not level the importances.
             importance = np.maximum(h.diagonal() - extra, usual)
@@ -78,20 +104,15 @@ def prepare(products: Floats, rows: int, size: int, spread: Spread = map) -> Fee
         del h  # Before the next is made.
 
 
-def _factor(h: Floats, size: int, spread: Spread) -> None:
+def _factor(h: Floats, size: int, subtract: Subtract) -> None:
     """In place, from the last block back: F goes above the diagonal, S on it, and S Fᵀ below."""
-
-    def eliminate(block: slice, first: int) -> None:
-        strip = slice(first, min(first + _STRIP, block.stop))
-        later = slice(block.stop, None)
-        h[strip, block] -= h[strip, later] @ h[later, block]
-
-    for start in reversed(range(0, len(h), size)):
-        block = slice(start, start + size)
-        list(spread(partial(eliminate, block), range(0, block.stop, _STRIP)))
-        if start:
-            h[block, :start] = h[:start, block].T
-            h[:start, block] = h[:start, block] @ np.linalg.inv(h[block, block])
+    for part, later, is_block in _turns(slice(0, len(h)), size, backwards=True):
+        if later.start < later.stop:
+            subtract(h[: part.stop, part], h[: part.stop, later], h[later, part])
+        if is_block and part.start:
+            earlier = slice(part.start)
+            h[part, earlier] = h[earlier, part].T
+            h[earlier, part] = h[earlier, part] @ np.linalg.inv(h[part, part])
     if not (h.diagonal() > 0).all():
         raise FloatingPointError("the correlations are not positive definite")
 
@@ -116,8 +137,8 @@ def _is_bounded(gains: Floats, size: int) -> bool:
     return True
 
 
-def shift(feedback: Feedback, sums: Floats, spread: Spread = map) -> Floats:
-    """Turns the sum of e xᵀ, in place, into the matrix that best gives e from x: the sum times H⁻¹.
+def shift(feedback: Feedback, sums: Floats, subtract: Subtract = _subtract) -> Floats:
+    """From the sum of e xᵀ, which it reuses, the matrix that best gives e from x: the sum times H⁻¹.
 
     A column that is quiet on the calibration text could get any values, and so none gets over
     STRETCH times those of the columns that count.
@@ -125,20 +146,21 @@ def shift(feedback: Feedback, sums: Floats, spread: Spread = map) -> Floats:
     gains = feedback.gains
     size = feedback.importance.shape[1]
     columns = (feedback.order[:, None] * size + np.arange(size)).ravel()
-    blocks = [slice(start, start + size) for start in range(0, len(gains), size)]
-    inverses = [np.linalg.inv(gains[block, block]) for block in blocks]
-    back = np.argsort(columns)
-
-    def solve(first: int) -> None:
-        z = sums[first : first + _SOLVED].take(columns, axis=1) / feedback.scale
-        for block in reversed(blocks):
-            z[:, block] -= z[:, block.stop :] @ gains[block, block.stop :].T
-        for block, inverse in zip(blocks, inverses, strict=True):
-            earlier = slice(block.start)
-            z[:, block] = z[:, block] @ inverse - z[:, earlier] @ gains[earlier, block]
-        sums[first : first + _SOLVED] = z.take(back, axis=1)
-
-    list(spread(solve, range(0, len(sums), _SOLVED)))
+    every = slice(0, len(gains))
+    z = _in_order(sums, feedback.order)
+    z /= feedback.scale
+    for part, later, _ in _turns(every, size, backwards=True):
+        if later.start < later.stop:
+            subtract(z[:, part], z[:, later], gains[part, later].T)
+    sums[:] = 0
+    for start in range(0, len(gains), size):
+        block = slice(start, start + size)
+        subtract(sums[:, block], z[:, block], -np.linalg.inv(gains[block, block]))
+    del z
+    for part, earlier, _ in _turns(every, size):
+        if earlier.start < earlier.stop:
+            subtract(sums[:, part], sums[:, earlier], gains[earlier, part])
+    sums = _in_order(sums, np.argsort(feedback.order))
     squares = np.einsum("ij,ij->j", sums, sums)
     if limit := STRETCH**2 * np.average(squares[columns], weights=feedback.importance.ravel()):
         sums *= np.sqrt(limit / np.maximum(squares, limit))
@@ -205,15 +227,21 @@ def quantize(
     """Some rows of a weight, encoded. Each row is a problem of its own."""
     rows = len(weights)
     size = feedback.importance.shape[1]
-    errors = np.empty_like(weights)  # W − Q, in the order of encoding.
-    encoded = {}
-    for turn, number in enumerate(feedback.order.tolist()):
-        earlier = slice(turn * size)
-        block = slice(turn * size, (turn + 1) * size)
-        original = weights[:, number * size : (number + 1) * size]
-        target = original + errors[:, earlier] @ feedback.gains[earlier, block]
-        encoded[number] = codec.encode(target, feedback.importance[turn])
-        if blocks:
-            blocks[turn].improve(target, encoded[number], codec, GRIDS[codec.kind])
-        errors[:, block] = original - codec.decode(encoded[number])
-    return np.stack([encoded[number] for number in sorted(encoded)], axis=1).reshape(rows, -1)
+    originals = _in_order(weights, feedback.order)
+    aims = originals.copy()
+    errors = np.empty_like(weights)  # W − Q. All three are in the order of encoding.
+    encoded = []
+    for part, earlier, is_block in _turns(slice(0, weights.shape[1]), size):
+        if earlier.start < earlier.stop:
+            aims[:, part] += errors[:, earlier] @ feedback.gains[earlier, part]
+        if is_block:
+            turn = len(encoded)
+            target = np.ascontiguousarray(aims[:, part])
+            data = codec.encode(target, feedback.importance[turn])
+            if blocks:
+                blocks[turn].improve(target, data, codec, GRIDS[codec.kind])
+            errors[:, part] = originals[:, part] - codec.decode(data)
+            encoded.append(data)
+    return np.stack([encoded[turn] for turn in np.argsort(feedback.order)], axis=1).reshape(
+        rows, -1
+    )

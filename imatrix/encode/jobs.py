@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from imatrix.engine.gathered import Gathered
 from imatrix.formats.header import TensorInfo
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
-Spread = Callable[[Callable[[Any], None], Iterable[Any]], Iterable[None]]  # Like `map`.
+Subtract = Callable[[Floats, Floats, Floats], None]  # In place, the first less the others' product.
+Spot = tuple[Path, int]  # A file, and an offset in it.
 
 # Why a matrix keeps its standard encoding.
 NO_BLOCKS = "its type has no blocks"
@@ -19,7 +21,7 @@ NO_INPUT = "it is never multiplied"
 FEW_ROWS = "it saw too few rows"
 FAILED = "its numbers failed"
 
-Outcomes = dict[str, dict[str, int]]  # By tensor: how many matrices kept it, by reason.
+Reasons = dict[str, int]  # How many of a tensor's matrices kept it.
 
 
 class Codec(Protocol):
@@ -34,14 +36,16 @@ class Codec(Protocol):
 
 
 Encode = Callable[[Floats, Codec, slice], Bytes]  # Of these rows of a matrix.
+Fitted = Callable[[int | None, Iterable[int]], Encode]  # For a variant, in these types.
 
 
 class Tools(NamedTuple):
     """What the encoder lends to a rounding."""
 
-    spread: Spread
     # The sum of aᵀ b over the batches (a, b) that its argument gives. a may be b.
-    products: Callable[[Callable[[], Iterable[tuple[Floats, Floats]]]], Floats]
+    products: Callable[[Callable[[], Iterable[tuple[Gathered, Gathered]]]], Floats]
+    subtract: Subtract
+    wait: Callable[[], object]  # Until what the writer's caller does meanwhile is done.
 
 
 class Rounding(Protocol):
@@ -55,7 +59,7 @@ class Rounding(Protocol):
     def device(self) -> str | None:
         """Where they are summed instead, if anywhere."""
 
-    def prepare(self, matrix: int, size: int, tools: Tools) -> Encode | str:
+    def prepare(self, matrix: int, size: int, tools: Tools) -> Fitted | str:
         """How to encode this expert or head in blocks of `size`, or why that cannot be done.
 
         A FloatingPointError, here or while encoding, also leaves it to the standard encoding.
@@ -67,8 +71,9 @@ class Conversion(NamedTuple):
 
     source: TensorInfo
     type: int
-    places: list[tuple[Path, int]]
+    places: list[Spot]
     importances: Floats | None = None  # For the standard encoding: a row for each matrix.
+    variant: int | None = None  # Tells the rounding which of several models it is for.
 
 
 class Job(NamedTuple):
@@ -76,6 +81,9 @@ class Job(NamedTuple):
 
     conversions: Sequence[Conversion]
     rounding: Rounding | None = None
+
+
+FITTED_ROWS = 192  # A rounding is slower, so even a small matrix is shared among threads.
 
 
 def slab_rows(columns: int) -> int:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import PureWindowsPath
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 
-from imatrix.encode.jobs import Conversion, Floats, Job, Outcomes, Rounding
+from imatrix.encode.jobs import Conversion, Floats, Job, Reasons, Spot
 from imatrix.encode.pruned_layers import prune
 from imatrix.encode.targets import Target, padded_size
 from imatrix.engine.choice import Choice
@@ -14,7 +14,7 @@ from imatrix.errors import doing
 from imatrix.formats.model import ModelHeader
 from imatrix.matrix import Entry
 from imatrix.options.run import Launch
-from imatrix.workers.process import Remote
+from imatrix.workers.process import Remote, first_done
 
 if TYPE_CHECKING:
     from imatrix.encode.encoder import Encoder
@@ -57,23 +57,24 @@ class Writer:
                     kinds.setdefault(choice.number, new).places.append((path, offset))
                     offset += size
 
-    def job(
-        self,
-        names: Iterable[str],
-        importances: Mapping[str, Floats],
-        rounding: Rounding | None = None,
-    ) -> Job:
-        """For tensors that take the same inputs, in all of their types."""
+    def job(self, names: Iterable[str], importances: Mapping[str, Floats]) -> Job:
+        """For tensors in all of their types."""
         conversions = [
             conversion._replace(importances=importances.get(name))
             for name in names
             for conversion in self._conversions[name].values()
         ]
-        return Job(conversions, rounding)
+        return Job(conversions)
 
-    def write(self, jobs: Sequence[Job]) -> Outcomes:
+    def write(
+        self, jobs: Sequence[Job], meanwhile: Callable[[], None] = lambda: None
+    ) -> dict[Spot, Reasons]:
+        """Tells of each converted tensor. A rounding can wait for what is done `meanwhile`."""
+        written = self._encoder.submit(lambda encoder: encoder.encode(jobs, self._threads))
+        meanwhile()
         with doing(f"quantizing {self._model.paths[0]}"):
-            return self._encoder.call(lambda encoder: encoder.encode(jobs, self._threads))
+            self._encoder.call(lambda encoder: encoder.go_on())
+            return cast(dict[Spot, Reasons], first_done([written]).result())
 
     def device_failure(self) -> str | None:
         return self._encoder.call(lambda encoder: encoder.device_failure())

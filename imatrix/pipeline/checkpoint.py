@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import time
 import tokenize
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,8 @@ from imatrix.store.workdir import Record, WorkDir
 log = logging.getLogger(__name__)
 
 Notes = TypeVar("Notes")
+
+SHARE_OF_TIME = 0.02  # That saving may take.
 
 _ARRAYS = {
     "matrix": ("squares", "sums", "counts"),
@@ -87,6 +90,24 @@ class RunState:
 def _is_carried(name: str) -> bool:
     """Whether a file belongs to the pending pass, which can make it again."""
     return name.startswith(("carry-", "inputs-"))
+
+
+class Pace:
+    """Spaces a run's saves by how long they take."""
+
+    def __init__(self) -> None:
+        self._not_before = 0.0
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._not_before
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self._not_before = started + (time.monotonic() - started) / SHARE_OF_TIME
 
 
 class Checkpoint:

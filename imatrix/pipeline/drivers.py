@@ -2,7 +2,8 @@
 
 `ChunkDriver` runs all layers for each chunk, so a chunk is finished as soon as it has run.
 `LayerDriver` runs all chunks for each window of layers, and what they carry waits on disk for the
-next. It serves a model that does not fit in memory, and every stage that replays.
+next. It serves a model that does not fit in memory. `ReplayDriver` goes in that order too, and
+leaves each window to a stage that runs several versions of the model.
 """
 
 import contextlib
@@ -13,15 +14,17 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from imatrix.errors import ModelError
 from imatrix.interrupts import uninterrupted
 from imatrix.pipeline.checkpoint import Checkpoint, Pass
 from imatrix.pipeline.messages import Outcome, Purpose, Task
 from imatrix.pipeline.model import ModelSpec
+from imatrix.pipeline.scratch import Scratch
 from imatrix.pipeline.session import Session
 from imatrix.pipeline.stats import Chunk, ChunkStats
-from imatrix.pipeline.streams import Visit
+from imatrix.pipeline.streams import NotFinite, Visit
 from imatrix.progress import Progress
 from imatrix.store.outputs import free_bytes, on_disk
 
@@ -47,8 +50,9 @@ class Stage:
         """The next position at which all chunks before it must be finished, and none after."""
         return None
 
-    def take_window(self, visit: Visit, stats: ChunkStats) -> None:
-        """Gets a pass's sums for one window. What it leaves in `stats` goes into the total."""
+    def take_window(self, visit: Visit) -> ChunkStats:
+        """For a stage that replays: runs the original first. Gives what goes into the total."""
+        raise NotImplementedError
 
     def take_records(self, records: Iterable[bytes]) -> None:
         """Gets what the session's reader has made of the next chunks."""
@@ -74,25 +78,27 @@ def drive(
 
     The state is changed in place, while `lock` is held and never halfway.
     """
-    kind = LayerDriver if session.setup.streaming else ChunkDriver
-    driver = kind(session, checkpoint, stage)
-    steps = driver.steps(iter(chunks))
-    while not stage.has_enough() and (step := next(steps, None)):
-        session.model.require_unchanged()
-        uninterrupted(functools.partial(checkpoint.state.take, step), lock)
-        if isinstance(step, ChunkStats) and not driver.replays:
-            driver.report(step.left_out, checkpoint.state.total.left_out)
-        stage.state_changed()
-        checkpoint.tidy()
+    replays = session.setup.purpose is Purpose.REPLAY
+    kind: type[Driver] = ChunkDriver
+    if session.setup.streaming:
+        kind = ReplayDriver if replays else LayerDriver
+    with kind(session, checkpoint, stage) as driver:
+        steps = driver.steps(iter(chunks))
+        while not stage.has_enough() and (step := next(steps, None)):
+            session.model.require_unchanged()
+            uninterrupted(functools.partial(checkpoint.state.take, step), lock)
+            if isinstance(step, ChunkStats) and not replays:
+                driver.report(step.left_out, checkpoint.state.total.left_out)
+            stage.state_changed()
+            checkpoint.tidy()
 
 
-class Driver(ABC):
+class Driver(contextlib.ExitStack, ABC):
     def __init__(self, session: Session, checkpoint: Checkpoint, stage: Stage) -> None:
+        super().__init__()
         self._session = session
         self._checkpoint = checkpoint
         self._stage = stage
-        #: Then all chunks make one pass, and its tasks are the same whichever chunks are bad.
-        self.replays = session.setup.purpose is Purpose.REPLAY
         self._worthwhile = 0.0  # Chunks that take ten times as long as sending their sums back.
         self._tokens = 0.0
 
@@ -112,7 +118,7 @@ class Driver(ABC):
         session = self._session
         for outcome in session.run(tasks):
             nbytes = 2 * sum(entry.squares.nbytes for entry in outcome.stats.matrix.values())
-            if nbytes > _SMALL_SUMS and not self.replays:
+            if nbytes > _SMALL_SUMS:
                 self._worthwhile = 10 * nbytes / _TRANSFER_RATE / outcome.seconds
             else:
                 self._worthwhile = 0
@@ -168,8 +174,6 @@ class LayerDriver(Driver):
             yield from self._pass(batch, begun)
 
     def _pass_size(self) -> int:
-        if self.replays:
-            return 1 << 31
         carried = [size for _, size in self._session.windows()]
         # Three files at most: one being read, one being written, and the checkpoint's.
         fitting = free_bytes(self._checkpoint.folder) // 2 // (3 * max(carried) + 1)
@@ -191,45 +195,76 @@ class LayerDriver(Driver):
             window, _ = windows.pop(0)
             good = [chunk for chunk in chunks if chunk.number not in done.stats.left_out]
             source = checkpoint.folder / done.carry if done.carry else None
-            visit = Visit(session, checkpoint, window, good, source, checkpoint.new_file("carry"))
-            stats = self._through(visit)
-            if stats.left_out and (window.start or self.replays):
-                # Those chunks have shaped earlier sums, so the pass starts again.
+            target = checkpoint.new_file("carry")
+            stats = self._through(window, good, source, target)
+            if self._spoils(window, stats.left_out, done):
                 left_out = done.stats.left_out | stats.left_out
-                if self.replays:
-                    self.report(stats.left_out, left_out)
-                    if len(left_out) == len(chunks):
-                        raise non_finite(session.model, left_out)
                 self._stage.forget_pass(left_out)
                 self._advance(-len(good), window.stop)
                 done = done.restarted(left_out)
                 windows = session.windows()
                 continue
-            self._stage.take_window(visit, stats)
             stats.add(done.stats)  # Not the other way: an interruption may still save `done`.
-            done = dataclasses.replace(done, cut=window.stop, carry=visit.target.name, stats=stats)
+            done = dataclasses.replace(done, cut=window.stop, carry=target.name, stats=stats)
             if windows:
                 yield done
         yield dataclasses.replace(done.stats, taken=len(chunks), digest=done.digest)
 
-    def _through(self, visit: Visit) -> ChunkStats:
+    def _spoils(self, window: range, found: Mapping[int, str], done: Pass) -> bool:
+        """Whether chunks that are not finite have shaped earlier sums, so the pass starts again."""
+        return bool(found and window.start)
+
+    def _through(
+        self, window: range, chunks: Sequence[Chunk], source: Path | None, target: Path
+    ) -> ChunkStats:
         """Takes the chunks from one file of what they carry to the other."""
         stats = ChunkStats()
         with contextlib.ExitStack() as stack:
             stack.enter_context(on_disk(self._checkpoint.folder))
-            arriving = visit.source and stack.enter_context(visit.source.open("rb"))
-            leaving = stack.enter_context(visit.target.open("wb"))
-            size = visit.source.stat().st_size // max(len(visit.chunks), 1) if visit.source else 0
+            arriving = source and stack.enter_context(source.open("rb"))
+            leaving = stack.enter_context(target.open("wb"))
+            size = source.stat().st_size // max(len(chunks), 1) if source else 0
 
             def task(batch: list[Chunk]) -> Task:
                 carried = {chunk.position: arriving.read(size) for chunk in batch if arriving}
-                return Task(batch, visit.window, carried)
+                return Task(batch, window, carried)
 
-            for outcome in self._run(visit.window, map(task, self._batches(visit.chunks))):
-                if visit.window.stop < self._session.graph.nodes:
+            for outcome in self._run(window, map(task, self._batches(chunks))):
+                if window.stop < self._session.graph.nodes:
                     leaving.writelines(outcome.carried.values())
                 stats.add(outcome.stats)
                 outcome.stats.drop_sums()
+        return stats
+
+
+class ReplayDriver(LayerDriver):
+    """All chunks make one pass."""
+
+    def __init__(self, session: Session, checkpoint: Checkpoint, stage: Stage) -> None:
+        super().__init__(session, checkpoint, stage)
+        self._scratch = self.enter_context(Scratch(checkpoint, session.spare_memory()))
+
+    def _pass_size(self) -> int:
+        return 1 << 31
+
+    def _spoils(self, window: range, found: Mapping[int, str], done: Pass) -> bool:
+        left_out = {**done.stats.left_out, **found}
+        self.report(found, left_out)
+        if len(left_out) == done.chunks:
+            raise non_finite(self._session.model, left_out)
+        return bool(found)
+
+    def _through(
+        self, window: range, chunks: Sequence[Chunk], source: Path | None, target: Path
+    ) -> ChunkStats:
+        visit = Visit(
+            self._session, self._checkpoint, self._scratch, window, chunks, source, target
+        )
+        try:
+            stats = self._stage.take_window(visit)
+        except NotFinite as failure:
+            stats = ChunkStats(left_out=failure.left_out)
+        self._advance(len(chunks), len(window))
         return stats
 
 

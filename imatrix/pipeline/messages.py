@@ -78,7 +78,10 @@ class Site(NamedTuple):
     node: int
     weight: str
     join: int | None  # The node at which its result, changed only linearly, joins the residual.
-    nbytes: int  # About what watching it writes for each chunk.
+    # For each chunk, in bytes: its inputs, what a quantized model lacks there, and all it carries.
+    inputs: int
+    lacking: int
+    carried: int
 
 
 class Graph(NamedTuple):
@@ -124,8 +127,16 @@ class Copy(NamedTuple):
     type: int
 
 
+class Watch(NamedTuple):
+    """A site's inputs are written to `path`, as observations.py has it."""
+
+    path: Path
+    joins: bool = False  # Whether its result is followed to the residual stream.
+    original: Path | None = None  # Where the original model's were written, for the gap.
+
+
 class Trial(NamedTuple):
-    """A part of a window, run with copies in place of some weights. It sums nothing.
+    """A part of a window, run with copies in place of some weights.
 
     The files hold a record of one size for each chunk, and the workers use them directly.
     """
@@ -135,16 +146,17 @@ class Trial(NamedTuple):
     copies: Mapping[str, Copy] = {}
     target: Path | None = None  # For what they carry to `cut`.
     cut: int | None = None  # By default, the end.
-    watched: Mapping[int, Path] = {}  # Sites, whose inputs are written as observations.py has it.
+    watched: Mapping[int, Watch] = {}  # By site.
     # What the original model carries out of the window, for the residual stream's drift.
     original: Path | None = None
+    summed: bool = False  # Only the original model's is, which comes first in its replay.
 
 
 class Replay(NamedTuple):
-    """One chunk's trials in a window. If they reach the logits, the first is the original model."""
+    """Some chunks' trials in a window."""
 
-    chunk: Chunk
-    place: int  # Of its records, among so many.
+    chunks: Sequence[Chunk]
+    first: int  # The place of the first one's records, among so many.
     places: int
     window: range
     trials: Sequence[Trial]
@@ -155,3 +167,8 @@ class Effect(NamedTuple):
 
     drift: float | None = None  # The residual stream's squared error, relative to its length.
     divergence: float | None = None
+
+
+class Replayed(NamedTuple):
+    effects: list[list[Effect]]  # For each chunk, each trial's.
+    stats: ChunkStats

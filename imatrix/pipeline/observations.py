@@ -1,36 +1,49 @@
-"""The rows that a weight was multiplied by, kept on disk so that no matrix of sums need be.
+"""The rows that a weight was multiplied by, kept in a file so that no matrix of sums need be.
 
 A file is a NumPy array with a record for each chunk. A record holds the input's rows `x`, and for
 each product of a row with a matrix (an expert or a head) that `matrix`, its `row` and a `weight`.
-If the result joins the residual stream, it also holds the `drift` for each token, which is what the
-stream lacks there against the original model's, and each product's `share` in making up for it.
+A quantized model's record may also hold what it lacks against the original, and each product's
+`share` in making up for that. This is the residual stream's `drift` for each token if the result
+joins that stream, and otherwise the `gap` in each row of `x`.
 """
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
+
+from imatrix.engine.gathered import Gathered
 
 Floats = NDArray[np.float32]
+Indices = NDArray[np.intp]
 
 LONGEST = 5  # Times the median length.
-_BATCH = 1024
+_BATCH_VALUES = 1 << 22
+_LEAST_BATCH = 1024
 
 
-def shortening(x: Floats, longest: float = LONGEST) -> Floats:
+@np.errstate(all="ignore")
+def lengths_of(x: Floats) -> NDArray[np.float64]:
+    squares = np.einsum("ij,ij->i", x, x).astype(float)
+    extreme = ~((squares > 1e-30) & (squares < np.inf))  # Only these need the slower float64.
+    squares[extreme] = np.square(x[extreme], dtype=float).sum(axis=1)
+    return np.asarray(np.sqrt(squares))
+
+
+@np.errstate(all="ignore")
+def shortening(lengths: NDArray[np.float64], longest: float = LONGEST) -> Floats:
     """A factor for each of a chunk's rows, which leaves none far longer than the usual one.
 
     A few tokens have inputs thousands of times the usual size. Their error matters little, since a
     norm follows, yet they would rule the correlations at the expense of all other tokens. A row
     that is not finite gets 0.
     """
-    with np.errstate(all="ignore"):
-        lengths = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=float))
-        usual = lengths[np.isfinite(lengths) & (lengths > 0)]
-        limit = longest * np.median(usual) if len(usual) else 1
-        return np.asarray(np.nan_to_num(limit / np.maximum(lengths, limit)), np.float32)
+    usual = lengths[np.isfinite(lengths) & (lengths > 0)]
+    limit = longest * np.median(usual) if len(usual) else 1
+    return np.asarray(np.nan_to_num(limit / np.maximum(lengths, limit)), np.float32)
 
 
 @np.errstate(all="ignore")
@@ -45,65 +58,88 @@ def shares(gates: Floats) -> Floats:
     return np.asarray(np.nan_to_num(sizes / whole[:, None]), np.float32)
 
 
-def write(path: Path, place: int, count: int, record: Mapping[str, NDArray[Any]]) -> None:
-    """One of `count` records. Each writer also writes the header, which is the same for all."""
-    kind = np.dtype([(name, array.dtype, array.shape) for name, array in record.items()])
-    header = {"descr": kind.descr, "fortran_order": False, "shape": (count,)}
-    with path.open("r+b") as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        file.seek(place * kind.itemsize, 1)
-        for array in record.values():
-            file.write(np.ascontiguousarray(array).data)
+class Record:
+    """One of a file's `count` records. Each writer also writes the header, the same for all."""
+
+    def __init__(
+        self,
+        path: Path,
+        place: int,
+        count: int,
+        fields: Mapping[str, tuple[DTypeLike, tuple[int, ...]]],
+    ) -> None:
+        self._path = path
+        self._kind: Any = np.dtype([(name, *field) for name, field in fields.items()])
+        header = {"descr": self._kind.descr, "fortran_order": False, "shape": (count,)}
+        with path.open("r+b") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            self._start = file.tell() + place * self._kind.itemsize
+
+    def write(self, **fields: NDArray[Any]) -> None:
+        with self._path.open("r+b") as file:
+            for name, values in fields.items():
+                kind, offset = self._kind.fields[name]
+                file.seek(self._start + offset)
+                file.write(np.ascontiguousarray(values, kind.base).reshape(kind.shape).data)
 
 
-class Batch(NamedTuple):
-    """Some of one matrix's inputs, each times its weight."""
+def rows_in(path: Path, place: int) -> Floats:
+    """The `x` of one record, even while others are being written."""
+    with path.open("rb") as file:
+        np.lib.format.read_magic(file)
+        kind: Any = np.lib.format.read_array_header_1_0(file)[2]
+        field, offset = kind.fields["x"]
+        file.seek(place * kind.itemsize + offset, 1)
+        return np.frombuffer(file.read(field.itemsize), np.float32).reshape(field.shape)
 
-    x: Floats
-    gap: Floats | None  # The drift that they are to make up for, or what they lack themselves.
 
-
-class Observations(NamedTuple):
+class Observations:
     """A weight's inputs, with a file for each place where the model multiplies by it."""
 
-    files: Sequence[Path]
-    original: Path | None = None  # The original model's inputs, for a weight with one place.
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.files = files
+
+    @functools.cached_property
+    def _by_matrix(self) -> list[tuple[Indices, NDArray[np.int32]]]:
+        """For each file, its products sorted by their matrix, and those matrices."""
+        found = []
+        for path in self.files:
+            matrices = _opened(path)["matrix"].ravel()
+            order = np.argsort(matrices, kind="stable")
+            found.append((order, matrices[order]))
+        return found
+
+    def _products(self, matrix: int) -> Iterator[tuple[Path, Indices]]:
+        for path, (order, matrices) in zip(self.files, self._by_matrix, strict=True):
+            first, last = np.searchsorted(matrices, np.array([matrix, matrix + 1], np.int32))
+            yield path, order[first:last]
 
     def count(self, matrix: int) -> int:
-        return sum(int((_opened(path)["matrix"] == matrix).sum()) for path in self.files)
+        return sum(len(products) for _, products in self._products(matrix))
 
-    def has_drift(self) -> bool:
-        return "drift" in _opened(self.files[0]).dtype.names
+    def lacks(self) -> str | None:
+        """Whether it holds a "drift", a "gap" or neither."""
+        names = _opened(self.files[0]).dtype.names
+        return next((name for name in ("drift", "gap") if name in names), None)
 
-    def has_original(self) -> bool:
-        """Not if each expert has rows of its own, since the original may have chosen others."""
-        first = _opened(self.files[0])[0]
-        routed = np.ptp(first["matrix"]) and len(first["row"]) == len(first["x"])
-        return bool(self.original and not routed)
-
-    def batches(self, matrix: int, gaps: bool = False) -> Iterator[Batch]:
-        for path in self.files:
-            chunks, products = np.nonzero(_opened(path)["matrix"] == matrix)
-            for first in range(0, len(chunks), _BATCH):
-                some = chunks[first : first + _BATCH], products[first : first + _BATCH]
+    def batches(self, matrix: int, lacks: str | None = None) -> Iterator[tuple[Gathered, Gathered]]:
+        """The matrix's inputs times their weights, each after what it `lacks`, or after itself."""
+        for path, products in self._products(matrix):
+            step = max(_LEAST_BATCH, _BATCH_VALUES // _opened(path)["x"].shape[2] // 256 * 256)
+            for first in range(0, len(products), step):
                 # Mapped anew each time, so that the pages that were read do not add up.
-                yield self._batch(_opened(path), *some, gaps)
+                yield _batch(_opened(path), products[first : first + step], lacks)
 
-    def _batch(
-        self, records: Any, chunks: NDArray[np.intp], products: NDArray[np.intp], gaps: bool
-    ) -> Batch:
-        rows, weights = (records[name][chunks, products] for name in ("row", "weight"))
-        x = records["x"][chunks, rows]
-        gap = None
-        x *= weights[:, None]
-        if gaps and "drift" in records.dtype.names:
-            slots = records["row"].shape[1] // records["drift"].shape[1]
-            gap = records["drift"][chunks, products // slots]
-            gap *= records["share"][chunks, products, None]
-        elif gaps and self.original:
-            gap = _opened(self.original)["x"][chunks, rows] * weights[:, None] - x
-            gap *= shortening(gap)[:, None]
-        return Batch(x, gap)
+
+def _batch(records: Any, products: Indices, lacks: str | None) -> tuple[Gathered, Gathered]:
+    chunks, places = np.divmod(products, records["row"].shape[1])
+    rows = records["row"][chunks, places].astype(np.intp)
+    x = Gathered(records["x"], chunks, rows, records["weight"][chunks, places])
+    if lacks is None:
+        return x, x
+    if lacks == "drift":
+        rows = places // (records["row"].shape[1] // records["drift"].shape[1])
+    return Gathered(records[lacks], chunks, rows, records["share"][chunks, places]), x
 
 
 def _opened(path: Path) -> Any:

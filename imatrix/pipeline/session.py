@@ -21,7 +21,16 @@ from imatrix.matrix import in_model_order
 from imatrix.options.engine import EngineOptions
 from imatrix.options.run import RunOptions
 from imatrix.pipeline import memory
-from imatrix.pipeline.messages import Effect, Outcome, Purpose, Reader, Replay, Survey, Task, Trial
+from imatrix.pipeline.messages import (
+    Outcome,
+    Purpose,
+    Reader,
+    Replay,
+    Replayed,
+    Survey,
+    Task,
+    Trial,
+)
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.stats import Chunk, numbered
 from imatrix.text.chunks import Corpus
@@ -280,6 +289,10 @@ class Session:
         if needs.streamed(count) > 1.05 * self._memory:
             log.warning("This run may take up to %s of memory.", format_size(needs.streamed(count)))
 
+    def spare_memory(self) -> int:
+        """Half of what a streamed run leaves, since others may want the rest."""
+        return max(0, self._memory - self.needs().streamed(len(self.group.workers))) // 2
+
     def windows(self, start: int = 0) -> list[tuple[range, int]]:
         """Each window of the graph from `start` on, with the bytes that a chunk carries out."""
         room = self._room
@@ -299,12 +312,17 @@ class Session:
                 yield outcome
 
     def replay(
-        self, chunks: Sequence[Chunk], window: range, trials: Sequence[Trial]
-    ) -> list[list[Effect]]:
-        """For each chunk, each trial's effect. The files that the trials write must exist."""
-        replays = (Replay(chunk, n, len(chunks), window, trials) for n, chunk in enumerate(chunks))
+        self, chunks: Sequence[Chunk], window: range, rounds: Iterable[Sequence[Trial]]
+    ) -> Iterator[Replayed]:
+        """Each round's trials, for all chunks in their order. The files that they write must exist."""
+        step = self.graph.task_chunks or 1
+        replays = (
+            Replay(chunks[first : first + step], first, len(chunks), window, trials)
+            for trials in rounds
+            for first in range(0, len(chunks), step)
+        )
         with doing(f"running {self.model.paths[0]}"):
-            return list(self.group.map(lambda worker, replay: worker.replay(replay), replays))
+            yield from self.group.map(lambda worker, replay: worker.replay(replay), replays)
 
     def _ask(self, verb: str, request: Callable[["Worker"], T]) -> T:
         with doing(f"{verb} {self.model.paths[0]}"):

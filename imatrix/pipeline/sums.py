@@ -8,7 +8,7 @@ import numpy as np
 from imatrix.engine.abi.operations import Unfit
 from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.graph.hook import ForwardPass, Hook
-from imatrix.engine.graph.plan import NodeAction, NodePlan
+from imatrix.engine.graph.plan import NodePlan, Steps
 from imatrix.engine.model.stages import Stages
 from imatrix.errors import EngineError
 from imatrix.matrix import Imatrix
@@ -144,7 +144,7 @@ class Sums:
             raise _NotFinite((), culprit)
         return sums.stats(), carried
 
-    def _plan_steps(self, window: range, width: int) -> list[NodeAction]:
+    def _plan_steps(self, window: range, width: int) -> Steps:
         plan = self._plans[width]
         # A streamed model has one chunk in a batch, so a wide batch's window is its whole graph.
         window = window if width == 1 else range(len(plan.nodes))

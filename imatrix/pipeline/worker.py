@@ -24,7 +24,7 @@ from imatrix.engine.model.vocabulary import Vocabulary
 from imatrix.engine.placed import Traits
 from imatrix.formats.model import EMBEDDINGS, OUTPUT
 from imatrix.pipeline.lanes import Lanes
-from imatrix.pipeline.messages import Effect, Graph, Outcome, Purpose, Replay, Setup, Survey, Task
+from imatrix.pipeline.messages import Graph, Outcome, Purpose, Replay, Replayed, Setup, Survey, Task
 from imatrix.pipeline.stats import ChunkStats
 from imatrix.pipeline.sums import Sums
 from imatrix.pipeline.trials import Trials
@@ -107,7 +107,7 @@ class Worker(Inspector):
         paging.release(tables.values())
         shared = tables, self._hook, Multiplier(threads)
         self._summing = Sums(setup, plans, *shared)
-        self._replaying = Trials(setup, self._planner, *shared, self._residence)
+        self._replaying = Trials(setup, self._planner, *shared)
         if len(plans) > 1:
             self._summing.prove_batches(self._stages, self._vocabulary.facts()["size"])
         outline = [(tensor.op_name(node.op), node.size) for node in recorder.nodes]
@@ -157,7 +157,7 @@ class Worker(Inspector):
         seconds = (time.perf_counter() - started) / len(task.chunks)
         return Outcome(stats, carried, seconds, tensor.read_back.pop("bytes", 0), notes)
 
-    def replay(self, replay: Replay) -> list[Effect]:
+    def replay(self, replay: Replay) -> Replayed:
         self._enter(replay.window)
         return self._replaying.run(replay, self._stages)
 
@@ -183,7 +183,7 @@ class Worker(Inspector):
             self._model,
             setup.size,
             self._threads,
-            self._hook.callback,
+            self._hook.fields,
             nextn=self._nextn,
             head=setup.logits or setup.head,
             scored=setup.purpose is Purpose.SCORE,
@@ -236,7 +236,7 @@ class Worker(Inspector):
         paging.prefetch(mapped[name] for name in weights & mapped.keys())
         if self._residence:
             self._summing.free_totals()
-            self._replaying.forget_device()
+            self._replaying.stand_ins.close()
             self._hold(weights)
 
     def _hold(self, weights: set[str]) -> None:

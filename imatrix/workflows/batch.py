@@ -31,7 +31,7 @@ from imatrix.options.text import TokenOptions
 from imatrix.options.values import FilePath
 from imatrix.progress import Progress
 from imatrix.stages.allocate.plans import PLANNED, Plan
-from imatrix.stages.refine.run import Refinement, Refining
+from imatrix.stages.refine.run import Refinement, Refining, refines_head
 from imatrix.store.outputs import claiming, replacing_together, require_room
 from imatrix.text.chunks import Corpus
 from imatrix.text.readers.files import read_template
@@ -131,8 +131,8 @@ def quantize_all(
 ) -> list[Quantized]:
     """Makes the models, once none of them is refused, and returns a result for each in order.
 
-    They appear together or not at all. With a `corpus` they are refined instead, one after
-    another. No output may replace the model, the imatrix, the text or any of `inputs`. It is
+    They appear together or not at all. With a `corpus` they are refined instead, side by
+    side. No output may replace the model, the imatrix, the text or any of `inputs`. It is
     `quiet` about a file whose recipe is not the user's.
     """
     started = time.monotonic()
@@ -201,9 +201,13 @@ def _make(
         refined = [each for each in outputs if each.has_blocks] or list(outputs)
     if plain := [each for each in outputs if each not in refined]:
         _write(model, plain, options)
-    for output in refined:
-        assert corpus
-        output.refinement = Refining(model, output.recipe, output.target, corpus, options).execute()
+    for head in (True, False):
+        alike = [each for each in refined if refines_head(model, each.target) == head]
+        if corpus and alike:
+            wanted = [(each.recipe, each.target) for each in alike]
+            results = Refining(model, wanted, corpus, options).execute()
+            for output, result in zip(alike, results, strict=True):
+                output.refinement = result
 
 
 def _write(model: ModelHeader, outputs: Sequence[_Output], options: RunOptions) -> None:

@@ -26,9 +26,10 @@ class Context:
     def buffers(self) -> log.Buffers:
         return log.buffers("".join(self._log), bool(llama.llama_get_memory(self.pointer)))
 
-    def clear(self) -> None:
+    def clear(self, values: bool = True) -> None:
+        """Forgets the tokens, and zeroes the caches' `values`."""
         if memory := llama.llama_get_memory(self.pointer):  # Encoders and diffusion have none.
-            llama.llama_memory_clear(memory, True)
+            llama.llama_memory_clear(memory, values)
 
     def keep_states(self) -> None:
         """Lets this context be the `trunk` of a NextN layer."""

@@ -44,6 +44,19 @@ class Product(ctypes.Structure):
     _fields_ = _fields(c_void_p, "weight x inputs y") + _fields(c_int64, "features length tokens")
 
 
+class Walk(ctypes.Structure):
+    _fields_ = _fields(c_int64, "index count flags_at compute skipped") + _fields(
+        c_void_p, "wanted call"
+    )
+
+
+def address_of(thing: Any) -> int:
+    """Of a structure, or of a function's code."""
+    if isinstance(thing, ctypes.Structure):
+        return ctypes.addressof(thing)
+    return ctypes.cast(thing, c_void_p).value or 0
+
+
 #: Each of mirror.h's functions for a type and an order.
 Way = ctypes.CFUNCTYPE(None, ctypes.POINTER(Product), c_int64, c_int64, c_void_p)
 
@@ -55,7 +68,9 @@ _SIGNATURES = {
     "scratch_bytes": (c_int64, ""),
     "encode_k": (c_int64, "int int i64 i64 i64 ptr ptr ptr ptr"),
     "multiply": (None, "Weight Routes i64 i64 ptr i64 ptr i64 int ptr"),
-    "transposed": (None, "ptr i64 i64 ptr i64"),
+    "panels_bytes": (c_int64, "i64 i64"),
+    "pack_strip": (None, "ptr ptr ptr i64 i64 i64 ptr"),
+    "add_strip": (None, "ptr ptr i64 i64 i64 i64 ptr"),
     "narrow_bytes": (c_int64, "i64"),
     "narrow": (None, "ptr i64 i64 i64 ptr"),
     "largest_error": (c_float, "Weight Routes ptr ptr i64 ptr i64 ptr"),

@@ -49,9 +49,9 @@ def scratch(size: int, use: str = "scratch") -> NDArray[np.uint8]:
     return np.asarray(getattr(_local, use)[:size])
 
 
-def require_kernel(*defines: str) -> Kernel:
+def require_kernel(*defines: str, source: bytes = kernel.SOURCE) -> Kernel:
     try:
-        return kernel.load(*defines) or kernel.build(*defines)
+        return kernel.load(*defines, source=source) or kernel.build(*defines, source=source)
     except EngineError as reason:
         raise EngineError(
             f"The matmul kernel needs a C compiler and a writable cache folder ({reason}); "

@@ -5,8 +5,10 @@ A plan covers a window of the nodes, which is all of them unless the model is st
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Container, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Container, Iterable, Mapping, Set
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 if TYPE_CHECKING:
     from imatrix.engine.abi.tensor import Tensor
@@ -25,12 +27,45 @@ class NodeAction:
     restore: bool = False  # Its result comes from an earlier window.
     save: bool = False  # A later window needs its result.
     release: tuple[tuple[int, int], ...] = ()  # Mapped weights that it has looked rows up in.
+    lasting: bool = False  # It writes to a cache or a state, which outlasts the graph.
+    before: "Callable[[Tensor], None] | None" = None  # Called before the engine computes it.
     extras: "tuple[Callable[[Tensor], None], ...]" = ()  # Called before its result is saved.
     visit: bool = False  # Whether any of that takes a call once the node's turn has come.
 
     @property
     def replaced(self) -> bool:
         return bool(self.backend or self.spans is not None or self.weighting)
+
+
+class Steps(list[NodeAction]):
+    """An action for each node. Only those in `own` do anything, and other plans share the rest."""
+
+    def __init__(self, skipping: Iterable[NodeAction], own: Iterable[int]) -> None:
+        super().__init__(skipping)
+        self.own = set(own)
+        for index in self.own:
+            self[index] = NodeAction(self[index].op)
+
+    def visited(self, index: int) -> NodeAction:
+        if index not in self.own:
+            self.own.add(index)
+            self[index] = NodeAction(self[index].op)
+        self[index].visit = True
+        return self[index]
+
+    def after(self, index: int, extra: "Callable[[Tensor], None]") -> None:
+        self.visited(index).extras += (extra,)
+
+    def save(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            self.visited(index).save = True
+
+
+class Change(NamedTuple):
+    """What other weights alter in a window."""
+
+    nodes: list[int]
+    inputs: list[int]  # The unaltered nodes whose results those read.
 
 
 class NodePlan:
@@ -40,7 +75,6 @@ class NodePlan:
         """Sums the weights that are `wanted` in a stage. `scored_stage` must yield its logits."""
         self.nodes = nodes
         self._skipping = [NodeAction(node.op) for node in nodes]
-        self._carried: dict[int, list[int]] = {}
         self.summed = {
             index: node.use
             for index, node in enumerate(nodes)
@@ -66,6 +100,15 @@ class NodePlan:
                 for storage in node.reads:
                     self._last_read.setdefault(storage, index)
 
+        # For each node, the last cut across which a chunk carries its result.
+        self._carried_until = np.full(len(nodes), -1)
+        rewritten: dict[int, int] = {}
+        for index, node in reversed(list(enumerate(nodes))):
+            if self.live[index] and node.writes is not None:
+                read = self._last_read.get(node.writes, -1)
+                self._carried_until[index] = min(read, rewritten.get(node.writes, read))
+                rewritten[node.writes] = index
+
     def uses(self, window: range) -> "list[WeightUse]":
         """The multiplications in a window whose rows are summed."""
         return [
@@ -86,18 +129,26 @@ class NodePlan:
 
     def carried(self, cut: int) -> list[int]:
         """The nodes before a cut that were the last to write something that is read after it."""
-        if cut not in self._carried:
-            writers = {
-                node.writes: index
-                for index, node in enumerate(self.nodes[:cut])
-                if self.live[index] and node.writes is not None
-            }
-            read = (i for storage, i in writers.items() if self._last_read.get(storage, -1) >= cut)
-            self._carried[cut] = sorted(read)
-        return self._carried[cut]
+        return np.flatnonzero(self._carried_until[:cut] >= cut).tolist()
 
     def carried_sizes(self, cut: int) -> dict[int, int]:
         return {index: self.nodes[index].size for index in self.carried(cut)}
+
+    def change(self, window: range, weights: Set[str]) -> Change:
+        writers = {self.nodes[index].writes: index for index in self.carried(window.start)}
+        altered = set[int]()
+        inputs = set[int]()
+        for index in window:
+            node = self.nodes[index]
+            if not self.live[index]:
+                continue
+            sources = {writers[storage] for storage in node.reads if storage in writers}
+            if not (altered.isdisjoint(sources) and weights.isdisjoint(node.weights)):
+                altered.add(index)
+                inputs |= sources
+            writers[node.writes] = index
+        inputs.update(self.carried(window.stop), (i for i in self.scored if i in window))
+        return Change(sorted(altered), sorted(inputs - altered))
 
     def steps(
         self,
@@ -105,19 +156,17 @@ class NodePlan:
         backends: Mapping[str, str],
         tables: Mapping[str, tuple[int, int]],
         cut: int | None = None,
-    ) -> list[NodeAction]:
+        change: Change | None = None,
+    ) -> Steps:
         """With a `cut` inside the window, what is saved is what a chunk carries there.
 
-        Only the window's own steps may be changed, since other plans share the rest.
+        With a `change`, only its nodes are computed, and its inputs are restored.
         """
-        restored, saved = (
-            self.carried(at) for at in (window.start, window.stop if cut is None else cut)
-        )
-        steps = self._skipping.copy()
-        own = {*window, *restored, *saved}
-        for index in own:
-            steps[index] = NodeAction(self.nodes[index].op)
-        for index in window:
+        computed = change.nodes if change else window
+        restored = change.inputs if change else self.carried(window.start)
+        saved = self.carried(window.stop if cut is None else cut)
+        steps = Steps(self._skipping, {*computed, *restored, *saved})
+        for index in computed:
             step = steps[index]
             node = self.nodes[index]
             if (use := node.use) and self.live[index] and use.replaceable:
@@ -135,7 +184,9 @@ class NodePlan:
             steps[index].restore = True
         for index in saved:
             steps[index].save = True
-        for step in (steps[index] for index in own):
+        for index in steps.own:
+            step = steps[index]
+            step.lasting = (self.nodes[index].writes or 0) < 0
             work = step.replaced or step.collect
             step.visit = bool(work or step.restore or step.save or step.release)
         return steps

@@ -26,6 +26,8 @@ class WeightUse(NamedTuple):
     replaceable: bool  # Whether it can be done in the engine's place.
     matrices: tuple[int, ...]  # For each matrix multiplied, which of the header's it lies in.
     input: tuple[object, ...]  # Equal where two multiplications take the same rows the same way.
+    layout: tuple[int, ...] = ()  # The first row that it multiplies by, and its strides in rows.
+    on_device: bool = False
 
 
 class Role(enum.Enum):
@@ -47,6 +49,7 @@ class Node:
     reads: set[int] = dataclasses.field(default_factory=set)
     writes: int | None = None
     size: int = 0  # Of the whole storage that it writes.
+    width: int = 0  # Of its result's rows.
     output: bool = False
     input_values: int = 0  # Of a weight's use.
     weights: set[str] = dataclasses.field(default_factory=set)
@@ -136,6 +139,7 @@ class Recorder:
         node.reads |= self._handed_on
         node.writes = storage
         node.size = tensor.storage().nbytes
+        node.width = tensor.ne[0]
         if tensor.view_src:  # It changes a part, and the rest must be there.
             node.reads.add(storage)
         if op in ("MUL_MAT", "MUL_MAT_ID") and min(tensor.ne):
@@ -196,4 +200,9 @@ class Recorder:
         layouts = [(t.storage().address, t.data, t.shape, tuple(t.nb)) for t in inputs]
         identity = (*versions, *layouts, view.shape[2:], matrices, shape[2:])
         kind = weight_kind(view.type, experts)
-        return WeightUse(weight.label, kind, experts, matmul.can_replace(node), matrices, identity)
+        layout = tuple(nbytes // weight.nb[1] for nbytes in (view.view_offs, *view.nb[1:]))
+        replaceable = matmul.can_replace(node)
+        on_device = not node.source(0).on_host
+        return WeightUse(
+            weight.label, kind, experts, replaceable, matrices, identity, layout, on_device
+        )

@@ -12,7 +12,7 @@ from imatrix.engine.abi.library import llama, metadata
 from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.compute.mirror import Mirror, Originals
 from imatrix.engine.graph.hook import ForwardPass, Hook
-from imatrix.engine.graph.plan import NodeAction, NodePlan
+from imatrix.engine.graph.plan import NodePlan, Steps
 from imatrix.engine.graph.record import Recorder
 from imatrix.engine.model.loading import Model
 from imatrix.engine.model.stages import Stages, pooling
@@ -58,9 +58,9 @@ class Predictor:
         planned = set(backends.values()) - {"ggml"}
         self._originals = originals
         self._hook = Hook() if planned or originals is not None else None
-        callback = self._hook and self._hook.callback
-        self._stages = Stages(model, size, threads, callback, scored=True)
-        self._steps: list[NodeAction] = []
+        hook = self._hook.fields if self._hook else {}
+        self._stages = Stages(model, size, threads, hook, scored=True)
+        self._steps: Steps | None = None
         self._multipliers: dict[int, Multiplier] = {}
         if self._hook and planned:
             recorder = Recorder(shapes)

@@ -1,6 +1,6 @@
 """Takes chunks through a model: its encoder, its decoder and its NextN layer, as it has them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ class Stages:
         model: Model,
         size: int,
         threads: int,
-        callback: Any,
+        hook: Mapping[str, Any],
         *,
         nextn: Model | None = None,
         head: bool = True,
@@ -87,12 +87,11 @@ class Stages:
         #: Up to this node, the graph is the same if only the last token's logits are asked for.
         #: The engine copies all that are asked for, even if the head was skipped.
         self.same_until = -1
-        hooked = {"cb_eval": callback} if callback else {}
-        self._context = model.new_context(size, threads, self.sequences, **hooked, **fields)
+        self._context = model.new_context(size, threads, self.sequences, **hook, **fields)
         self._nextn = None
         if nextn:
             self._nextn = nextn.new_context(
-                size, threads, ctx_type=llama.LLAMA_CONTEXT_TYPE_MTP, **hooked
+                size, threads, ctx_type=llama.LLAMA_CONTEXT_TYPE_MTP, **hook
             )
             self._context.keep_states()
         self._contexts = [self._context, *filter(None, [self._nextn])]
@@ -110,11 +109,18 @@ class Stages:
         return sum(each.cache + sum(each.compute.values()) for each in buffers)
 
     def run(
-        self, tokens: Tokens, between: Callable[[], None] = lambda: None, stop: int | None = None
+        self,
+        tokens: Tokens,
+        between: Callable[[], None] = lambda: None,
+        stop: int | None = None,
+        clears: bool = True,
     ) -> None:
-        """Takes a row of tokens for each chunk of the batch. No node from `stop` on is wanted."""
+        """Takes a row of tokens for each chunk of the batch. No node from `stop` on is wanted.
+
+        Unless it `clears` the caches, they must hold nothing but zeros.
+        """
         for context in self._contexts:
-            context.clear()
+            context.clear(clears)
         if self._paired:
             self._context.process(tokens, encode=True)
             between()

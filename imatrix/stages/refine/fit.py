@@ -4,21 +4,21 @@ Those inputs x̃ are not the original's x, so before it is rounded the weight W 
 matrix that best gives, from x̃, what its result would otherwise lack. For a weight that writes to
 the residual stream this is the stream's whole drift, and for any other W (x − x̃). The idea is that
 of Qronos (arXiv:2505.11695) and QEP (arXiv:2504.09629).
+
+The correlations are those of x, so that models of several types share them and their factors.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from imatrix.analysis.coverage import RARE_ROWS
 from imatrix.encode import gptq
-from imatrix.encode.jobs import FEW_ROWS, Bytes, Codec, Encode, Floats, Tools
+from imatrix.encode.jobs import FEW_ROWS, Bytes, Codec, Encode, Fitted, Floats, Tools
 from imatrix.engine.abi.blocks import row_bytes
 from imatrix.pipeline.observations import Observations
-
-Pairs = Iterator[tuple[Floats, Floats]]
 
 
 def shifted(weights: Floats, shift: Floats, bits: float) -> Floats:
@@ -38,33 +38,39 @@ def shifted(weights: Floats, shift: Floats, bits: float) -> Floats:
 class Fit(NamedTuple):
     """A `Rounding` for weights with these inputs. Each expert or head is fitted by itself."""
 
-    inputs: Observations
+    original: Observations
+    variants: Sequence[Observations] = ()  # The same inputs in each model as quantized so far.
     matmul: str = "narrow"
     device: str | None = None
 
-    def prepare(self, matrix: int, size: int, tools: Tools) -> Encode | str:
-        inputs = self.inputs
-        if (count := inputs.count(matrix)) < RARE_ROWS:
+    def prepare(self, matrix: int, size: int, tools: Tools) -> Fitted | str:
+        count = self.original.count(matrix)
+        if count < RARE_ROWS:
             return FEW_ROWS
-
-        def pairs(gaps: bool) -> Pairs:
-            for x, gap in inputs.batches(matrix, gaps):
-                yield x if gap is None else gap, x
-
-        products = tools.products(lambda: pairs(False))
-        feedback = gptq.prepare(products, count, size, tools.spread)
+        products = tools.products(lambda: self.original.batches(matrix))
+        feedback = gptq.prepare(products, count, size, tools.subtract)
         del products
-        drifts = inputs.has_drift()
-        shift = None
-        if drifts or inputs.has_original():
-            shift = gptq.shift(feedback, tools.products(lambda: pairs(True)), tools.spread)
-            shift *= count / (count + shift.shape[1])  # With few rows, much of it is chance.
         blocks = functools.cache(functools.partial(gptq.diagonal_blocks, feedback))
 
-        def encode(weights: Floats, codec: Codec, rows: slice) -> Bytes:
-            if shift is not None:
-                bits = 8 * row_bytes(codec.kind, codec.size) / codec.size
-                weights = shifted(weights, shift[rows] if drifts else weights @ shift, bits)
-            return gptq.quantize(weights, feedback, codec, blocks(codec.kind))
+        def fitted(variant: int | None, kinds: Iterable[int]) -> Encode:
+            within = {kind: blocks(kind) for kind in kinds}
+            lacks = None
+            if variant is not None:
+                tools.wait()
+                inputs = self.variants[variant]
+                lacks = inputs.lacks() if inputs.count(matrix) else None
+            if lacks:
+                sums = tools.products(lambda: inputs.batches(matrix, lacks))
+                shift = gptq.shift(feedback, sums, tools.subtract)
+                shift *= count / (count + shift.shape[1])  # With few rows, much of it is chance.
 
-        return encode
+            def encode(weights: Floats, codec: Codec, rows: slice) -> Bytes:
+                if lacks:
+                    bits = 8 * row_bytes(codec.kind, codec.size) / codec.size
+                    moves = shift[rows] if lacks == "drift" else weights @ shift
+                    weights = shifted(weights, moves, bits)
+                return gptq.quantize(weights, feedback, codec, within[codec.kind])
+
+            return encode
+
+        return fitted

@@ -6,6 +6,7 @@ on in groups, by kind of block and band of layers, each group in a stream of its
 The number of groups is fixed, so the cost grows only with the model's size.
 """
 
+import collections
 import dataclasses
 import logging
 import math
@@ -25,9 +26,9 @@ from imatrix.ggml_types import TENSOR_TYPES
 from imatrix.matrix import Place
 from imatrix.options.run import Launch, RunOptions
 from imatrix.pipeline import memory
-from imatrix.pipeline.checkpoint import Checkpoint
+from imatrix.pipeline.checkpoint import Checkpoint, Pace
 from imatrix.pipeline.drivers import Stage, drive
-from imatrix.pipeline.messages import Copy, Purpose
+from imatrix.pipeline.messages import Copy, Purpose, Watch
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.observations import Observations
 from imatrix.pipeline.session import Session
@@ -35,7 +36,7 @@ from imatrix.pipeline.stats import ChunkStats
 from imatrix.pipeline.streams import Visit
 from imatrix.progress import Progress
 from imatrix.stages.sensitivity import errors
-from imatrix.stages.sensitivity.errors import EVERYTHING, Subject, Use
+from imatrix.stages.sensitivity.errors import EVERYTHING, Errors, Subject, Use
 from imatrix.store.keys import Key
 from imatrix.text.chunks import Corpus
 from imatrix.workers.process import Remote
@@ -95,6 +96,7 @@ class Measuring(Stage):
         self._corpus = corpus
         self._checkpoint = checkpoint
         self._notes = checkpoint.notes(_Notes)
+        self._pace = Pace()
         self._layers = max((Place.of(name).layer or 0 for name in names), default=0) + 1
 
     def execute(self) -> Sensitivities:
@@ -143,58 +145,78 @@ class Measuring(Stage):
         self._notes.uses = []
 
     def state_changed(self) -> None:
-        self._checkpoint.save()
+        if self._pace.is_due() or not self._checkpoint.state.pending:
+            with self._pace.saving():
+                self._checkpoint.save()
 
-    def take_window(self, visit: Visit, stats: ChunkStats) -> None:
+    def take_window(self, visit: Visit) -> ChunkStats:
+        """The sums are kept, for an imatrix to begin with."""
         graph = self._session.graph
         # A NextN layer cannot move the model's own logits, so its tensors stay unmeasured.
         window = range(visit.window.start, min(visit.window.stop, graph.logits + 1))
         if not window:
-            stats.drop_sums()
-            return
-        uses = self._notes.uses
+            return visit.run_original({})[0]
         here = [name for name in self._names if any(n in window for n in graph.reads.get(name, ()))]
-        probes = self._probes(here)
-        first = len(uses)
-        uses += self._sampled(visit, stats, here)
-        stats.drop_sums()
+        owners = {graph.owners.get(name) for name in here}
+        sites = [site for site in graph.sites if site.node in window and site.weight in owners]
+        watched = {
+            site.node: Watch(visit.file(f"original rows {order}", site.inputs))
+            for order, site in enumerate(sites)
+        }
+        files = collections.defaultdict(list)
+        for site in sites:
+            files[site.weight].append(watched[site.node].path)
+        uses = []
+        for name in here:
+            is_table = graph.owners.get(name) not in files
+            if name in graph.tables or not is_table:
+                uses.append(Use(name=name, group="", table=is_table, drift=None, errors={}))
+                uses[-1]["group"] = self._group(uses[-1])
+        stats = self._run_streams(visit, uses, watched)
+        self._sample(uses, files, stats)
+        return stats
+
+    def _run_streams(
+        self, visit: Visit, uses: Sequence[Use], watched: Mapping[int, Watch]
+    ) -> ChunkStats:
+        """Takes the original through the window, and each stream with its probes."""
+        graph = self._session.graph
+        end = visit.window.stop
+        probes = self._probes(visit, [use["name"] for use in uses])
+        first = len(self._notes.uses)
+        self._notes.uses += uses
 
         # A stream is named by its group, or by the index of the use that it carries alone.
         streams: dict[str, dict[str, Copy]] = {name: {} for name in self._checkpoint.state.files}
-        will_join = any(window.stop - 1 <= join < graph.logits for join in graph.joins)
-        for index, use in enumerate(uses[first:], first):
+        will_join = any(end - 1 <= join < graph.logits for join in graph.joins)
+        for index, use in enumerate(uses, first):
             names = [EVERYTHING, use["group"]]
             if will_join and use["group"] != _own_group(use):
                 names.append(str(index))
             for name in names:
                 streams.setdefault(name, {})[use["name"]] = probes[use["name"]]
-        self._advance_streams(visit, streams)
 
-    def _advance_streams(self, visit: Visit, streams: Mapping[str, Mapping[str, Copy]]) -> None:
-        """Takes each through the window, with these probes in it."""
-        graph = self._session.graph
-        end = visit.window.stop
         is_last = graph.logits in visit.window
         is_joined = end - 1 in graph.joins and not is_last
         joining = {name for name in streams if name.isdecimal() and is_joined}
-        trials = {"original": visit.stream().trial(end)} if is_last else {}
-        for name, probes in streams.items():
+        trials = []
+        for name, copies in streams.items():
             stream = visit.stream(name)
-            trials[name] = stream.trial(end, probes)
-            if name in joining:
-                trials[name] = trials[name]._replace(original=visit.target)
             if name in joining or is_last:
+                original = visit.target if name in joining else None
+                trials.append(stream.trial(end, copies)._replace(original=original))
                 stream.end()
             else:
-                trials[name] = stream.advance(trials[name])
-        by_chunk = visit.run(*trials.values())
-        for name, *effects in zip(trials, *by_chunk, strict=True):
+                trials.append(stream.leave(copies))
+        stats, by_stream = visit.run_original(watched, *trials)
+        for name, effects in zip(streams, by_stream, strict=True):
             if name in joining:
                 self._notes.uses[int(name)]["drift"] = self._mean([e.drift for e in effects])
-            elif is_last and name in streams:
+            elif is_last:
                 divergence = self._mean([effect.divergence for effect in effects])
                 assert divergence is not None
                 self._notes.divergences[name] = divergence
+        return stats
 
     def _mean(self, values: Sequence[float | None]) -> float | None:
         """Over the chunks that tell. One that is not finite would pass for a harmless probe."""
@@ -207,48 +229,41 @@ class Measuring(Stage):
             )
         return float(np.mean(known)) if known else None
 
-    def _probes(self, names: Sequence[str]) -> dict[str, Copy]:
+    def _probes(self, visit: Visit, names: Sequence[str]) -> dict[str, Copy]:
         kind = TENSOR_TYPES[families.PROBE]
         tensors = self._model.tensors
-        probes = {name: Copy(self._checkpoint.new_file("part"), 0, kind) for name in names}
+        probes = {}
+        for order, name in enumerate(names):
+            nbytes = families.nbytes(families.PROBE, math.prod(tensors[name].shape))
+            probes[name] = Copy(visit.scratch.file(f"probe {order}", nbytes), 0, kind)
         self._writer.write(
             [Job([Conversion(tensors[n], kind, [c[:2]])]) for n, c in probes.items()]
         )
         return probes
 
-    def _sampled(self, visit: Visit, stats: ChunkStats, names: Sequence[str]) -> list[Use]:
-        """A use for each weight that the window multiplies by, and for each table that it reads."""
-        graph = self._session.graph
+    def _sample(
+        self, uses: Sequence[Use], files: Mapping[str, Sequence[Path]], stats: ChunkStats
+    ) -> None:
+        """Gives the uses their errors. `files` has the rows of each weight that owns its sums."""
         tensors = self._model.tensors
-        multiplied = {n for n in names if graph.owners.get(n) in stats.matrix}
-        sharing: dict[str, list[str]] = {}
-        for name in sorted(multiplied):
-            sharing.setdefault(graph.owners[name], []).append(name)
-        sites = [s for s in graph.sites if s.node in visit.window and s.weight in sharing]
-        rows: dict[int, Path] = {site.node: self._checkpoint.new_file("inputs") for site in sites}
-        if rows:
-            visit.run(visit.stream().trial(max(rows))._replace(watched=rows))
-        batches = [
-            [Subject(tensors[n])] for n in names if n in graph.tables and n not in multiplied
-        ]
+        owners = self._session.graph.owners
+        sharing = collections.defaultdict(list)
+        for use in uses:
+            sharing[use["name"] if use["table"] else owners[use["name"]]].append(use)
         for owner, alike in sharing.items():
-            inputs = Observations([rows[site.node] for site in sites if site.weight == owner])
-            importances = importances_of(stats.matrix[owner], tensors[owner].shape[0])
-            batches.append([Subject(tensors[name], inputs, importances) for name in alike])
-        return [use for subjects in batches for use in self._uses(subjects)]
+            subjects = [Subject(tensors[use["name"]]) for use in alike]
+            if owner in files:
+                inputs = Observations(files[owner])
+                importances = importances_of(stats.matrix[owner], tensors[owner].shape[0])
+                subjects = [Subject(each.tensor, inputs, importances) for each in subjects]
+            for use, found in zip(alike, self._errors(subjects), strict=True):
+                use["errors"] = found
 
-    def _uses(self, subjects: Sequence[Subject]) -> list[Use]:
+    def _errors(self, subjects: Sequence[Subject]) -> list[Errors]:
         on_gpu = self._session.setup.offloading
         threads = self._session.cores
         with doing(f"sampling {subjects[0].tensor.name}"):
-            found = self._sampler.call(lambda it: it.errors(subjects, on_gpu, threads))
-        uses = []
-        for subject, each in zip(subjects, found, strict=True):
-            table = subject.inputs is None
-            use = Use(name=subject.tensor.name, group="", table=table, drift=None, errors=each)
-            use["group"] = self._group(use)
-            uses.append(use)
-        return uses
+            return self._sampler.call(lambda it: it.errors(subjects, on_gpu, threads))
 
     def _group(self, use: Use) -> str:
         place = Place.of(use["name"])

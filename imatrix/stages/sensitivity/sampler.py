@@ -16,6 +16,7 @@ from imatrix.engine.abi import library
 from imatrix.engine.abi.blocks import Blocks
 from imatrix.engine.compute.gram import Gram
 from imatrix.engine.compute.k_quants import codec
+from imatrix.engine.gathered import Gathered
 from imatrix.errors import ModelError
 from imatrix.formats.header import TensorInfo
 from imatrix.ggml_types import TENSOR_TYPES
@@ -43,7 +44,6 @@ class Sampler:
     def errors(self, subjects: Sequence[Subject], on_gpu: bool, threads: int) -> list[Errors]:
         """For tensors that share an input."""
         first = subjects[0]
-        gram = Gram(map, "narrow")
         types = [kind for kind in families.ALL if families.fits(kind, first.tensor.shape[0])]
         sizes = {Blocks(TENSOR_TYPES[kind]).size for kind in types}
         counts = [
@@ -54,8 +54,9 @@ class Sampler:
         ]
         totals = [collections.defaultdict[str, Floats](lambda: np.zeros(3, "f4")) for _ in subjects]
         with ThreadPoolExecutor(threads) as pool:
+            gram = Gram(pool.map, "narrow")
             for matrix in matrices:
-                inputs = _inputs(first.inputs, matrix, sizes, on_gpu, gram, pool)
+                inputs = _inputs(first.inputs, matrix, sizes, on_gpu, gram)
                 squares = functools.partial(_squares, matrix, len(matrices), inputs)
                 found = pool.map(
                     squares, [s for s in subjects for _ in types], types * len(subjects)
@@ -87,13 +88,12 @@ def _inputs(
     sizes: set[int],
     on_gpu: bool,
     gram: Gram,
-    pool: ThreadPoolExecutor,
 ) -> _Inputs:
     if seen is None:
         return _Inputs(None, {}, {})
     parts = []
-    for batch in seen.batches(matrix):
-        parts.append(batch.x)
+    for batch, _ in seen.batches(matrix):
+        parts.append(batch.values())
         if sum(map(len, parts)) >= _MOST_INPUTS:
             break
     x = np.concatenate(parts)
@@ -103,8 +103,9 @@ def _inputs(
     rest = x[~apart]
     feedback = {}
     if len(rest) >= RARE_ROWS and rest.any():
-        products = gram(lambda: [(rest, rest)])
-        feedback = {size: gptq.prepare(products, len(rest), size, pool.map) for size in sizes}
+        rows = Gathered.of(rest)
+        products = gram(lambda: [(rows, rows)])
+        feedback = {size: gptq.prepare(products, len(rest), size, gram.subtract) for size in sizes}
     return _Inputs(judged, {s: _in_bytes(judged, 32 if on_gpu else s) for s in sizes}, feedback)
 
 

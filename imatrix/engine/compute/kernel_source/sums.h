@@ -21,17 +21,4 @@ void accumulate(const char *x, int64_t x_stride, const int64_t *inputs, int64_t 
         }
     }
 }
-
-/* `count` rows as columns, with zeros up to `padded` of them. Both lengths are multiples of 32. */
-EXPORT
-void transposed(const float *x, int64_t count, int64_t length, float *into, int64_t padded) {
-    for (int64_t i = 0; i < padded; i += LANES)
-        for (int64_t k = 0; k < length; k += LANES) {
-            words square[LANES];
-            UNROLLED for (int r = 0; r < LANES; r++)
-                square[r] = i + r < count ? *(const words *)(x + (i + r) * length + k) : (words){0};
-            transpose(square);
-            UNROLLED for (int r = 0; r < LANES; r++) *(words *)(into + (k + r) * padded + i) = square[r];
-        }
-}
 #endif

@@ -1,0 +1,84 @@
+"""In a worker: writes down what one chunk brings to a site, as observations.py describes it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from imatrix.engine.abi.tensor import Tensor, elements, rows
+from imatrix.engine.graph.record import WeightUse
+from imatrix.engine.graph.routing import Routing
+from imatrix.pipeline import observations
+from imatrix.pipeline.messages import Watch
+from imatrix.pipeline.observations import Floats, lengths_of, shortening
+from imatrix.store.outputs import on_disk
+
+
+class Watcher:
+    """Nothing that it writes is NaN or infinite."""
+
+    def __init__(self, watch: Watch, place: int, places: int, stream: Floats | None) -> None:
+        """`stream` is the original's residual stream where the site's result joins it, if known."""
+        self._watch = watch
+        self._place = place
+        self._places = places
+        self._stream = stream
+        self._gates: Floats = np.ones(1, np.float32)
+
+    @np.errstate(all="ignore")
+    def inputs(self, use: WeightUse, x: Floats, routes: Routing) -> None:
+        # Over all experts together, since one of them may get nothing but the long rows.
+        factors = shortening(lengths_of(x))
+        back = np.argsort(routes.outputs)
+        matrices = np.array([-1, *use.matrices], np.int32)
+        row = routes.inputs[back].astype(np.int32)
+        self._weight = factors[row]
+        fields = {
+            "x": _finite(x, factors),
+            "matrix": np.repeat(matrices, np.diff(routes.bounds, prepend=0))[back],
+            "row": row,
+            "weight": self._weight,
+        }
+        # Where each expert has rows of its own, the original may have chosen other experts.
+        is_routed = len(use.matrices) > 1 and len(row) == len(x)
+        if self._watch.original and not is_routed:
+            gap = observations.rows_in(self._watch.original, self._place) - x
+            share = factors * shortening(lengths_of(gap) * factors)
+            fields["gap"] = _finite(gap, share)
+            fields["share"] = share[row]
+        layout: dict[str, tuple[DTypeLike, tuple[int, ...]]] = {
+            name: (values.dtype, values.shape) for name, values in fields.items()
+        }
+        if self._stream is not None:
+            layout["drift"] = np.float32, self._stream.shape
+            layout["share"] = np.float32, row.shape
+        with on_disk(self._watch.path.parent):
+            self._record = observations.Record(self._watch.path, self._place, self._places, layout)
+        self._write(**fields)
+
+    def gate(self, node: Tensor) -> None:
+        self._gates = self._gates * np.nan_to_num(elements(node.source(1))).ravel()
+
+    @np.errstate(all="ignore")
+    def join(self, factor: float, node: Tensor) -> None:
+        ours = rows(node)
+        stream = ours if self._stream is None else self._stream
+        # The norms that follow make the error count in proportion to the stream's length.
+        tokens = shortening(lengths_of(stream), 2)
+        gates = np.broadcast_to(factor * self._gates, self._weight.shape).reshape(len(ours), -1)
+        weight = self._weight.reshape(gates.shape) * tokens[:, None]
+        self._write(weight=weight * gates)
+        if self._stream is not None:
+            drift = stream - ours
+            limits = shortening(lengths_of(drift) * tokens)
+            share = weight * observations.shares(gates) * limits[:, None]
+            self._write(drift=_finite(drift, limits), share=share)
+
+    def _write(self, **fields: NDArray[Any]) -> None:
+        with on_disk(self._watch.path.parent):
+            self._record.write(**fields)
+
+
+def _finite(values: Floats, factors: Floats) -> Floats:
+    """A factor of 0 alone would leave a NaN."""
+    return values if factors.all() else np.where(factors[:, None] == 0, np.float32(0), values)
