@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tests.support.llama_tools
+from imatrix.pipeline import checkpoint
 from tests.support import random_models as models
 from tests.support.llama_tools import Peer
 from tests.support.real_models import prepare
@@ -69,6 +70,14 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IMATRIX_CACHE", str(folder))
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def saving_at_every_window():
+    """Tests interrupt a run at its nth save, which no clock may decide."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoint, "SHARE_OF_TIME", 1e9)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -138,7 +138,7 @@ def _is_bounded(gains: Floats, size: int) -> bool:
 
 
 def shift(feedback: Feedback, sums: Floats, subtract: Subtract = _subtract) -> Floats:
-    """From the sum of e xᵀ, which it reuses, the matrix that best gives e from x: the sum times H⁻¹.
+    """The matrix that best gives e from x: the sum of e xᵀ, which it overwrites, times H⁻¹.
 
     A column that is quiet on the calibration text could get any values, and so none gets over
     STRETCH times those of the columns that count.
@@ -230,7 +230,7 @@ def quantize(
     originals = _in_order(weights, feedback.order)
     aims = originals.copy()
     errors = np.empty_like(weights)  # W − Q. All three are in the order of encoding.
-    encoded = []
+    encoded: list[Bytes] = []
     for part, earlier, is_block in _turns(slice(0, weights.shape[1]), size):
         if earlier.start < earlier.stop:
             aims[:, part] += errors[:, earlier] @ feedback.gains[earlier, part]

@@ -31,7 +31,7 @@ class Scratch(contextlib.ExitStack):
         return self._on_disk[role]
 
     def _nameless(self) -> Path | None:
-        """It goes with this process, however that ends. Other systems have only their file cache."""
+        """It goes with this process, however that ends. Other systems rely on their cache."""
         if sys.platform != "linux":
             return None
         with contextlib.suppress(OSError, AttributeError):

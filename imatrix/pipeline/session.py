@@ -314,7 +314,7 @@ class Session:
     def replay(
         self, chunks: Sequence[Chunk], window: range, rounds: Iterable[Sequence[Trial]]
     ) -> Iterator[Replayed]:
-        """Each round's trials, for all chunks in their order. The files that they write must exist."""
+        """Each round's trials, for all chunks in order. The files that they write must exist."""
         step = self.graph.task_chunks or 1
         replays = (
             Replay(chunks[first : first + step], first, len(chunks), window, trials)

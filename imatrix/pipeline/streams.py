@@ -33,7 +33,7 @@ class Visit:
     def run_original(
         self, watched: Mapping[int, Watch], *others: Trial
     ) -> tuple[ChunkStats, list[list[Effect]]]:
-        """It comes first. Gives the window's sums, and for each of the others each chunk's effect."""
+        """It comes first. Gives the window's sums, and each other trial's effect on each chunk."""
         target = self.target if self.window.stop < self.session.graph.nodes else None
         original = Trial(self.window, self.source, target=target, watched=watched, summed=True)
         stats = ChunkStats()

@@ -1,4 +1,4 @@
-"""In a worker: runs chunks through parts of a window, as they are or with some weights quantized."""
+"""In a worker: runs chunks through parts of a window, with some weights quantized or none."""
 
 import functools
 import math
@@ -77,9 +77,9 @@ class Trials:
             base = None
             for trial, change in zip(replay.trials, changes, strict=True):
                 steps = self._steps(trial, change)
-                carried = (
-                    dict(known) if change else self._read(trial.source, place, trial.nodes.start)
-                )
+                carried = dict(known)
+                if not change:
+                    carried = self._read(trial.source, place, trial.nodes.start)
                 if trial.summed:
                     steps.save(index for each in filter(None, changes) for index in each.inputs)
                     known = carried
@@ -147,7 +147,7 @@ class Trials:
                 watchers[forward.index].inputs(use, x, routes)
 
         forward = ForwardPass(steps, sink, self._multiplier, carried)
-        # The host clears only the caches that the trial has written, which does not grow with depth.
+        # On the host only the caches that were written are cleared, whatever the depth.
         clears = self._setup.offloading
         with self._hook.following(forward):
             stages.run(chunk.tokens[None], stop=trial.nodes.stop + 1, clears=clears)

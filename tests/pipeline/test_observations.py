@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from imatrix.pipeline import observations
-from imatrix.pipeline.observations import Observations, shortening
+from imatrix.pipeline.observations import Observations, lengths_of, shortening
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from imatrix.pipeline.observations import Observations, shortening
 )
 def test_a_row_is_shortened_to_five_times_the_median_of_those_that_are_not_zero(lengths, factors):
     rows = np.outer(lengths, [0.6, 0, -0.8]).astype(np.float32)
-    np.testing.assert_allclose(shortening(rows), factors, 1e-6)
+    np.testing.assert_allclose(shortening(lengths_of(rows)), factors, 1e-6)
 
 
 def test_each_expert_gets_its_own_rows_from_chunks_written_in_any_order(tmp_path):
@@ -28,13 +28,17 @@ def test_each_expert_gets_its_own_rows_from_chunks_written_in_any_order(tmp_path
     (path := tmp_path / "rows").touch()
     for n in (3, 0, 4, 1, 2):
         record = {"x": x[n], "matrix": chosen[n], "row": row, "weight": weight[n]}
-        observations.write(path, n, chunks, record | {"share": share[n], "drift": drift[n]})
+        record |= {"share": share[n], "drift": drift[n]}
+        layout = {name: (values.dtype, values.shape) for name, values in record.items()}
+        observations.Record(path, n, chunks, layout).write(**record)
+        np.testing.assert_array_equal(observations.rows_in(path, n), x[n])
     seen = Observations([path])
     for expert in range(3):
         places = [
             (n, i) for n in range(chunks) for i in range(2 * tokens) if chosen[n, i] == expert
         ]
-        inputs, gaps = map(np.concatenate, zip(*seen.batches(expert, gaps=True), strict=True))
+        [pair] = seen.batches(expert, "drift")
+        gaps, inputs = (side.values() for side in pair)
         assert seen.count(expert) == len(places)
         np.testing.assert_array_equal(inputs, [x[n, i // 2] * weight[n, i] for n, i in places])
         np.testing.assert_array_equal(gaps, [drift[n, i // 2] * share[n, i] for n, i in places])

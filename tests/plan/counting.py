@@ -1,4 +1,4 @@
-"""A worker that writes down how many nodes each of its trials really computes."""
+"""Workers that show what trials do."""
 
 import os
 from pathlib import Path
@@ -7,14 +7,23 @@ from imatrix.engine.graph.hook import ForwardPass
 from imatrix.pipeline.worker import Worker
 
 
-class Counting(Worker):
-    def replay(self, replay):
-        ask, computed = ForwardPass.ask, []
+class Whole(Worker):
+    """Computes every node of every trial."""
 
-        def counting(forward, node):
-            by_engine, visited = ask(forward, node)
-            computed.append(by_engine or visited)
-            return by_engine, visited
+    def replay(self, replay):
+        self._replaying._change = lambda *_: None
+        return super().replay(replay)
+
+
+class Counting(Worker):
+    """Writes down how many nodes its trials are asked about."""
+
+    def replay(self, replay):
+        ask, asked = ForwardPass.ask, []
+
+        def counting(forward, index, node):
+            asked.append(index)
+            return ask(forward, index, node)
 
         ForwardPass.ask = counting
         try:
@@ -22,4 +31,4 @@ class Counting(Worker):
         finally:
             ForwardPass.ask = ask
             with Path(os.environ["COUNTS"]).open("a") as file:
-                print(sum(computed), file=file)
+                print(len(asked), file=file)

@@ -6,7 +6,7 @@ import pytest
 import imatrix
 from imatrix.errors import ModelError
 from imatrix.pipeline.checkpoint import Checkpoint
-from imatrix.pipeline.trials import _divergence
+from imatrix.pipeline.effects import Predictions
 from imatrix.workers.launchers import Local
 from tests.support import random_models as models
 
@@ -46,8 +46,7 @@ def test_an_interrupted_measurement_goes_on_to_the_same_file(tmp_path, monkeypat
     assert {path.name for path in tmp_path.iterdir()} == {"model", "whole", "s", "recipe"}
 
 
-def test_the_nodes_computed_for_each_layer_do_not_grow_with_the_depth(tmp_path, monkeypatch):
-    """Each trial still passes over the nodes outside its window, but it computes none of them."""
+def test_the_nodes_handled_for_each_layer_do_not_grow_with_the_depth(tmp_path, monkeypatch):
     start, nodes = Local.start, []
     counting = "tests.plan.counting:Counting"
     monkeypatch.setattr(Local, "start", lambda self, _, *rest: start(self, counting, *rest))
@@ -79,9 +78,9 @@ def test_one_logit_that_is_not_finite_counts_but_a_masked_token_does_not(value):
     base, logits = np.random.default_rng(0).normal(size=(2, 4, 50)).astype(np.float32)
     p, q = (np.exp(x[:, 1:]) / np.exp(x[:, 1:]).sum(1, keepdims=True) for x in (base, logits))
     base[:, 0] = logits[:, 0] = -np.inf
-    assert _divergence(base, logits) == pytest.approx((p * np.log(p / q)).sum(1).mean(), rel=1e-4)
+    assert Predictions(base).divergence(logits) == pytest.approx((p * np.log(p / q)).sum(1).mean(), rel=1e-4)
     logits[2, 7] = value
-    assert not np.isfinite(_divergence(base, logits))
+    assert not np.isfinite(Predictions(base).divergence(logits))
 
 
 def test_a_model_is_planned_and_refined_with_its_nextn_layer_run(text_file, tmp_path):
@@ -104,3 +103,31 @@ def test_a_model_is_planned_and_refined_with_its_nextn_layer_run(text_file, tmp_
         )
         assert 6.9 < made.bits_per_weight <= 7
     assert "blk.1.nextn.eh_proj.weight" in made.refinement.refined
+
+
+def test_a_probe_that_reuses_the_originals_results_has_the_effect_of_a_whole_run(
+    tmp_path, monkeypatch
+):
+    model = models.mla(tmp_path / "model", width=32)
+    imatrix.plan(model, None, "9bpw", sensitivities=tmp_path / "quick", **SMALL)
+    start = Local.start
+    monkeypatch.setattr(Local, "start", lambda it, _, *a: start(it, "tests.plan.counting:Whole", *a))
+    imatrix.plan(model, None, "9bpw", sensitivities=tmp_path / "whole", **SMALL)
+    quick, whole = (json.loads((tmp_path / n).read_text())["standard"] for n in ("quick", "whole"))
+    for name, costs in whole.items():
+        assert quick[name] == pytest.approx(costs, rel=0.01), name
+
+
+def test_a_tensor_that_is_unlike_its_kind_gets_costs_of_its_own(tmp_path):
+    def outlier(tensors):
+        """A column far larger than the rest, which 8 bits round away."""
+        tensors["blk.3.ffn_norm.weight"][5] = 3000
+        for kind in ("gate", "up"):
+            tensors[f"blk.3.ffn_{kind}.weight"][:, 5] = 0
+
+    model = models.dense(tmp_path / "model", width=32, layers=7, alter=outlier)
+    imatrix.plan(model, None, "9bpw", sensitivities=tmp_path / "s", **SMALL)
+    costs = json.loads((tmp_path / "s").read_text())["standard"]
+    usual, odd = (costs[f"blk.{layer}.ffn_up.weight"] for layer in (1, 3))
+    assert usual["Q8_0"] < usual["Q4_0"] / 50  # Steps 16 times as fine.
+    assert odd["Q8_0"] > odd["Q4_0"] / 2

@@ -1,3 +1,4 @@
+from imatrix.engine.compute.gram import Gram
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -65,10 +66,23 @@ def test_a_wide_matrix_is_factored_rightly_and_alike_on_any_number_of_threads():
     random, codec = np.random.default_rng(0), Shrinking()
     x, weights = correlated(random, 1280)(300), random.standard_normal((2, 1280), np.float32)
     with ThreadPoolExecutor(3) as pool:
-        spread = gptq.prepare(x.T @ x, 300, 128, pool.map)
-    assert (spread.gains == gptq.prepare(x.T @ x, 300, 128).gains).all()
+        spread = gptq.prepare(x.T @ x, 300, 128, Gram(pool.map, "blas").subtract)
+    assert (spread.gains == gptq.prepare(x.T @ x, 300, 128, Gram(map, "blas").subtract).gains).all()
     ours = codec.decode(gptq.quantize(weights, spread, codec))
     np.testing.assert_allclose(ours, as_in_the_paper(weights, x, 128, codec), atol=1e-4)
+
+
+@pytest.mark.parametrize(("columns", "size"), [(64, 32), (1312, 32), (1280, 256)])
+def test_the_shift_is_the_damped_least_squares_solution(columns, size):
+    random = np.random.default_rng(0)
+    x = random.standard_normal((2000, columns), np.float32)
+    x += x[:, ::-1] / 2
+    sums = random.standard_normal((3, 2000), np.float32) @ x
+    h = x.T.astype(float) @ x
+    h += np.diag(0.15 * np.median(h.diagonal()) + (0.15 + columns / 2000) * h.diagonal())
+    expected = np.linalg.solve(h, sums.T).T
+    found = gptq.shift(gptq.prepare(x.T @ x, 2000, size), sums)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.fixture(scope="module")

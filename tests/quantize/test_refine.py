@@ -10,7 +10,7 @@ import imatrix
 from imatrix.encode.jobs import FAILED, FEW_ROWS, NO_BLOCKS, NO_INPUT
 from imatrix.encode.writer import Writer
 from imatrix.errors import ModelError, OptionError, OutputError
-from imatrix.pipeline.drivers import LayerDriver
+from imatrix.pipeline.drivers import ReplayDriver
 from imatrix.pipeline.session import Session
 from imatrix.stages.evaluate.run import evaluate
 from imatrix.workflows.quantize import quantize
@@ -48,7 +48,7 @@ def header(path):
 def watch_jobs(monkeypatch):
     """A list that gets every job that a Writer is given."""
     seen, write = [], Writer.write
-    monkeypatch.setattr(Writer, "write", lambda self, jobs: seen.extend(jobs) or write(self, jobs))
+    monkeypatch.setattr(Writer, "write", lambda it, jobs, *a: seen.extend(jobs) or write(it, jobs, *a))
     return seen
 
 
@@ -137,14 +137,16 @@ def watch_inputs(monkeypatch):
     """By the first weight of each job: the others, and each matrix's count and column sums."""
     seen, write = {}, Writer.write
 
-    def watching(self, jobs):
+    def watching(self, jobs, *meanwhile):
+        written = write(self, jobs, *meanwhile)
         for job in (job for job in jobs if job.rounding):
             first, *others = (conversion.source for conversion in job.conversions)
-            inputs, matrices = job.rounding.inputs, range(first.matrices)
-            squares = [sum((b.x**2).sum(axis=0) for b in inputs.batches(m)) for m in matrices]
+            [inputs] = job.rounding.variants or [job.rounding.original]
+            matrices = range(first.matrices)
+            squares = [sum((x.values() ** 2).sum(0) for x, _ in inputs.batches(m)) for m in matrices]
             counts = list(map(inputs.count, matrices))
             seen[first.name] = [other.name for other in others], counts, squares
-        return write(self, jobs)
+        return written
 
     monkeypatch.setattr(Writer, "write", watching)
     return seen
@@ -346,7 +348,7 @@ def test_workers_are_let_go_if_what_the_chunks_carry_would_not_fit(
     moe_model, text_file, tmp_path, monkeypatch, caplog, carried, workers, warned
 ):
     """Five copies of two models' carry take 0.01, 1.2 and 4 GB for each worker."""
-    windows, through, seen = Session.windows, LayerDriver._through, set()
+    windows, through, seen = Session.windows, ReplayDriver._through, set()
 
     def heavy(self, start=0):
         return [(window, int(carried)) for window, _ in windows(self, start)]
@@ -356,8 +358,8 @@ def test_workers_are_let_go_if_what_the_chunks_carry_would_not_fit(
         return through(self, *arguments)
 
     monkeypatch.setattr(Session, "windows", heavy)
-    monkeypatch.setattr("imatrix.stages.refine.run.free_bytes", lambda path: 1 << 40)
-    monkeypatch.setattr(LayerDriver, "_through", counting)
+    monkeypatch.setattr("imatrix.stages.refine.room.free_bytes", lambda path: 1 << 40)
+    monkeypatch.setattr(ReplayDriver, "_through", counting)
     options = QUICK | {"chunks": 9, "ctx_size": 16, "threads": 2, "max_memory": "2G"}
     quantize(moe_model, tmp_path / "out", "Q8_0", files=text_file, **options)
     assert (seen, "may take up to" in caplog.text) == ({workers}, warned)

@@ -163,10 +163,8 @@ class Ladder(Stage):
             path = self._checkpoint.new_file("inputs")
             self._checkpoint.state.files[f"rows at {site.node}"] = path.name
             return Watch(path)
-        order = sum(
-            other.node in range(visit.window.start, site.node)
-            for other in self._session.graph.sites
-        )
+        earlier = range(visit.window.start, site.node)
+        order = sum(other.node in earlier for other in self._session.graph.sites)
         path = visit.file(f"original rows {order}", site.inputs)
         return Watch(path, joins=self._is_shifted(site) and site.join == visit.window.stop - 1)
 

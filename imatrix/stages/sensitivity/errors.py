@@ -29,6 +29,7 @@ class Subject(NamedTuple):
     tensor: TensorInfo
     inputs: Observations | None = None
     importances: Floats | None = None
+    like: Errors | None = None  # Those of a tensor that it may resemble, which spares most types.
 
 
 class Use(TypedDict):

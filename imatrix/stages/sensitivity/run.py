@@ -49,6 +49,7 @@ log = logging.getLogger(__name__)
 METHOD = "measure 1"
 CHUNKS = 16
 _BANDS = 4  # Beside the first and the last layer, which are unlike the others.
+_SAMPLED_LAYERS = 6  # In the others, only a tensor that is unlike the one before tries every type.
 
 
 def measuring_key(header: ModelHeader, corpus: Corpus, options: RunOptions) -> Key:
@@ -251,13 +252,25 @@ class Measuring(Stage):
         for use in uses:
             sharing[use["name"] if use["table"] else owners[use["name"]]].append(use)
         for owner, alike in sharing.items():
-            subjects = [Subject(tensors[use["name"]]) for use in alike]
+            subjects = [Subject(tensors[use["name"]], like=self._like(use)) for use in alike]
             if owner in files:
                 inputs = Observations(files[owner])
                 importances = importances_of(stats.matrix[owner], tensors[owner].shape[0])
-                subjects = [Subject(each.tensor, inputs, importances) for each in subjects]
+                subjects = [s._replace(inputs=inputs, importances=importances) for s in subjects]
             for use, found in zip(alike, self._errors(subjects), strict=True):
                 use["errors"] = found
+
+    def _like(self, use: Use) -> Errors | None:
+        """The errors of the last tensor of its kind and shape."""
+        place = Place.of(use["name"])
+        if not (place.layer or 0) % -(-self._layers // _SAMPLED_LAYERS):
+            return None
+        tensors = self._model.tensors
+        for other in reversed(self._notes.uses):
+            is_alike = tensors[other["name"]].shape == tensors[use["name"]].shape
+            if other["errors"] and is_alike and Place.of(other["name"]).kind == place.kind:
+                return other["errors"] if other["table"] == use["table"] else None
+        return None
 
     def _errors(self, subjects: Sequence[Subject]) -> list[Errors]:
         on_gpu = self._session.setup.offloading

@@ -1,8 +1,6 @@
 """In a worker: how much a tensor errs in each type, from a sample of its rows and its inputs."""
 
-import collections
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -29,6 +27,8 @@ _CODEBOOK_SHARE = 4  # Those types are slow to encode, and get a part of the row
 _MATRICES = 2  # The busiest experts or heads stand for all.
 _JUDGED = 256  # Inputs. The others give the correlations.
 _MOST_INPUTS = 8192
+_TELLING = "Q8_0", "Q4_0", "Q3_K"  # They show the rounding of inputs, outliers and correlations.
+_ALIKE = 1.5
 
 
 class _Inputs(NamedTuple):
@@ -52,29 +52,42 @@ class Sampler:
         matrices = [
             int(m) for m in np.argsort(counts, kind="stable")[::-1][:_MATRICES] if counts[m]
         ]
-        totals = [collections.defaultdict[str, Floats](lambda: np.zeros(3, "f4")) for _ in subjects]
         with ThreadPoolExecutor(threads) as pool:
             gram = Gram(pool.map, "narrow")
-            for matrix in matrices:
-                inputs = _inputs(first.inputs, matrix, sizes, on_gpu, gram)
-                squares = functools.partial(_squares, matrix, len(matrices), inputs)
-                found = pool.map(
-                    squares, [s for s in subjects for _ in types], types * len(subjects)
-                )
-                for total in totals:
-                    for kind in types:
-                        total[kind] += next(found)
-        for subject, each in zip(subjects, totals, strict=True):
-            # Without errors it would pass for idle.
-            if not np.isfinite(each[families.PROBE]).all():
-                raise ModelError(
-                    f"{subject.tensor.path} has values in or before {subject.tensor.name} that are "
-                    "too large to measure; quantize it with --type, and evaluate the result."
-                )
-        return [
-            {kind: (total[:2] / total[2]).tolist() for kind, total in each.items() if _sound(total)}
-            for each in totals
-        ]
+            inputs = {m: _inputs(first.inputs, m, sizes, on_gpu, gram) for m in matrices}
+            found = []
+            for subject in subjects:
+                errors = _errors(subject, [k for k in types if k in _TELLING], inputs, pool)
+                if subject.like and _resemble(errors, subject.like):
+                    found.append(subject.like)
+                    continue
+                errors |= _errors(subject, [k for k in types if k not in _TELLING], inputs, pool)
+                found.append({kind: errors[kind] for kind in types if kind in errors})
+        return found
+
+
+def _errors(
+    subject: Subject, types: Sequence[str], inputs: Mapping[int, _Inputs], pool: ThreadPoolExecutor
+) -> Errors:
+    def total(kind: str) -> Floats:
+        parts = (_squares(m, len(inputs), seen, subject, kind) for m, seen in inputs.items())
+        return sum(parts, np.zeros(3, np.float32))
+
+    totals = dict(zip(types, pool.map(total, types), strict=True))
+    # Without errors it would pass for idle.
+    if families.PROBE in totals and not np.isfinite(totals[families.PROBE]).all():
+        raise ModelError(
+            f"{subject.tensor.path} has values in or before {subject.tensor.name} that are "
+            "too large to measure; quantize it with --type, and evaluate the result."
+        )
+    return {kind: (each[:2] / each[2]).tolist() for kind, each in totals.items() if _sound(each)}
+
+
+def _resemble(some: Errors, others: Errors) -> bool:
+    if some.keys() != others.keys() & set(_TELLING):
+        return False
+    pairs = (pair for kind in some for pair in zip(some[kind], others[kind], strict=True))
+    return all(other / _ALIKE <= own <= other * _ALIKE for own, other in pairs)
 
 
 def _sound(total: Floats) -> bool:

@@ -1,3 +1,4 @@
+from imatrix.engine.gathered import Gathered
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +9,7 @@ from imatrix.engine.compute.gram import Gram
 
 
 @pytest.mark.parametrize(("matmul", "within"), [("blas", 1e-5), ("kernel", 1e-5), ("narrow", 1e-3)])
-@pytest.mark.parametrize(("left", "right"), [(None, 7), (None, 32), (None, 288), (64, 288)])
+@pytest.mark.parametrize(("left", "right"), [(None, 7), (None, 32), (None, 288), (64, 288), (352, 544)])
 def test_the_sums_are_right_whatever_the_columns_sizes_and_the_threads(matmul, within, left, right):
     library.start()
     random = np.random.default_rng(0)
@@ -20,8 +21,12 @@ def test_the_sums_are_right_whatever_the_columns_sizes_and_the_threads(matmul, w
 
     def batches():
         for some in np.split(np.arange(2300), [5, 50, 230]):
-            rows = b[some]
-            yield a[some] if left else rows, rows
+            # From pages of 100 rows, twice as large as they count.
+            sides = [
+                Gathered(2 * side.reshape(23, 100, -1), *divmod(some, 100), np.full(len(some), 0.5, "f4"))
+                for side in (a, b)
+            ]
+            yield sides[0 if left else 1], sides[1]
 
     with ThreadPoolExecutor(3) as pool:
         alone, together = (Gram(spread, matmul)(batches) for spread in (map, pool.map))
