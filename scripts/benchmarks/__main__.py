@@ -19,6 +19,7 @@ from scripts.benchmarks import (
     refine_gain,
     report,
     same,
+    scaling,
     streaming,
     text,
 )
@@ -37,6 +38,7 @@ BENCHMARKS = {
     "evaluate": evaluate,
     "refine-gain": refine_gain,
     "plan-gain": plan_gain,
+    "scaling": scaling,
     "same": same,
 }
 

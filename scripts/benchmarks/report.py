@@ -16,6 +16,7 @@ _FORMATS = {
     "loaded_mb": "{:,.0f}",
     "base_mb": "{:,.1f}",
     "time_ratio": "{:.2f}×",
+    "growth": "{:.1f}×",
     "ratio_range": "{0[0]:.2f} to {0[1]:.2f}",
     "change": "{:+.0%}",
     "error": "± {:.0%}",
