@@ -6,11 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.engine.abi.blocks import blocks_of
+from imatrix.engine.abi.kernel import Attention
 from imatrix.engine.abi.tensor import INPUT, Tensor, elements
 from imatrix.engine.compute import matmul
 from imatrix.ggml_types import F16, F32
 
 KIND = "attention"
+# For each backend, the kernels that take their turns. Float32 does what 16 bits would spoil.
+_ARITHMETICS: dict[str, list[tuple[str, ...]]] = {"kernel": [()], "int16": [("INT16",), ()]}
 
 Spans = NDArray[np.int64]  # For each query, the first key that it sees and the one after its last.
 
@@ -39,19 +42,37 @@ def spans(node: Tensor) -> Spans | None:
         return None
     found = []
     for start in range(0, len(values), 256):  # A long chunk's whole mask runs to gigabytes.
-        some = values[start : start + 256]
-        seen = some == 0
-        runs = (seen[:, 1:] > seen[:, :-1]).sum(axis=1) + seen[:, 0]
-        if (runs != 1).any() or not (seen | (some == 0xFC00)).all():  # That is -inf.
+        runs = _runs(values[start : start + 256])
+        if runs is None:
             return None
-        first = seen.argmax(axis=1)
-        found.append(np.stack([first, first + seen.sum(axis=1)], axis=1))
-    return np.concatenate(found).astype(np.int64)
+        found.append(runs)
+    return np.concatenate(found)
 
 
-def attend(node: Tensor, seen: Spans, multiplier: matmul.Multiplier) -> None:
+def _runs(mask: NDArray[np.uint16]) -> Spans | None:
+    """Reads the mask only once, since every worker does this for every layer before it starts."""
+    rows, keys = mask.shape
+    values = mask.ravel()
+    begins = np.empty(len(values) + 1, bool)  # Where a run of equal values does.
+    np.not_equal(values[1:], values[:-1], out=begins[1:-1])
+    begins[::keys] = True
+    bounds = np.flatnonzero(begins)
+    kinds = values[bounds[:-1]]
+    seen = np.flatnonzero(kinds != 0xFC00)  # That is -inf.
+    if kinds[seen].any() or not np.array_equal(bounds[seen] // keys, np.arange(rows)):
+        return None
+    runs = np.stack([bounds[seen], bounds[seen + 1]], axis=1)
+    return (runs - keys * np.arange(rows)[:, None]).astype(np.int64)
+
+
+def backends() -> list[str]:
+    """How this machine can attend, the engine aside. The best is last."""
+    return [backend for backend in matmul.backends(F16) if backend in _ARITHMETICS]
+
+
+def attend(node: Tensor, seen: Spans, multiplier: matmul.Multiplier, backend: str) -> None:
     q, k, v = (node.source(index) for index in range(3))
-    library = matmul.require_kernel()
+    libraries = [matmul.require_kernel(*defines) for defines in _ARITHMETICS[backend]]
     scale = float(np.int32(node.op_params[0]).view(np.float32))
     keys = int(seen.max())
     group = q.ne[2] // k.ne[2]
@@ -60,15 +81,20 @@ def attend(node: Tensor, seen: Spans, multiplier: matmul.Multiplier) -> None:
 
     def job(place: tuple[int, int]) -> None:
         chunk, head = place
-        q_data, k_data, v_data, data = (t.data + chunk * t.nb[3] for t in (q, k, v, node))
-        room = matmul.scratch(library.attention_bytes(keys, q.ne[0], v.ne[0]))
-        library.attend(
-            q_data + head * q.nb[2], q.nb[1], q.nb[2], q.ne[1], step, q.ne[0],
-            k_data + head // group * k.nb[2], k.nb[1], keys,
-            v_data + head // group * v.nb[2], v.nb[1], v.ne[0],
-            blocks_of(F16).to_float, seen.ctypes.data, scale,
-            data + head * node.nb[1], node.nb[2], node.nb[1],
-            room.ctypes.data,
+        pending = np.ones((step, q.ne[1]), np.uint8)
+        heads = Attention(
+            q=q.data + chunk * q.nb[3] + head * q.nb[2],
+            k=k.data + chunk * k.nb[3] + head // group * k.nb[2],
+            v=v.data + chunk * v.nb[3] + head // group * v.nb[2],
+            y=node.data + chunk * node.nb[3] + head * node.nb[1],
+            spans=seen.ctypes.data, pending=pending.ctypes.data, widen=blocks_of(F16).to_float,
+            heads=step, queries=q.ne[1], keys=keys, length=q.ne[0], width=v.ne[0],
+            q_head=q.nb[2], q_stride=q.nb[1], k_stride=k.nb[1], v_stride=v.nb[1],
+            y_head=node.nb[1], y_stride=node.nb[2], scale=scale,
         )  # fmt: skip
+        for library in libraries:
+            if pending.any():
+                room = matmul.scratch(library.attention_bytes(keys, q.ne[0], v.ne[0]))
+                library.attend(heads, room.ctypes.data)
 
     list(multiplier.map(job, itertools.product(range(q.ne[3]), range(0, q.ne[2], step))))

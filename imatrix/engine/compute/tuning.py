@@ -6,6 +6,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from imatrix.engine.abi.tensor import INPUT, Tensor, elements, fill, rows
 from imatrix.engine.compute import attention, kernel, matmul
 from imatrix.engine.graph.record import weight_kind
 from imatrix.engine.graph.routing import route
-from imatrix.ggml_types import F16, F32, I32
+from imatrix.ggml_types import BF16, F16, F32, I32
 from imatrix.store import cache
 
 Run = Callable[[], object]
@@ -45,6 +46,8 @@ def choose(
 
     Each sample comes with its part of the model's work. Only "auto" is decided by the clock.
     """
+    if asked in ("auto", "narrow"):
+        _compile({sample.type for sample, _ in samples})
     chosen = {}
     best = 0.0
     repacked = 0.0
@@ -65,12 +68,26 @@ def choose(
     repack = repack and repacked < _MARGIN * best
     if repack:
         chosen = dict.fromkeys(chosen, "ggml")
-    if asked == "kernel" or (asked == "narrow" and kernel.load()):
+    if asked == "kernel":
         matmul.require_kernel()
         chosen[attention.KIND] = "kernel"
+    elif asked == "narrow" and kernel.load():
+        chosen[attention.KIND] = attention.backends()[-1]
     elif asked == "auto" and kernel.load():
-        chosen[attention.KIND] = _fastest(_remembered(attention.KIND, ["kernel"], _time_attention))
+        seconds = _remembered(attention.KIND, attention.backends(), _time_attention)
+        chosen[attention.KIND] = _fastest(seconds)
     return chosen, repack
+
+
+def _compile(types: set[int]) -> None:
+    """The kernels that will be asked for, side by side: on a new machine, each takes seconds."""
+    wanted: list[tuple[str, ...]] = [(), ("INT16",)]
+    if BF16 in types:
+        wanted.append(("BF16",))
+    if any(blocks_of(kind).size > 1 for kind in types):
+        wanted.append(("INT8",))
+    with ThreadPoolExecutor(len(wanted)) as threads:
+        list(threads.map(lambda defines: kernel.load(*defines), wanted))
 
 
 def _fastest(seconds: dict[str, float]) -> str:
@@ -143,8 +160,9 @@ def _time_attention(bench: Bench) -> dict[str, float]:
     node = bench.node("ggml_flash_attn_ext", *sources, 0.1, 0.0, 0.0)
     spans = attention.spans(node)
     assert spans is not None
-    ours = functools.partial(attention.attend, node, spans, matmul.Multiplier(1))
-    return _race(node, {"ggml": bench.runner(node)}, {"kernel": ours})
+    attend = functools.partial(attention.attend, node, spans, matmul.Multiplier(1))
+    ours: dict[str, Run] = {way: functools.partial(attend, way) for way in attention.backends()}
+    return _race(node, {"ggml": bench.runner(node)}, ours)
 
 
 def _race(node: Tensor, engine: dict[str, Run], ours: dict[str, Run]) -> dict[str, float]:

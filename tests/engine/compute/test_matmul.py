@@ -72,6 +72,8 @@ def check_dense(backend, name, units, features, tokens, heads=1, repeats=1):
 @example("kernel", "F16", 2051, 70, 7, 1, 1)  # Several slices of the rows, and a ragged end.
 @example("bf16", "BF16", 67, 70, 7, 1, 1)
 @example("int16", "F16", 67, 70, 7, 1, 1)
+@example("int16", "BF16", 67, 70, 7, 1, 1)
+@example("int16", "BF16", 9, 140, 50, 1, 1)  # So many rows take several panels at a time.
 @example("int8", "Q8_0", 131, 70, 7, 1, 1)
 @example("int8", "Q4_K", 19, 70, 7, 1, 1)
 @example("kernel", "Q8_0", 257, 300, 7, 1, 1)  # Several jobs.

@@ -14,7 +14,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 def choose(monkeypatch, dense, experts, repack=True):
     """Without a kernel, so that attention is the engine's."""
-    monkeypatch.setattr(kernel, "load", lambda: None)
+    monkeypatch.setattr(kernel, "load", lambda *defines: None)
     monkeypatch.setattr(
         tuning, "timings", lambda sample: dict(experts if sample.experts else dense)
     )
@@ -38,6 +38,16 @@ def test_attention_goes_to_the_kernel_only_where_that_is_clearly_faster(
 ):
     monkeypatch.setattr(tuning, "_time_attention", lambda bench: {"ggml": 1, "kernel": seconds})
     assert tuning.choose([], "auto", False) == ({"attention": backend}, False)
+
+
+def test_only_narrow_and_the_clock_choose_attention_in_16_bits(monkeypatch):
+    monkeypatch.setattr(matmul, "_is_native", lambda backend: True)
+    seconds = {"ggml": 3, "kernel": 2, "int16": 1}
+    monkeypatch.setattr(tuning, "_time_attention", lambda bench: seconds)
+    chosen = [tuning.choose([], way, False)[0] for way in ("auto", "narrow", "kernel")]
+    assert [each["attention"] for each in chosen] == ["int16", "int16", "kernel"]
+    monkeypatch.setattr(matmul, "_is_native", lambda backend: False)
+    assert tuning.choose([], "narrow", False)[0] == {"attention": "kernel"}
 
 
 def test_repacking_is_chosen_where_it_beats_the_rest_together(monkeypatch):

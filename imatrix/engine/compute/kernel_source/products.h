@@ -3,10 +3,17 @@
 /* A block of BLOCK rows x DEPTH words of the weight stays in the second-level cache. */
 #define DEPTH 1024
 #define BLOCK 64
+#define FEW 48 /* So few rows are themselves in that cache, and take the weight a panel at a time. */
 #define STAGED (DEPTH + 16) /* Words between rows, such that they fall into different sets. */
+#define WIDENED 256 /* Columns that become floats together. Every type's blocks divide it. */
+#ifdef GROUP
+#define SCALES(columns) DIVIDE_UP(columns, GROUP)
+#else
+#define SCALES(columns) 0
+#endif
 
-/* `unit` values take `unit_bytes`. Without `widen` they are floats, or else BF16 or Q8_0 for those
- * arithmetics. */
+/* `unit` values take `unit_bytes`. Without `widen` they are floats, or BF16 for the arithmetics of
+ * 16 bits, or Q8_0 for that of 8. */
 typedef struct {
     const char *data;
     int64_t stride, features, length, unit, unit_bytes;
@@ -21,64 +28,99 @@ typedef struct {
 
 typedef struct {
     word panels[BLOCK * DEPTH], staged[LANES * STAGED];
-    float scales[BLOCK * DEPTH / 8], widened[DEPTH * PER_WORD];
+    float scales[BLOCK * DEPTH / 8];
 } workspace;
 
 EXPORT int64_t scratch_bytes(void) { return 64 + sizeof(workspace); }
 
-#ifdef GROUP
-/* One row's codes into `staged`, and its scales into a column of `scales`. */
-INLINE void stage(const weight *w, const char *row, int64_t columns, float *widened, word *staged,
-                  float *scales) {
 #ifdef INT8
-    if (!w->widen) { /* Q8_0, whose blocks are a scale in half precision and 32 codes. */
-        typedef uint8_t block __attribute__((vector_size(32), aligned(1), may_alias));
-        for (int64_t g = 0; g < columns / GROUP; g++, row += 34) {
-            uint16_t half;
-            memcpy(&half, row, 2);
-            ((word *)scales)[g * WIDTH] = half;
-            ((block *)staged)[g] = *(const block *)(row + 2) ^ (uint8_t)BIAS;
-        }
-        return;
-    }
-#endif
-    group groups[DEPTH * PER_WORD / GROUP];
-    if (w->widen) w->widen(row, widened, columns);
-    narrow_row(w->widen ? widened : (const float *)row, columns, (code *)staged, groups, BIAS);
-    for (int64_t g = 0; g * GROUP < columns; g++) scales[g * WIDTH] = groups[g].scale;
+INLINE uint16_t half_bits(const char *from) {
+    uint16_t half;
+    memcpy(&half, from, 2);
+    return half;
 }
 
 INLINE floats from_half(words half) {
     floats size = (floats)((half & 0x7fff) << 13) * 0x1p112f;
     return (floats)((words)size | (half & 0x8000) << 16 | ((words)(size > 65504.f) & 0x7f800000));
 }
+
+/* Q8_0's blocks are a scale in half precision and 32 codes, which need only be laid down. */
+INLINE void pack_ready(const char *row[LANES], int64_t columns, word *staged, word *panel, float *scales) {
+#if LANES <= 8 /* A block's codes fill whole vectors. */
+    for (int64_t g = 0; g < columns / GROUP; g++) {
+        words halves, square[LANES];
+        UNROLLED for (int r = 0; r < LANES; r++) halves[r] = half_bits(row[r] + 34 * g);
+        *(floats *)(scales + g * WIDTH) = from_half(halves);
+        UNROLLED for (int k = 0; k < 8; k += LANES, panel += LANES * WIDTH) {
+            UNROLLED for (int r = 0; r < LANES; r++) square[r] = *(const words *)(row[r] + 34 * g + 2 + 4 * k);
+            transpose(square);
+            UNROLLED for (int r = 0; r < LANES; r++) *(words *)(panel + r * WIDTH) = square[r] ^ BIAS * 0x01010101u;
+        }
+    }
+#else
+    typedef uint8_t block __attribute__((vector_size(32), aligned(1), may_alias));
+    int64_t depth = columns / PER_WORD;
+    for (int r = 0; r < LANES; r++, staged += depth + 16) {
+        for (int64_t g = 0; g < columns / GROUP; g++) {
+            ((word *)scales)[g * WIDTH + r] = half_bits(row[r] + 34 * g);
+            ((block *)staged)[g] = *(const block *)(row[r] + 34 * g + 2) ^ (uint8_t)BIAS;
+        }
+        row[r] = (const char *)staged;
+    }
+    for (int64_t g = 0; g < columns / GROUP; g++)
+        *(floats *)(scales + g * WIDTH) = from_half(*(words *)(scales + g * WIDTH));
+    pack(row, depth, panel);
 #endif
+}
+#endif
+
+/* Turns some columns of LANES rows into columns of a panel, and of its scales. */
+static void pack_lanes(const weight *w, const char *row[LANES], int64_t columns, word *staged,
+                       word *panel, float *scales) {
+#ifdef INT8
+    if (!w->widen) {
+        pack_ready(row, columns, staged, panel, scales);
+        return;
+    }
+#endif
+    int64_t bytes = WIDENED / w->unit * w->unit_bytes;
+    for (int64_t k0 = 0; k0 < columns; k0 += WIDENED) {
+        int64_t some = MIN(WIDENED, columns - k0);
+        const char *part[LANES];
+        for (int r = 0; r < LANES; r++) {
+            part[r] = row[r];
+            row[r] += bytes;
+            if (!w->widen) continue;
+            w->widen(part[r], (float *)staged + r * (WIDENED + 16), some);
+            part[r] = (const char *)(staged + r * (WIDENED + 16));
+        }
+#ifdef GROUP
+        for (int64_t k = k0; k < k0 + some; k += GROUP) {
+            floats *scale = (floats *)(scales + k / GROUP * WIDTH);
+            word *codes = panel + k / PER_WORD * WIDTH;
+#ifdef INT16
+            if (!w->widen && w->unit_bytes == 2) *scale = narrow_lanes(2, part, some, codes, WIDTH);
+            else
+#endif
+                *scale = narrow_lanes(1, part, MIN(GROUP, some), codes, WIDTH);
+            for (int r = 0; r < LANES; r++) part[r] += 4 * GROUP;
+        }
+#else
+        pack(part, some / PER_WORD, panel + k0 / PER_WORD * WIDTH);
+#endif
+    }
+}
 
 /* Turns some columns of `height` rows into panels. The last row again fills the last panel. */
 static void pack_rows(const weight *w, const char *rows, int64_t height, int64_t columns,
-                      float *widened, word *staged, word *panels, float *scales) {
-    int64_t depth = columns / PER_WORD;
+                      word *staged, word *panels, float *scales) {
     for (int64_t n = 0; n < ROUND_UP(height); n += LANES) {
         const char *row[LANES];
-#ifdef GROUP
-        float *column = scales + n / WIDTH * WIDTH * (DEPTH / 8) + n % WIDTH;
-#endif
-        for (int r = 0; r < LANES; r++) {
-            word *into = staged + r * (depth + 16);
-            row[r] = rows + MIN(n + r, height - 1) * w->stride;
-#ifdef GROUP
-            stage(w, row[r], columns, widened, into, column + r);
-#else
-            if (!w->widen) continue;
-            w->widen(row[r], (float *)into, columns);
-#endif
-            row[r] = (const char *)into;
-        }
-#ifdef INT8
-        for (int64_t g = 0; !w->widen && g < columns / GROUP; g++)
-            *(floats *)(column + g * WIDTH) = from_half(*(words *)(column + g * WIDTH));
-#endif
-        pack(row, depth, panels + n / WIDTH * WIDTH * depth + n % WIDTH);
+        for (int r = 0; r < LANES; r++) row[r] = rows + MIN(n + r, height - 1) * w->stride;
+        int64_t first = n / WIDTH * WIDTH;
+        pack_lanes(w, row, columns, staged, panels + first * (columns / PER_WORD) + n % WIDTH,
+                   scales + first * SCALES(columns) + n % WIDTH);
     }
 }
 
@@ -100,16 +142,17 @@ void multiply(const weight *w, const routing *r, int64_t first, int64_t last,
 
     for (int64_t matrix = 0; matrix < r->matrices; matrix++) {
         int64_t begin = r->bounds[matrix], end = r->bounds[matrix + 1];
-        for (int64_t n0 = first; n0 < last && begin < end; n0 += BLOCK) {
-            int64_t height = MIN(BLOCK, last - n0);
+        int64_t block = end - begin > FEW ? BLOCK : WIDTH;
+        for (int64_t n0 = first; n0 < last && begin < end; n0 += block) {
+            int64_t height = MIN(block, last - n0);
             const char *rows = w->data + r->offsets[matrix] + n0 * w->stride;
             int64_t calls = DIVIDE_UP(end - begin, TOKENS) * DIVIDE_UP(height, WIDTH);
             batch b = {.ahead = rows + height * w->stride};
-            b.pace = MIN(64, DIVIDE_UP(BLOCK * w->stride, calls * (w->length / PER_WORD)));
+            b.pace = MIN(64, DIVIDE_UP(block * w->stride, calls * (w->length / PER_WORD)));
             for (int64_t k0 = 0; k0 < w->length; k0 += step) {
                 int64_t columns = MIN(step, w->length - k0), depth = columns / PER_WORD;
-                pack_rows(w, rows + k0 / w->unit * w->unit_bytes, height, columns, space->widened,
-                          space->staged, space->panels, space->scales);
+                pack_rows(w, rows + k0 / w->unit * w->unit_bytes, height, columns, space->staged,
+                          space->panels, space->scales);
                 for (int64_t m = begin; m < end; m += TOKENS) {
                     b.tokens = MIN(TOKENS, end - m);
                     for (int t = 0; t < b.tokens; t++) {
@@ -121,8 +164,8 @@ void multiply(const weight *w, const routing *r, int64_t first, int64_t last,
 #endif
                     }
                     for (int64_t n = 0; n < height; n += WIDTH)
-                        tiles(&b, space->panels + n * depth, space->scales + n * (DEPTH / 8), depth,
-                              n, height - n, add || k0 > 0);
+                        tiles(&b, space->panels + n * depth, space->scales + n * SCALES(columns),
+                              depth, n, height - n, add || k0 > 0);
                 }
             }
         }

@@ -41,6 +41,7 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(1), may_al
 typedef uint32_t word __attribute__((may_alias));
 typedef void (*widen_row)(const void *row, float *into, int64_t count);
 #define EVERY(x) ((words){0} + (x))
+#define ROUNDER 12582912.f /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
 
 #if LANES == 16 && defined(__AVX512BW__)
 #define X86(name) _mm512_##name
@@ -145,6 +146,19 @@ INLINE uint32_t as_bf16(uint32_t bits) {
 }
 
 INLINE void transpose(words square[LANES]) {
+#if LANES == 8 /* AVX zips each half of a vector by itself, so the halves change places only once. */
+    words halves[8], zipped[8];
+    UNROLLED for (int i = 0; i < 4; i++) {
+        halves[i] = SHUFFLE(square[i], square[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        halves[i + 4] = SHUFFLE(square[i], square[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+#define ZIP_HALVES(from, into) UNROLLED for (int i = 0; i < 4; i++) { \
+        words a = from[i + (i & 2)], b = from[i + (i & 2) + 2]; \
+        into[2 * i] = SHUFFLE(a, b, ZIP4(0), ZIP4(4)); \
+        into[2 * i + 1] = SHUFFLE(a, b, ZIP4(2), ZIP4(6)); }
+    ZIP_HALVES(halves, zipped)
+    ZIP_HALVES(zipped, square)
+#else
     UNROLLED for (int round = 1; round < LANES; round *= 2) {
         words zipped[LANES];
         UNROLLED for (int i = 0; i < LANES / 2; i++) {
@@ -153,13 +167,55 @@ INLINE void transpose(words square[LANES]) {
         }
         UNROLLED for (int i = 0; i < LANES; i++) square[i] = zipped[i];
     }
+#endif
 }
 
-/* Each round pairs every lane with the one half a vector away, and moves the pairs together. */
+/* In each lane. Beside a NaN it is `b`. */
+INLINE floats larger(floats a, floats b) {
+#if LANES == 8 && defined(__AVX__)
+    return __builtin_ia32_maxps256(a, b);
+#else
+    ints more = a > b;
+    return (floats)(((ints)a & more) | ((ints)b & ~more));
+#endif
+}
+
+INLINE ints larger_ints(ints a, ints b) {
+#if LANES == 8 && defined(X86) && !defined(FLOAT32)
+    return (ints)X86(max_epi32)(RAW(a), RAW(b));
+#else
+    ints more = a > b;
+    return (a & more) | (b & ~more);
+#endif
+}
+
+/* Each round joins every lane with the one that is half as far away as in the last. */
+#define FOUR(i, far) (i) ^ (far), ((i) + 1) ^ (far), ((i) + 2) ^ (far), ((i) + 3) ^ (far)
+#if LANES == 16
+#define LANES_FROM(far) FOUR(0, far), FOUR(4, far), FOUR(8, far), FOUR(12, far)
+#elif LANES == 8
+#define LANES_FROM(far) FOUR(0, far), FOUR(4, far)
+#else
+#define LANES_FROM(far) FOUR(0, far)
+#endif
+#define ROUND(join, v, far) if (far < LANES) v = join(v, SHUFFLE(v, v, LANES_FROM(far % LANES)))
+#define REDUCE(join, v) ROUND(join, v, 8); ROUND(join, v, 4); ROUND(join, v, 2); ROUND(join, v, 1)
+#define PLUS(a, b) ((a) + (b))
+
 INLINE float total(floats v) {
-    UNROLLED for (int round = 1; round < LANES; round *= 2)
-        v = SHUFFLE(v, v, ZIP(0)) + SHUFFLE(v, v, ZIP(LANES / 2));
+    REDUCE(PLUS, v);
     return v[0];
+}
+
+INLINE float largest(floats v) {
+    REDUCE(larger, v);
+    return v[0];
+}
+
+INLINE floats roots(floats v) {
+    union { floats all; float each[LANES]; } lanes = {v};
+    _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) lanes.each[i] = sqrtf(lanes.each[i]);
+    return lanes.all;
 }
 
 static inline float dot(const float *a, const float *b, int64_t length) {
