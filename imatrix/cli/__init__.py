@@ -1,9 +1,12 @@
 """The `imatrix` command: its subcommands, and how errors, signals and notes reach the user."""
 
+import atexit
 import copy
+import gc
 import importlib
 import itertools
 import logging
+import os
 import sys
 from typing import Annotated, Any
 
@@ -114,7 +117,19 @@ def _app_for(arguments: list[str]) -> typer.Typer:
     return narrowed
 
 
+def _spare_the_start() -> None:
+    """Settings of the whole process, which the library leaves to the program that calls it."""
+    # Each of OpenBLAS's threads would spin for a tenth of a second once NumPy is imported.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    # Typer's pydantic would read every installed package's entry points.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    # Imports make many objects and no garbage. The last collections would only take them apart.
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
+
+
 def main() -> None:
+    _spare_the_start()
     output = sys.stdout = Forgiving(sys.stdout)
     sys.stderr = Forgiving(sys.stderr)
     logger = logging.getLogger("imatrix")

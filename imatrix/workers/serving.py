@@ -1,6 +1,7 @@
 """A worker's side: builds one object, and answers the calls that come on standard input."""
 
 import faulthandler
+import gc
 import os
 import pkgutil
 import queue
@@ -27,10 +28,13 @@ def serve() -> None:
     os.dup2(2, 1)
     # Built first, since on Windows a thread that reads standard input hangs NumPy's import.
     served: Future[Any] = Future()
+    gc.disable()  # What imports make lives to the end, so no collection need ever look at it.
     try:
         served.set_result(pkgutil.resolve_name(sys.argv[1])())
     except Exception as error:
         served.set_exception(error)
+    gc.freeze()
+    gc.enable()
     _reply(messages.READY, None)
     requests: queue.SimpleQueue[tuple[int, messages.Call]] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(requests,), daemon=True).start()
