@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -21,6 +22,9 @@ class Trouble:
         report("halfway")
         return value
 
+    def collects_garbage(self):
+        return gc.isenabled()
+
     def refuse(self):
         raise ModelError("no good")
 
@@ -42,6 +46,11 @@ def test_results_and_reports_arrive_whatever_c_prints():
     with Remote(TARGET, on_report=reports.append) as remote:
         assert remote.call(lambda it: it.echo([1, "two"])) == [1, "two"]
     assert reports == ["halfway"]
+
+
+def test_garbage_is_collected_once_the_object_is_built():
+    with Remote(TARGET) as remote:
+        assert remote.call(lambda it: it.collects_garbage())
 
 
 def test_large_arrays_arrive_whole_and_writable():

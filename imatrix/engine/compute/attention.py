@@ -61,8 +61,9 @@ def _runs(mask: NDArray[np.uint16]) -> Spans | None:
     seen = np.flatnonzero(kinds != 0xFC00)  # That is -inf.
     if kinds[seen].any() or not np.array_equal(bounds[seen] // keys, np.arange(rows)):
         return None
-    runs = np.stack([bounds[seen], bounds[seen + 1]], axis=1)
-    return (runs - keys * np.arange(rows)[:, None]).astype(np.int64)
+    runs: Spans = np.stack([bounds[seen], bounds[seen + 1]], axis=1).astype(np.int64)
+    runs -= keys * np.arange(rows)[:, None]
+    return runs
 
 
 def backends() -> list[str]:

@@ -54,7 +54,7 @@ def check(library, queries, spare, heads, widths, band, spread):
     q = spread * random.normal(size=(shared * group, queries, widths[0])).astype(np.float32)
     k, v = (random.normal(size=(shared, keys, width)).astype(np.float16) for width in widths)
     mask, found = banded(queries, keys, *band), []
-    with Workshop() as made, mock.patch.object(kernel, "load", lambda: library):
+    with Workshop() as made, mock.patch.object(kernel, "load", lambda **_: library):
         node = build(made, q, k, v, mask)
         for threads in (1, 4):
             tensor.elements(node)[:] = np.nan
