@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
 from imatrix.errors import EngineError
@@ -33,7 +32,7 @@ class Build:
 
     def __str__(self) -> str:
         if self.packaged:
-            return f"llama-cpp-python {metadata.version('llama-cpp-python')}"
+            return f"llama-cpp-python {_packaged_version()}"
         return f"The llama.cpp in {self.libraries}"
 
     def library(self, name: str) -> Path | None:
@@ -43,7 +42,7 @@ class Build:
     def rebuilding(self, option: str = "") -> str:
         """The command that compiles it again on this machine, with a CMake option."""
         if self.packaged:
-            version = metadata.version("llama-cpp-python")
+            version = _packaged_version()
             command = f"{_REINSTALL}=={version}"
             return f"CMAKE_ARGS={option} {command}" if option else command
         folder = _cmake_folder(self.libraries)
@@ -178,3 +177,9 @@ def _is_checkout(folder: Path) -> bool:
 
 def _cmake_folder(libraries: Path) -> Path | None:
     return next((up for up in libraries.parents[:2] if (up / "CMakeCache.txt").is_file()), None)
+
+
+def _packaged_version() -> str:
+    from importlib import metadata  # Slow to import, and needed only for messages.
+
+    return metadata.version("llama-cpp-python")

@@ -24,6 +24,15 @@ class Routes(ctypes.Structure):
     _fields_ = _fields(c_void_p, "offsets bounds inputs outputs") + _fields(c_int64, "matrices")
 
 
+class Attention(ctypes.Structure):
+    _fields_ = (
+        _fields(c_void_p, "q k v y spans pending widen")
+        + _fields(c_int64, "heads queries keys length width")
+        + _fields(c_int64, "q_head q_stride k_stride v_stride y_head y_stride")
+        + _fields(c_float, "scale")
+    )
+
+
 class Field(ctypes.Structure):
     _fields_ = _fields(c_void_p, "places") + _fields(c_int64, "bits unit flip zero")
 
@@ -47,8 +56,9 @@ class Product(ctypes.Structure):
 #: Each of mirror.h's functions for a type and an order.
 Way = ctypes.CFUNCTYPE(None, ctypes.POINTER(Product), c_int64, c_int64, c_void_p)
 
-_TYPES = {"int": c_int, "i64": c_int64, "f32": c_float, "ptr": c_void_p} | {
-    structure.__name__: ctypes.POINTER(structure) for structure in (Weight, Routes, Grid, Feedback)
+_TYPES = {"int": c_int, "i64": c_int64, "ptr": c_void_p} | {
+    structure.__name__: ctypes.POINTER(structure)
+    for structure in (Weight, Routes, Attention, Grid, Feedback)
 }
 # Each function's result and arguments. An arithmetic has only those that it needs.
 _SIGNATURES = {
@@ -65,7 +75,7 @@ _SIGNATURES = {
     "panel_bytes": (c_int64, "i64"),
     "normalizers": (None, "ptr i64 i64 ptr ptr"),
     "attention_bytes": (c_int64, "i64 i64 i64"),
-    "attend": (None, "ptr i64 i64 i64 i64 i64 ptr i64 i64 ptr i64 i64 ptr ptr f32 ptr i64 i64 ptr"),
+    "attend": (None, "Attention ptr"),
 }
 
 

@@ -19,8 +19,9 @@ def read_source(*parts: str) -> bytes:
 
 
 SOURCE = read_source(
-    "vectors", "narrowing", "tiles", "products", "sums", "attention", "softmax", "rounding"
-)
+    "vectors", "narrowing", "tiles", "products", "sums",
+    "attention", "narrow_attention", "softmax", "rounding",
+)  # fmt: skip
 
 _WINDOWS = sys.platform == "win32"
 # With Windows' unwind tables, GCC neither aligns the stack for AVX nor always compiles AVX-512.

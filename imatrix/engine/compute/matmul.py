@@ -36,7 +36,7 @@ class Arithmetic(NamedTuple):
 # BF16 rounds each value by itself, so outliers do it no harm.
 NARROW = {
     "bf16": Arithmetic(BF16, None),
-    "int16": Arithmetic(None, 0.005),
+    "int16": Arithmetic(BF16, 0.005),
     "int8": Arithmetic(Q8_0, 0.1),
 }
 

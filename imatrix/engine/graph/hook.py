@@ -58,7 +58,7 @@ class ForwardPass:
             if step.backend:
                 self.multiplier.multiply(step.backend, node, x, routes)
         if step.spans is not None:
-            attention.attend(node, step.spans, self.multiplier)
+            attention.attend(node, step.spans, self.multiplier, step.attention)
         if step.weighting:
             self.multiplier.scale_rows(node)
         for extra in step.extras:

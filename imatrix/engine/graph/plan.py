@@ -20,6 +20,7 @@ class NodeAction:
     compute: bool = False  # By the engine.
     backend: str | None = None  # By us.
     spans: "Spans | None" = None  # Attention, by us.
+    attention: str = "ggml"  # How we do that.
     weighting: bool = False  # A product of rows and numbers, by us.
     collect: "WeightUse | None" = None
     restore: bool = False  # Its result comes from an earlier window.
@@ -123,7 +124,8 @@ class NodePlan:
             if (use := node.use) and self.live[index] and use.replaceable:
                 chosen = backends.get(use.kind, "ggml")
                 step.backend = None if chosen == "ggml" else chosen
-            if self.live[index] and backends.get("attention") == "kernel":
+            step.attention = backends.get("attention", "ggml")
+            if self.live[index] and step.attention != "ggml":
                 step.spans = node.spans
             step.release = tuple(tables[name] for name in node.weights & tables.keys())
             step.weighting = self.live[index] and node.weighting
