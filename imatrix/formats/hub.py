@@ -24,7 +24,8 @@ _ADDRESS = re.compile(
     r"(/(?P<file>.+\.gguf|[^@]*[^@/])(@(?P<trailing>.+))?|/?)",
     re.IGNORECASE,
 )
-_UNQUANTIZED = ("BF16", "F16", "FP16", "F32", "FP32")
+#: As files' names spell them, from the one to prefer.
+UNQUANTIZED = ("BF16", "F16", "FP16", "F32", "FP32")
 USUAL = "latest"  # In place of a type: what llama.cpp's -hf takes when it is given none.
 _USUAL_TYPES = ("Q4_K_M", "Q8_0")
 _SHOWN = 8
@@ -118,7 +119,7 @@ class Repository:
         files = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         return cls(address, str(info.sha), dict(sorted(files.items())))
 
-    def model_file(self, preferred: Sequence[str] = _UNQUANTIZED) -> str:
+    def model_file(self, preferred: Sequence[str] = UNQUANTIZED) -> str:
         """The model of the address's type. With none: of a `preferred` type, or the largest."""
         name = self.address.name
         kind = self.address.type

@@ -68,14 +68,20 @@ def read_option_file(path: FilePath) -> bytes:
     return data
 
 
+def read_option_text(option: str, path: FilePath, errors: str = "strict") -> str:
+    """Of the file that `option` names. It is in UTF-8, unless it begins with a byte order mark."""
+    try:
+        text: str = webencodings.decode(read_option_file(path), "utf-8", errors)[0]
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise OptionError(f"{option} {os.fspath(path)} cannot be read: {cause}.") from None
+    return text
+
+
 def read_rules(path: FilePath) -> list[tuple[str, str | None]]:
     """The rules in a file for --tensor-type-file, where white space separates them."""
     name = os.fspath(path)
-    try:
-        text, _ = webencodings.decode(read_option_file(path), "utf-8")
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise OptionError(f"--tensor-type-file {name} cannot be read: {cause}.") from None
+    text = read_option_text("--tensor-type-file", path, errors="replace")
     rules = []
     for number, line in enumerate(text.splitlines(), 1):
         for word in re.sub(r"(^|\s)#.*", "", line).split():

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import webencodings
 from jinja2 import nodes
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import SandboxedEnvironment
 
 from imatrix.errors import OptionError
-from imatrix.options.recipe import read_option_file
+from imatrix.options.recipe import read_option_text
 from imatrix.options.values import FilePath
 from imatrix.workflows.release import card, front_matter
 
@@ -30,11 +29,7 @@ class CardTemplate:
 
     def __init__(self, file: FilePath | None = None) -> None:
         self._path = Path(file or OURS)
-        try:
-            source, _ = webencodings.decode(read_option_file(self._path), "utf-8", "strict")
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise OptionError(f"--card-template {self._path} cannot be read: {cause}.") from None
+        source = read_option_text("--card-template", self._path)
         environment = SandboxedEnvironment(
             undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
         )

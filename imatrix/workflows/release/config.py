@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-import webencodings
 
 from imatrix import families
 from imatrix.encode.tensor_types import require_types
@@ -21,7 +20,7 @@ from imatrix.formats import hub
 from imatrix.ggml_types import TYPE_NAMES
 from imatrix.options.catalog import GROUPS, options_of
 from imatrix.options.plan import Size
-from imatrix.options.recipe import Recipe, read_option_file
+from imatrix.options.recipe import Recipe, read_option_text
 from imatrix.options.run import Launch
 from imatrix.options.text import TextOptions, TextSource
 from imatrix.options.values import FilePath
@@ -90,13 +89,12 @@ class Table:
 def read(file: FilePath) -> tuple[Table, list[Table]]:
     """Each key and each value has then been checked by itself."""
     path = Path(file)
+    text = read_option_text("--config", path)
     try:
-        text, _ = webencodings.decode(read_option_file(path), "utf-8", "strict")
         document = tomllib.loads(text)
-    except (OSError, ValueError, RecursionError) as error:
-        cause = getattr(error, "strerror", None) or error
-        hint = "; put a path with backslashes in single quotes" if "\\" in str(cause) else ""
-        raise OptionError(f"--config {path} cannot be read: {cause}{hint}.") from None
+    except (ValueError, RecursionError) as error:
+        hint = "; put a path with backslashes in single quotes" if "\\" in str(error) else ""
+        raise OptionError(f"--config {path} cannot be read: {error}{hint}.") from None
     sections: list[dict[int, str]] = [{}]
     for number, line in enumerate(text.split("\n"), 1):
         if _HEADER.match(line):

@@ -21,7 +21,7 @@ from imatrix.workflows.release.sources import Folder, Source, with_headers
 log = logging.getLogger(__name__)
 
 _CARD = "README.md"
-_BEST_TYPES = ("BF16", "F16", "FP16", "F32", "FP32", "Q8_0")
+_BEST_TYPES = (*hub.UNQUANTIZED, "Q8_0")
 _TEMPLATES = "additional_chat_templates"
 
 
