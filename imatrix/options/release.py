@@ -48,8 +48,9 @@ class ReleaseOptions(Group):
         "--size SIZE", Value(_words, "str | int | Iterable[str | int]", list[str]),
         "Plan a file of this size, such as 22G, 4.5bpw or Q4_K_M; repeatable.", ())
     refine: bool = option(
-        "--refine/--no-refine", SWITCH, "Refine each file: slower, and better at the same size.",
-        False)
+        "--refine/--no-refine", SWITCH,
+        "Refine each file: slower, and better at the same size. Of the usual types, Q8_0 stays "
+        "standard.", False)
     imatrix: FilePath | None = option("--imatrix FILE", PATH, "Use this imatrix, and collect none.")
     files: Sequence[FilePath] = option(
         "-f --file TEXT", PATHS,

@@ -40,6 +40,8 @@ LADDER = (
     "IQ2_M", "Q2_K", "IQ3_XXS", "IQ3_XS", "Q3_K_S", "IQ3_M", "Q3_K_M", "Q3_K_L", "IQ4_XS",
     "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M", "Q4_1", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0",
 )  # fmt: skip
+# Its weights have next to no error to pass on. Q6_K still gains a tenth or more.
+_NOT_WORTH_REFINING = "Q8_0"
 #: The Hub advises files under 200 GB, and a part has a header besides its tensors.
 SPLIT_MAX_SIZE = 195 * 10**9
 _UNQUANTIZED = ("F32", "F16", "BF16", "COPY")
@@ -122,7 +124,8 @@ def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
     # What the options name is placed at the config's top only if it stands there.
     listed: list[dict[str, Any]] = [{"type": kind} for kind in options.types]
     listed += [{"size": size} for size in options.sizes]
-    if not (listed or tables):
+    is_ladder = not (listed or tables)
+    if is_ladder:
         listed = [{"type": kind} for kind in LADDER]
         if _is_worth_a_refined_q4_0(keywords, common, run):
             listed.append({"type": "Q4_0", "refine": True})
@@ -132,6 +135,8 @@ def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
     wanted: list[Wanted] = []
     for table in (*(replace(origin, keywords=each) for each in listed), *tables):
         each = _wanted(table, keywords | table.keywords | given, common, run.launch)
+        if is_ladder and each.recipe.type == _NOT_WORTH_REFINING:
+            each = each._replace(refined=False)
         if each not in wanted:
             wanted.append(each)
     file_names.require_distinct(file_names.foreseen(wanted, "MODEL"))
