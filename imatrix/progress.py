@@ -3,7 +3,8 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 LINE_SECONDS = 15.0
@@ -19,6 +20,29 @@ class ProgressReport(NamedTuple):
 
 
 Reporting = bool | Callable[[ProgressReport], object]
+#: The seconds left for some whole, from those that a bar has spent and, if known, has left.
+SecondsLeft = Callable[[float, float | None], float]
+
+_whole: ContextVar[SecondsLeft | None] = ContextVar("whole", default=None)
+
+
+@contextlib.contextmanager
+def part_of_a_whole(seconds_left: SecondsLeft) -> Iterator[None]:
+    """The bars that this thread makes in the block also show the time left for the whole."""
+    token = _whole.set(seconds_left)
+    try:
+        yield
+    finally:
+        _whole.reset(token)
+
+
+def duration(seconds: float) -> str:
+    """With no more digits than an estimate deserves."""
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 class Progress:
@@ -32,6 +56,8 @@ class Progress:
         self._unit = unit
         self._done: float = 0
         self._text = ""
+        self._whole = _whole.get()
+        self._under_bar = ""
         self._bars: list[Any] = []  # The figures, and under them the text, which would be cut off.
         self._started = self._last_line = time.monotonic()
         self._done_at_last_line: float = 0
@@ -55,16 +81,34 @@ class Progress:
         elif self._bars:
             self._bars[0].total = self.total
             self._bars[0].update(amount)
+            self._write_under_bar()
         elif time.monotonic() - self._last_line >= LINE_SECONDS:
             self._write_line()
 
     def show(self, text: str) -> None:
         """Puts `text` after the figures."""
         self._text = text
+        if self._bars:
+            self._write_under_bar()
+
+    def _remarks(self) -> str:
+        if not self._whole:
+            return self._text
+        spent = time.monotonic() - self._started
+        left = None
+        if self.total is not None and 0 < self._done <= self.total:
+            left = spent * (self.total / self._done - 1)
+        whole = f"about {duration(self._whole(spent, left))} left in all"
+        return f"{self._text}, {whole}" if self._text else whole
+
+    def _write_under_bar(self) -> None:
+        remarks = self._remarks()
+        if remarks == self._under_bar:
+            return
+        self._under_bar = remarks
         if len(self._bars) == 1:
             self._add_bar(bar_format="{desc}", leave=False)
-        if self._bars:
-            self._bars[1].set_description_str(text)
+        self._bars[1].set_description_str(remarks)
 
     @property
     def _scaled(self) -> bool:
@@ -92,7 +136,7 @@ class Progress:
             prefix=self._description,
             unit=self._unit,
             unit_scale=self._scaled,
-            postfix=self._text or None,
+            postfix=self._remarks() or None,
             bar_format="{desc}: " + figures + ", {rate_fmt}{postfix}]",
         )
         with contextlib.suppress(OSError, ValueError):  # The work matters more than its report.

@@ -9,12 +9,21 @@ import typer
 import imatrix
 from imatrix.cli.common import Json, counted, print_json, print_table, say
 from imatrix.cli.flags import with_options
+from imatrix.progress import duration
 from imatrix.units import byte_size
 
 if TYPE_CHECKING:
     from imatrix.workflows.release.results import Release, Schedule, ScheduledFile
 
 _SPLIT = "Write a larger model in parts with at most SIZE of tensors each. Default: 195G."
+_STEPS = {
+    "collect": "Collecting the imatrix",
+    "measure": "Measuring for the plans",
+    "quantize": "Quantizing",
+    "refine": "Refining",
+    "evaluate": "Evaluating",
+    "compare": "Standard files to compare with",
+}
 
 
 @with_options(
@@ -22,6 +31,7 @@ _SPLIT = "Write a larger model in parts with at most SIZE of tensors each. Defau
     threads={"min": 1},
     split_max_size={"help": _SPLIT},
     prune_layers={"hidden": True},
+    ray={"help": "Collect and make the files on this Ray cluster; local starts one."},
     chunks={"help": "Calibrate on at most N chunks. Default: all."},
 )
 def release(
@@ -74,6 +84,11 @@ def _print_schedule(schedule: "Schedule") -> None:
     free = byte_size(schedule.free_bytes)
     if schedule.disk_bytes:
         say(f"This takes about {needed} of disk, and {schedule.folder} has {free} free.", indent=2)
+    if seconds := schedule.estimated_seconds:
+        say()
+        print_table(["Step", "Time"], [[_STEPS[k], duration(each)] for k, each in seconds.items()])
+        after = ", once it has the model" if schedule.rough else ""
+        say(f"This machine needs about {duration(sum(seconds.values()))}{after}.", indent=2)
 
 
 def _print_summary(result: "Release") -> None:

@@ -67,7 +67,7 @@ class ReleaseOptions(Group):
         "A type for the projector: F32, BF16, F16 or Q8_0; repeatable. Default: as it comes, F16 "
         "and Q8_0.", ())
     dry_run: bool = option(
-        "--dry-run", SWITCH, "Only show the files and the disk that they take.", False)
+        "--dry-run", SWITCH, "Only show the files, and the disk and time that they take.", False)
 
     trust_remote_code: bool = _source(
         "--trust-remote-code", SWITCH, "Let the converter run the model's own Python files.", False)

@@ -148,6 +148,7 @@ class Cluster:
         found.sort()
         self.machines = [Machine(cores, memory) for _, memory, cores, _ in found]
         self._actors = [actor for *_, actor in found]
+        self.names = [name for name, *_ in actors]
         log.info(
             "Running on Ray with nodes: %d, cores: %d, GPUs: %d.",
             len({actors[actor][0] for actor in self._actors}),
@@ -168,6 +169,17 @@ class _Worker:
 
     def close(self) -> None:
         self._cluster.ask(self._actor, lambda host: host.dismiss(self._index))
+
+    def __str__(self) -> str:
+        return self._cluster.names[self._actor]
+
+
+def require_reachable(given: object) -> None:
+    """For a run that will not connect until it has done other work."""
+    address = _checked(given)
+    is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    if address not in ("local", "auto") and not is_connected:
+        _reach(address)
 
 
 def _checked(given: object) -> str:

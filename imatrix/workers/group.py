@@ -4,9 +4,10 @@ import collections
 import dataclasses
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, Generic, Protocol, TypeVar
 
+from imatrix import interrupts
 from imatrix.errors import EngineError
 from imatrix.workers.messages import Call
 from imatrix.workers.process import first_done
@@ -63,7 +64,7 @@ class WorkerGroup(Generic[T]):
     def each(self, request: Callable[[T, Task], R], tasks: Mapping[Handle[T], Task]) -> list[R]:
         """Keeps only these workers, and calls them all. The results are those of the survivors."""
         for worker in [worker for worker in self.workers if worker not in tasks]:
-            self._dismiss(worker)
+            self.dismiss(worker)
         calls = {worker.submit(_call(request, tasks[worker])): worker for worker in self.workers}
         waiting = set(calls)
         while waiting:
@@ -115,8 +116,36 @@ class WorkerGroup(Generic[T]):
         if failure:
             raise failure
 
+    def unordered(
+        self, request: Callable[[T, Task], R], tasks: Iterable[Task], waiting: Callable[[], object]
+    ) -> Iterator[R]:
+        """For a few long tasks, whose results come as they are done. Worker n starts on task n.
+
+        A failure is raised without waiting for the others. `waiting` is called often meanwhile.
+        """
+        jobs = [_Job(_call(request, task)) for task in tasks]
+        while jobs:
+            self._reap(jobs)
+            for job in jobs:
+                self._start(job)
+            ended = [job.future for job in jobs if job.future and job.future not in self._running]
+            jobs = [job for job in jobs if job.future not in ended]
+            for future in sorted(ended, key=lambda future: bool(future.exception())):
+                yield future.result()
+            if self._running:
+                with interrupts.deferred():
+                    wait(self._running, 0.2, FIRST_COMPLETED)
+                waiting()
+            elif jobs:
+                raise self._nobody_left()
+
     def close(self) -> None:
         self.shrink(0)
+
+    def dismiss(self, worker: Handle[T]) -> None:
+        if worker in self.workers:
+            self.workers.remove(worker)
+            worker.close()
 
     def shrink(self, count: int) -> None:
         while len(self.workers) > count:
@@ -145,19 +174,14 @@ class WorkerGroup(Generic[T]):
             elif error:
                 failed |= bool(jobs)
                 if jobs or len(self.workers) > 1:
-                    self._dismiss(worker)  # It may be dead, and must not be asked again.
+                    self.dismiss(worker)  # It may be dead, and must not be asked again.
         return failed
 
     def _drop(self, worker: Handle[T], loss: WorkerLost) -> None:
-        self._dismiss(worker)
+        self.dismiss(worker)
         if str(loss) not in self._losses:  # All workers of a machine say the same.
             self._losses.append(str(loss))
             log.warning("%s Any that are left take over its work.", loss)
-
-    def _dismiss(self, worker: Handle[T]) -> None:
-        if worker in self.workers:
-            self.workers.remove(worker)
-            worker.close()
 
     def _nobody_left(self) -> EngineError:
         return EngineError(" ".join([*self._losses[-1:], "No worker is left."]))

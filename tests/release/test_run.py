@@ -21,7 +21,7 @@ from huggingface_hub.utils import filter_repo_objects
 import imatrix
 from imatrix.errors import FormatError, ImatrixError, ModelError, OutputError
 from imatrix.store.workdir import WorkDir
-from imatrix.workflows.release import maker
+from imatrix.workflows.release import batches
 from tests.evaluate.test_embeddings import bert
 from tests.support import random_models as models
 from tests.support.converter import SCRIPT
@@ -343,8 +343,8 @@ def test_a_file_that_predicts_nan_fails_the_release(model, folder, monkeypatch):
         reader.data.flush()
         return [made]
 
-    quantize_all = maker.quantize_all
-    monkeypatch.setattr(maker, "quantize_all", spoiling)
+    quantize_all = batches.quantize_all
+    monkeypatch.setattr(batches, "quantize_all", spoiling)
     with pytest.raises(ModelError, match=r"Tiny-Q5_0\.gguf predicts NaN"):
         imatrix.release(model, folder, [*TYPES, "Q5_0"], **SMALL)
     assert "Q5_0" not in (folder / "README.md").read_text("utf-8")

@@ -205,10 +205,11 @@ class Inventory:
             shutil.rmtree(folder, ignore_errors=True)
 
     def tidy(self) -> None:
-        """At the end of a run. Another command's checkpoint stays until its work is done."""
+        """At the end of a run. Another command's work stays until that command has published it."""
         kept = 0
         for folder in self._workspaces():
-            if any(map(migrations.has_checkpoint, folder.rglob("*.checkpoint"))):
+            is_begun = any(map(migrations.has_checkpoint, folder.rglob("*.checkpoint")))
+            if is_begun or any(folder.glob("staged*.gguf")):
                 kept += _used_bytes(folder)
             else:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from imatrix.errors import ModelError, OptionError
 from imatrix.formats import names, splits
-from imatrix.formats.hub import Address, Repository
+from imatrix.formats.hub import UNQUANTIZED, Address, Repository
 from imatrix.formats.model import read_model
 from imatrix.options.values import FilePath
 from imatrix.store.outputs import scratch_folder
@@ -21,7 +21,7 @@ from imatrix.workflows.release.sources import Folder, Source, with_headers
 log = logging.getLogger(__name__)
 
 _CARD = "README.md"
-_BEST_TYPES = (*hub.UNQUANTIZED, "Q8_0")
+_BEST_TYPES = (*UNQUANTIZED, "Q8_0")
 _TEMPLATES = "additional_chat_templates"
 
 

@@ -1,10 +1,10 @@
 """Does the steps of a release that are not done: each by the function that has that job alone."""
 
-import functools
+import contextlib
 import itertools
 import logging
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -24,16 +24,24 @@ from imatrix.stages.sensitivity.run import Measuring, measuring_key
 from imatrix.store import migrations
 from imatrix.store.outputs import free_bytes, on_disk, replacing
 from imatrix.store.workdir import Record
+from imatrix.workers import cluster
 from imatrix.workflows.batch import Request, quantize_all
+from imatrix.workflows.release.batches import Batch, Made
 from imatrix.workflows.release.inventory import Inventory, Step
+from imatrix.workflows.release.nodes import Nodes
 from imatrix.workflows.release.order import SPLIT_MAX_SIZE, Order, with_default_split
 from imatrix.workflows.release.steps import ModelSteps, Projector, Standard, Steps
+from imatrix.workflows.release.timetable import Timetable
 
 log = logging.getLogger(__name__)
 
 
 class Maker:
-    def __init__(self, order: Order, steps: Steps, inventory: Inventory) -> None:
+    def __init__(
+        self, order: Order, steps: Steps, inventory: Inventory, timetable: Timetable
+    ) -> None:
+        self._timetable = timetable
+        self._nodes: Nodes | None = None
         self._order = order
         self._steps = steps
         self._inventory = inventory
@@ -43,8 +51,12 @@ class Maker:
 
     def make(self) -> None:
         steps = self._steps
+        ray = self._order.collecting.ray
+        if ray is not None and not all(steps.is_done(model.making) for model in steps.models):
+            cluster.require_reachable(ray)
         if not steps.is_done(steps.base):
-            self._saved_base()  # First, so that a test text that is too short costs no hours.
+            with self._doing("evaluate", [steps.base]):
+                self._saved_base()  # First, so that a test text that is too short costs no hours.
         self._make_small_files()
         steps.name_models()
         steps.require_free_names()
@@ -57,15 +69,23 @@ class Maker:
                 self._make_projector(step, projector)
                 self._hand_over(step)
         missing = [model for model in steps.models if not steps.is_done(model.making)]
+        if ray is not None and missing:
+            self._nodes = Nodes(self._order, steps, self._inventory.work)
+            self._timetable.share_out(["quantize", "refine"], len(self._nodes) or 1)
         while missing:
             batch = self._next_batch(missing)
             self._quantize(batch)
             self._score(batch)
             missing = [model for model in missing if model not in batch]
-        for model in steps.models:
-            standard = steps.standard_for(model)
-            if standard and not steps.is_done(standard.scoring):
-                self._score_standard(standard)
+        self._compare()
+
+    def close(self) -> None:
+        if self._nodes is not None:
+            self._nodes.close()
+
+    def _doing(self, kind: str, steps: Sequence[Step]) -> contextlib.AbstractContextManager[None]:
+        resumed = any(map(self._inventory.bytes_begun, steps))
+        return self._timetable.doing(kind, [step.name for step in steps], resumed)
 
     def _make_small_files(self) -> None:
         steps = self._steps
@@ -76,7 +96,8 @@ class Maker:
             if not model.planning:
                 continue
             if not steps.is_done(steps.sensitivities):
-                self._measure(model)
+                with self._doing("measure", [steps.sensitivities]):
+                    self._measure(model)
             self._have(steps.sensitivities)
             if not steps.is_done(model.planning):
                 self._plan(model, model.planning)
@@ -90,16 +111,30 @@ class Maker:
             self._inventory.bring_here(step)
 
     def _next_batch(self, missing: Sequence[ModelSteps]) -> list[ModelSteps]:
-        """Standard models share one pass over the source. A refined one is made alone."""
-        first = min(missing, key=lambda model: (model.wanted.refined, model.quantizes))
-        if first.wanted.refined:
-            return [first]
-        alike = [m for m in missing if not m.wanted.refined and m.quantizes == first.quantizes]
-        if not self._order.options.deletes:
+        """Standard models share one pass over the source, and refined ones a run over the text."""
+
+        def method(model: ModelSteps) -> tuple[bool, bool]:
+            return model.wanted.refined, model.quantizes
+
+        first = min(missing, key=method)
+        alike = [model for model in missing if method(model) == method(first)]
+        # Each node takes disk for its activations as if it were alone.
+        is_crowded = first.wanted.refined and bool(self._nodes)
+        if not (self._order.options.deletes or is_crowded):
             return alike
-        room = free_bytes(self._inventory.folder) // 2
-        totals = itertools.accumulate(model.making.nbytes for model in alike)
-        return alike[: max(1, sum(total <= room for total in totals))]
+        alike.sort(key=lambda model: not self._inventory.bytes_begun(model.making))
+        working = self._steps.refining_bytes() if first.wanted.refined else 0
+        making = [model.making for model in alike]
+        if is_crowded:
+            return alike[: self._as_many_as_fit(making, for_each=working)]
+        return alike[: self._as_many_as_fit(making, for_all=working)]
+
+    def _as_many_as_fit(self, steps: Sequence[Step], for_each: int = 0, for_all: int = 0) -> int:
+        """Into half of the free disk, with these bytes of working files. It is at least one."""
+        inventory = self._inventory
+        room = free_bytes(inventory.folder) // 2 - for_all
+        lacking = (max(0, each.nbytes + for_each - inventory.bytes_begun(each)) for each in steps)
+        return max(1, sum(total <= room for total in itertools.accumulate(lacking)))
 
     def _hand_over(self, step: Step) -> None:
         """Uploads a large file that is finished, if that is asked, and makes room for the next."""
@@ -155,7 +190,8 @@ class Maker:
             self._inventory.publish(steps.imatrix, [output])
             return
         options = replace(steps.collecting, output=output, resume=True)
-        Collecting(steps.header, self._order.corpus, options).execute()
+        with self._doing("collect", [steps.imatrix]):
+            Collecting(steps.header, self._order.corpus, options).execute()
         self._publish(steps.imatrix, [output], {"head": options.process_output})
 
     def _make_projector(self, step: Step, projector: Projector) -> None:
@@ -198,8 +234,11 @@ class Maker:
         facts = {"type": plan.type, "file_type": plan.file_type, "stock": plan.stock.name}
         self._publish(step, [recipe], facts | {"keys": plan.keys})
 
+    def _staged(self, model: ModelSteps) -> Path:
+        return self._inventory.staged(model.making).absolute()
+
     def _request(self, model: ModelSteps) -> Request:
-        output = self._inventory.staged(model.making)
+        output = self._staged(model)
         recipe = model.wanted.recipe
         if model.making.nbytes > SPLIT_MAX_SIZE:
             recipe = with_default_split(recipe)
@@ -212,17 +251,25 @@ class Maker:
 
     def _quantize(self, models: Sequence[ModelSteps]) -> None:
         """The models are alike in how they are calibrated."""
-        order = self._order
         refined = models[0].wanted.refined
-        made = quantize_all(
-            self._steps.header,
-            list(map(self._request, models)),
-            replace(order.run, resume=True),
-            imatrix=self.imatrix if models[0].quantizes and not refined else None,
-            corpus=order.corpus if refined else None,
+        kind = "refine" if refined else "quantize"
+        steps = {self._staged(model): model.making for model in models}
+        batch = Batch(
+            {self._staged(model): self._request(model) for model in models},
+            self.imatrix.absolute() if models[0].quantizes and not refined else None,
+            refined,
         )
-        for model, result in zip(models, made, strict=True):
-            self._publish(model.making, result.outputs, {})
+        seconds = [self._timetable.waiting.get((kind, step.name), 1.0) for step in steps.values()]
+        with self._doing(kind, list(steps.values())):
+            for made in self._made(batch, seconds):
+                for output, files in made.items():
+                    self._publish(steps[output], files, {})
+
+    def _made(self, batch: Batch, seconds: Sequence[float]) -> Iterator[Made]:
+        if self._nodes:
+            yield from self._nodes.make(batch, seconds)
+        else:
+            yield batch.make(self._steps.header, self._order.run, self._order.corpus)
 
     def _score(self, models: Sequence[ModelSteps]) -> None:
         """Each is handed over as soon as it has its figures."""
@@ -238,7 +285,8 @@ class Maker:
             self._finish(by_path[score.path])
 
         if by_path:
-            self._evaluate(list(by_path), keep)
+            with self._doing("evaluate", [model.making for model in by_path.values()]):
+                self._evaluate(list(by_path), keep)
 
     def _finish(self, model: ModelSteps) -> None:
         """Notes what the card will say of its header, since the file may then be gone."""
@@ -252,19 +300,48 @@ class Maker:
             inventory.work.commit(step.name, record)
         self._hand_over(step)
 
-    def _score_standard(self, standard: Standard) -> None:
-        path = self._inventory.workspace(standard.scoring).absolute() / standard.scoring.files[0]
+    def _compare(self) -> None:
+        """Measures the standard files that refined and planned ones are held against."""
+        steps = self._steps
+        models = list(filter(steps.lacks_standard, steps.models))
+        if not models:
+            return
+        by_name = {each.scoring.name: each for each in map(steps.standard_for, models) if each}
+        waiting = list(by_name.values())
+        with self._doing("compare", [model.making for model in models]):
+            while waiting:
+                count = self._as_many_as_fit([each.scoring for each in waiting])
+                self._score_standards(waiting[:count])
+                waiting = waiting[count:]
+
+    def _score_standards(self, standards: Sequence[Standard]) -> None:
+        """Their files are deleted again. The release does not need one that fails."""
+        by_path = {
+            self._inventory.workspace(each.scoring).absolute() / each.scoring.files[0]: each
+            for each in standards
+        }
+        requests = {path: Request(each.recipe, path) for path, each in by_path.items()}
+        again = []
         try:
-            path.unlink(missing_ok=True)  # A killed run may have left it.
-            request = Request(standard.recipe, path)
-            quantize_all(
-                self._steps.header, [request], self._order.run, imatrix=self.imatrix, quiet=True
+            for path in by_path:
+                path.unlink(missing_ok=True)  # A killed run may have left it.
+            batch = Batch(requests, self.imatrix.absolute(), quiet=True)
+            list(self._made(batch, [1.0] * len(requests)))
+            self._evaluate(
+                list(map(str, by_path)),
+                lambda score: self._keep(by_path[Path(score.path)].scoring, score),
             )
-            self._evaluate([str(path)], functools.partial(self._keep, standard.scoring))
-        except (ModelError, MismatchError, OptionError) as error:  # The release does not need it.
-            log.warning("There is no standard %s to compare with: %s", standard.recipe.type, error)
+        except (ModelError, MismatchError, OptionError) as error:
+            if len(standards) > 1:
+                again = [each for each in standards if not self._steps.is_done(each.scoring)]
+            else:
+                kind = standards[0].recipe.type
+                log.warning("There is no standard %s to compare with: %s", kind, error)
         finally:
-            path.unlink(missing_ok=True)
+            for path in by_path:
+                path.unlink(missing_ok=True)
+        for each in again:
+            self._score_standards([each])
 
     def _keep(self, step: Step, score: Score) -> None:
         facts = asdict(_at(score, Path(Path(score.path).name)))

@@ -166,7 +166,8 @@ def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
         run.engine.require_windows()
     if imatrix is not None:
         for group in (SumOptions, LengthOptions):
-            _refuse_given(group.of(keywords), "is for collecting, which --imatrix replaces")
+            asked = group.of(keywords | {"ray": None})  # The nodes also make the files.
+            _refuse_given(asked, "is for collecting, which --imatrix replaces")
     return order
 
 

@@ -4,14 +4,15 @@ The checks are those of the steps themselves. They get the model if it is at han
 stand-in: a sparse file with the model's header.
 """
 
-import collections
 import itertools
 import tempfile
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from imatrix.errors import ImatrixError, ModelError, OptionError
 from imatrix.formats.model import ModelHeader, read_model
+from imatrix.options.run import ENDLESS
 from imatrix.pipeline.messages import Purpose
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.session import Session
@@ -19,11 +20,11 @@ from imatrix.stages.evaluate.subjects import chunk_size
 from imatrix.stages.sensitivity.run import require_predictions
 from imatrix.store.outputs import scratch_folder
 from imatrix.store.workdir import WorkDir
-from imatrix.workflows.release import schedules
+from imatrix.workflows.release import estimates, schedules
 from imatrix.workflows.release.inventory import PRIVATE, Inventory
 from imatrix.workflows.release.kept_tensors import keep_tensors
 from imatrix.workflows.release.order import Order
-from imatrix.workflows.release.results import Schedule
+from imatrix.workflows.release.results import Schedule, Workload
 from imatrix.workflows.release.sources import Obtained, Source, StandIns
 from imatrix.workflows.release.steps import Steps
 
@@ -37,11 +38,15 @@ class _StandIn(ModelHeader):
         return {"name": name, "architecture": self.architecture}
 
 
-def refuse_early(order: Order, source: Source, work: WorkDir) -> Schedule | None:
-    """Gives the rough schedule, unless the model is at hand and can have its exact one.
+class Foreseen(NamedTuple):
+    rough: Schedule | None
+    """None if the model is at hand, and can have its exact one."""
+    workload: Workload | None
+    """None if the model has no stand-in."""
 
-    Writes nothing to `work`, where an earlier run may have left a converted model.
-    """
+
+def refuse_early(order: Order, source: Source, work: WorkDir) -> Foreseen:
+    """Writes nothing to `work`, where an earlier run may have left a converted model."""
     config = source.configuration
     if config and config.is_requantizing and not order.common.allow_requantize:
         raise OptionError(
@@ -49,27 +54,26 @@ def refuse_early(order: Order, source: Source, work: WorkDir) -> Schedule | None
             "was made from, or --allow-requantize."
         )
     if source.is_at_hand(work):  # The types are then judged as the steps are listed.
-        _require_runnable(order, source.obtain(work).header)
-        return None
+        return Foreseen(None, workload(order, source.obtain(work).header))
     with tempfile.TemporaryDirectory(prefix="imatrix-", dir=scratch_folder()) as name:
         folder = Path(name)
         stand_ins = source.stand_ins(folder)
         try:
-            rehearsed = _rehearse(order, source, stand_ins, folder / "release")
+            rehearsed, found = _rehearse(order, source, stand_ins, folder / "release")
         except ImatrixError as error:
             message = str(error).replace(str(stand_ins.model or folder), source.name)
             for path in stand_ins.projectors:
                 message = message.replace(str(path), path.name)
             raise type(error)(message) from None
-        return schedules.rough(order, source, stand_ins, rehearsed)
+        return Foreseen(schedules.rough(order, source, stand_ins, rehearsed), found)
 
 
-def _rehearse(order: Order, source: Source, stand_ins: StandIns, empty: Path) -> Schedule | None:
+def _rehearse(order: Order, source: Source, stand_ins: StandIns, empty: Path) -> Foreseen:
     """Lists the steps for a folder in which nothing is done, so that no key needs the weights."""
     if not stand_ins.model:
-        return None
+        return Foreseen(None, None)
     model = read_model(stand_ins.model)
-    _require_runnable(order, model)
+    found = workload(order, model)
     header = _StandIn(**{each.name: getattr(model, each.name) for each in fields(ModelHeader)})
     # Only the weights can tell whose sensitivities those are.
     order = replace(order, planning=replace(order.planning, sensitivities=None))
@@ -77,10 +81,12 @@ def _rehearse(order: Order, source: Source, stand_ins: StandIns, empty: Path) ->
     obtained = Obtained(header, stand_ins.projectors, source.credits)
     steps = Steps(keep_tensors(order, header), source.name, obtained, inventory)
     steps.name_models()
-    return schedules.exact(order, steps, inventory)
+    times = estimates.of_missing_work(order, steps, found)
+    return Foreseen(schedules.exact(order, steps, inventory, times), found)
 
 
-def _require_runnable(order: Order, header: ModelHeader) -> None:
+def workload(order: Order, header: ModelHeader) -> Workload:
+    """Refuses a model or a text that the steps could not run."""
     # The converter marks few rerankers as such, and the others would pass for embedding models.
     pools = f"{header.architecture}.pooling_type" in header.metadata
     if not pools and header.tensors.keys() & {"cls.weight", "cls.output.weight"}:
@@ -94,10 +100,14 @@ def _require_runnable(order: Order, header: ModelHeader) -> None:
         if order.sizes:
             require_predictions(session)
         traits = session.traits()
-        count = order.options.test_chunks if order.test.given else 1
-        order.test.cut(session.tokenizer, chunk_size(model, traits), traits.embeds, 0, count)
+        size = chunk_size(model, traits)
+        test = order.test.cut(session.tokenizer, size, traits.embeds, 0, order.options.test_chunks)
+        count = 0
         if not order.imatrix or order.refines or order.sizes:
-            chunks = session.select(order.corpus)
-            # The built-in corpus is sound to its end.
-            if order.options.files or order.texts is not None:
-                collections.deque(itertools.islice(chunks, _MOST_TOKENS_READ // model.size), 0)
+            most = max(1, _MOST_TOKENS_READ // model.size)
+            count = sum(1 for _ in itertools.islice(session.select(order.corpus), most))
+            if count == most:
+                available = order.corpus.estimate_chunks() or ENDLESS
+                if order.run.chunks or available < ENDLESS:
+                    count = max(count, len(order.run.chunk_numbers(available)))
+        return Workload(count, test.tokens.size, session.survey.placement)

@@ -3,7 +3,18 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from imatrix.engine.placed import Placement
 from imatrix.evaluation.scores import Score
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a release's time depends on, beside the model's header."""
+
+    calibration_chunks: int
+    """Of a text whose end is not known, those that were read."""
+    test_tokens: int
+    placement: Placement
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,9 @@ class Schedule:
     download_bytes: int = 0
     rough: bool = False
     """Whether the sizes are guesses, since the model is still to be downloaded or converted."""
+    estimated_seconds: dict[str, float] | None = None
+    """For each kind of step that is still to do, on this machine alone: collect, measure, quantize,
+    refine, evaluate and compare. None if the model's shapes are not known until it is converted."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,3 +86,5 @@ class Release:
     """A file for `config`, which repeats the release."""
     uploaded_to: str | None = None
     """The repository's address, if the release was uploaded."""
+    step_seconds: dict[str, float] = field(default_factory=dict)
+    """What each kind of step in the schedule's estimate took in this run."""

@@ -16,6 +16,7 @@ from imatrix.options.values import FilePath
 from imatrix.store.outputs import claiming, is_same_file, output_folder
 from imatrix.store.workdir import WorkDir
 from imatrix.workflows.release import (
+    estimates,
     file_names,
     migration,
     preflight,
@@ -32,6 +33,7 @@ from imatrix.workflows.release.order import Order, take_order
 from imatrix.workflows.release.results import Release, ReleasedModel, Schedule
 from imatrix.workflows.release.sources import Source
 from imatrix.workflows.release.steps import Steps
+from imatrix.workflows.release.timetable import Timetable
 from imatrix.workflows.release.uploader import Destination
 
 log = logging.getLogger(__name__)
@@ -73,7 +75,7 @@ def release(
     source = find_source(order.model, order.converting)
     private = order.folder / PRIVATE
     work = WorkDir(private, migration.records)
-    rough = preflight.refuse_early(order, source, work)
+    rough, workload = preflight.refuse_early(order, source, work)
     tell = on_schedule or (lambda schedule: None)
 
     with contextlib.ExitStack() as stack:
@@ -99,16 +101,18 @@ def release(
         steps.require_free_names()
         if not (order.resume or dry_run):
             inventory.drop_unfinished()
-        schedule = schedules.exact(order, steps, inventory)
+        if workload is None:
+            workload = preflight.workload(order, steps.header)
+        times = estimates.of_missing_work(order, steps, workload)
+        schedule = schedules.exact(order, steps, inventory, times)
         if not rough:
             tell(schedule)
         schedules.require_fit(schedule)
         if dry_run:
             return _unmade(order, source, schedule, time.monotonic() - started)
         try:
-            made = _make(
-                order, replace(source, credits=obtained.credits), steps, inventory, schedule
-            )
+            source = replace(source, credits=obtained.credits)
+            made = _make(order, source, steps, inventory, schedule, Timetable(times))
         except KeyboardInterrupt:
             log.warning("Run the same command again to go on with the release in %s.", order.folder)
             raise
@@ -116,10 +120,15 @@ def release(
 
 
 def _make(
-    order: Order, source: Source, steps: Steps, inventory: Inventory, schedule: Schedule
+    order: Order,
+    source: Source,
+    steps: Steps,
+    inventory: Inventory,
+    schedule: Schedule,
+    timetable: Timetable,
 ) -> Release:
-    maker = Maker(order, steps, inventory)
-    maker.make()
+    with contextlib.closing(Maker(order, steps, inventory, timetable)) as maker:
+        maker.make()
     evaluation = maker.evaluation()
     models = summary.released_models(steps, inventory, evaluation)
     summary.warn_of_poor_plans(models)
@@ -156,6 +165,7 @@ def _make(
         ),
         settings=settings_file,
         uploaded_to=destination.address if destination else None,
+        step_seconds=dict(timetable.spent),
     )
 
 

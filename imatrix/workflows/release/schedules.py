@@ -1,24 +1,27 @@
 """What a release will make and the disk that takes, before any of it is made."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from imatrix.errors import OutputError
 from imatrix.store.outputs import free_bytes, nearest_existing, require_room
-from imatrix.workflows.release import file_names, guesses
+from imatrix.workflows.release import estimates, file_names, guesses
 from imatrix.workflows.release.inventory import PRIVATE, Inventory, Step
 from imatrix.workflows.release.order import Order
 from imatrix.workflows.release.results import Schedule, ScheduledFile
 from imatrix.workflows.release.sources import Source, StandIns
 from imatrix.workflows.release.steps import Steps
+from imatrix.workflows.release.timetable import Piece
 
 _LARGE = ("model", "projector")
 
 
-def exact(order: Order, steps: Steps, inventory: Inventory) -> Schedule:
+def exact(
+    order: Order, steps: Steps, inventory: Inventory, times: Mapping[Piece, float]
+) -> Schedule:
     files = []
     staying: list[Step] = [] if inventory.is_done(steps.base) else [steps.base]
     passing: list[Step] = []  # Each is deleted before the next is made.
@@ -43,18 +46,18 @@ def exact(order: Order, steps: Steps, inventory: Inventory) -> Schedule:
         return max(0, step.nbytes - inventory.bytes_begun(step))
 
     passing_bytes = [0, *map(lacking, passing)]
-    for model in steps.models:
-        is_unplanned = model.planning and not inventory.is_done(model.planning)
-        standard = None if is_unplanned else steps.standard_for(model)
-        if is_unplanned or (
-            standard and not (standard.is_released or inventory.is_done(standard.scoring))
-        ):
-            passing_bytes.append(model.making.nbytes)
+    passing_bytes += [m.making.nbytes for m in steps.models if steps.lacks_standard(m)]
     needed = sum(map(lacking, staying)) + max(passing_bytes)
     refined = [m.making for m in steps.models if m.wanted.refined and not steps.is_done(m.making)]
     if refined:
         needed += max(0, steps.refining_bytes() - max(map(inventory.bytes_begun, refined)))
-    return Schedule(inventory.folder, files, max(0, needed - freed), free_bytes(inventory.folder))
+    return Schedule(
+        inventory.folder,
+        files,
+        max(0, needed - freed),
+        free_bytes(inventory.folder),
+        estimated_seconds=estimates.by_kind(times),
+    )
 
 
 def rough(
@@ -85,7 +88,9 @@ def rough(
         needed += download
     else:
         require_room(cache, download, f"Downloading {name}", "set HF_HOME to another folder")
-    return Schedule(folder, files, needed, free_bytes(folder), download, rough=True)
+    seconds = rehearsed.estimated_seconds if rehearsed else None
+    free = free_bytes(folder)
+    return Schedule(folder, files, needed, free, download, rough=True, estimated_seconds=seconds)
 
 
 def require_fit(schedule: Schedule) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from imatrix.builds import without_digest
 from imatrix.encode import validate
 from imatrix.encode.targets import Target
+from imatrix.engine.choice import Choice
 from imatrix.errors import MismatchError, OptionError, OutputError
 from imatrix.formats import imatrices, names, splits
 from imatrix.formats.model import ModelHeader, read_model
@@ -52,6 +53,8 @@ class ModelSteps:
     """False for a type such as BF16, which takes no calibration."""
     making: Step
     scoring: Step
+    tensors: Sequence[Choice] = field(compare=False)
+    """For a planned model, those of the stock mixture that is nearest in size."""
     planning: Step | None = None
 
 
@@ -159,7 +162,15 @@ class Steps:
         made = self._standard_key(recipe, True).digest()
         step = Step(f"{self.name} standard {made}", lambda: self.base.key.extended({"file": made}))
         step.files = [names.file_name(self.prefix, recipe.type)]
+        step.nbytes = model.making.nbytes
         return Standard(recipe, step, False)
+
+    def lacks_standard(self, model: ModelSteps) -> bool:
+        """Whether a file must yet be made only to be held against it, as far as that is known."""
+        if model.planning and not self._inventory.is_done(model.planning):
+            return True
+        standard = self.standard_for(model)
+        return bool(standard and not (standard.is_released or self.is_done(standard.scoring)))
 
     def with_files(self) -> Iterator[tuple[str, Step]]:
         """Each with the kind of its file, in the order of the work."""
@@ -310,20 +321,24 @@ class Steps:
             validate.vet(header, wanted.recipe, target.tensors, given, label, refine=given is None)
             quantizes = any(each.converted and each.block_size > 1 for each in target.tensors)
             files = [path.name for path in target.paths]
-            yield self._model(wanted, files, target.nbytes + sizes.overhead(header), quantizes)
+            nbytes = target.nbytes + sizes.overhead(header)
+            yield self._model(wanted, files, nbytes, target.tensors, quantizes)
 
     def _planned(self) -> Iterator[ModelSteps]:
         for wanted in self._order.wanted:
             if not wanted.size:
                 continue
-            nbytes = self._order.planner(self.header, wanted).most_bytes(wanted.size)
+            planner = self._order.planner(self.header, wanted)
+            nbytes = planner.most_bytes(wanted.size)
+            gaps = {name: abs(each.nbytes - nbytes) for name, each in planner.mixtures.items()}
+            nearest = planner.mixtures[min(gaps, key=gaps.__getitem__)]
             planning = Step(
                 f"{self.name} recipe {file_names.ending(wanted, self.prefix)}",
                 partial(self._planning_key, wanted),
                 [file_names.recipe_name(self.prefix, wanted)],
                 _BYTES_A_TENSOR["recipe"] * len(self.header.tensors),
             )
-            yield self._model(wanted, ["model.gguf"], nbytes, True, planning)
+            yield self._model(wanted, ["model.gguf"], nbytes, nearest.tensors, True, planning)
 
     def _planning_key(self, wanted: Wanted) -> Key:
         facts = as_flags(replace(wanted.recipe, split_max_size=None).affecting_results())
@@ -338,6 +353,7 @@ class Steps:
         wanted: Wanted,
         files: list[str],
         nbytes: int,
+        tensors: Sequence[Choice],
         quantizes: bool,
         planning: Step | None = None,
     ) -> ModelSteps:
@@ -359,7 +375,8 @@ class Steps:
         ending = file_names.ending(wanted, self.prefix)
         making = Step(f"{self.name} model {ending}", making_key, files, nbytes)
         scoring = Step(f"{self.name} score {ending}", scoring_key)
-        return ModelSteps(wanted._replace(recipe=recipe), quantizes, making, scoring, planning)
+        wanted = wanted._replace(recipe=recipe)
+        return ModelSteps(wanted, quantizes, making, scoring, tensors, planning)
 
     def _standard_key(self, recipe: Recipe, quantizes: bool) -> Key:
         facts = as_flags(recipe.affecting_results()) | self._engine

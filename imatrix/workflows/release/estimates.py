@@ -1,0 +1,247 @@
+"""How long each step of a release takes on this machine: countable work, times measured rates.
+
+A pass takes one token through the model, and costs a multiply-add for each weight that it meets.
+
+    collect   tokens × a pass
+    measure   tokens × MEASURING_PASSES, and for each tensor a sample in every type
+    quantize  each weight once in each of its types, and writing the files
+    refine    tokens × a pass of the original, which the files share, and for each file
+              tokens × (REFINING_PASSES + correlations + shifts), factoring, and encoding
+    evaluate  for the base and each file, the test's tokens × a pass
+    compare   quantizing and evaluating the standard files that are only held against others
+
+`scripts/benchmark estimate` shows how well these constants fit.
+"""
+
+import collections
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from imatrix import families
+from imatrix.engine.choice import Choice
+from imatrix.formats.header import TensorInfo
+from imatrix.formats.model import EMBEDDINGS
+from imatrix.ggml_types import TENSOR_TYPES
+from imatrix.matrix import holds_experts
+from imatrix.pipeline.model import ModelSpec
+from imatrix.stages.sensitivity import run as sensitivity
+from imatrix.workers.machine import Machine
+from imatrix.workflows.release import rates
+from imatrix.workflows.release.order import Order
+from imatrix.workflows.release.rates import Rates, TypeRates
+from imatrix.workflows.release.results import Workload
+from imatrix.workflows.release.steps import ModelSteps, Steps
+from imatrix.workflows.release.timetable import Piece
+
+REFINING_PASSES = 1.4  # For each file.
+MEASURING_PASSES = 14
+MEASURING_HEADS = 15  # The streams that reach the logits.
+SAMPLED_WEIGHTS = 1 << 15  # Of each tensor, in each type.
+SAMPLING_PRODUCTS = 800  # Multiply-adds for each of those weights.
+SCORED_SHARE = 0.5  # Of the test's tokens, those for which there are logits.
+
+# In multiply-adds of float32.
+ACTIVATION = 60  # All else that happens to a value that enters or leaves a weight.
+LOGIT = 300  # Its softmax, and comparing it.
+ATTENTION = 1.5  # For each of a chunk's tokens, and each of a layer's columns.
+CORRELATION = 0.5  # For each token, times the columns squared.
+SHIFT = 1.0  # The same.
+FACTORING = 1.5  # Times the columns cubed, with solving for the shift.
+FEEDBACK = 1.5  # For each weight, times the columns, with applying the shift.
+
+UNPACKING = 16  # A matrix costs as much as so many more tokens in each chunk.
+DEVICE_BATCH = 2048  # Tokens for which the weights that stay on the host cross the bus.
+#: The processes that each kind of work waits for, with opening the model counted as some.
+STARTS = {"collect": 3, "measure": 5, "quantize": 2, "refine": 4, "evaluate": 1.5}
+#: Against IQ3_XXS, which alone is timed: encoding a weight, and building the table.
+CODEBOOKS = {
+    "IQ1_S": (0.45, 100), "IQ1_M": (1, 0), "IQ2_XXS": (0.4, 10), "IQ2_XS": (0.6, 22),
+    "IQ2_S": (0.35, 45), "IQ3_XXS": (1, 1), "IQ3_S": (0.7, 2),
+}  # fmt: skip
+
+_SHARING_AN_INPUT = re.compile(r"attn_[kv]\.|ffn_up")  # With attn_q, and with ffn_gate.
+_TYPE_NAMES = {number: name for name, number in TENSOR_TYPES.items()}
+
+
+def of_missing_work(order: Order, steps: Steps, workload: Workload) -> dict[Piece, float]:
+    """Seconds, in the order of the work. What several files share is divided among them."""
+    costs = _Costs(order, steps, workload)
+    found = {}
+    if not steps.is_done(steps.imatrix) and steps.given is None:
+        found["collect", steps.imatrix.name] = costs.collecting()
+    if order.sizes and not (steps.measured or steps.is_done(steps.sensitivities)):
+        found["measure", steps.sensitivities.name] = costs.measuring()
+    missing = [model for model in steps.models if not steps.is_done(model.making)]
+    standard = [model for model in missing if not model.wanted.refined]
+    for model, seconds in zip(standard, costs.quantizing(standard), strict=True):
+        found["quantize", model.making.name] = seconds
+    refined = [model for model in missing if model.wanted.refined]
+    for model in refined:
+        found["refine", model.making.name] = costs.refining(model, len(refined))
+    if not steps.is_done(steps.base):
+        found["evaluate", steps.base.name] = costs.evaluating([])
+    for model in steps.models:
+        if model in missing or not steps.is_done(model.scoring):
+            found["evaluate", model.making.name] = costs.evaluating(model.tensors)
+    compared = [model for model in steps.models if steps.lacks_standard(model)]
+    for model, seconds in zip(compared, costs.quantizing(compared), strict=True):
+        found["compare", model.making.name] = seconds + costs.evaluating(model.tensors)
+    return found
+
+
+def by_kind(pieces: Mapping[Piece, float]) -> dict[str, float]:
+    totals: dict[str, float] = collections.defaultdict(float)
+    for (kind, _), seconds in pieces.items():
+        totals[kind] += seconds
+    return dict(totals)
+
+
+class _Costs:
+    """In seconds."""
+
+    def __init__(self, order: Order, steps: Steps, workload: Workload) -> None:
+        run = order.run
+        model = ModelSpec(steps.header, run)
+        self._header = header = steps.header
+        self._workload = workload
+        self._size = model.size
+        self._tokens = workload.calibration_chunks * model.size
+        self._by_engine = run.matmul == "ggml"
+        self._heads = [header.tensors[name] for name in header.head_names]
+        self._body = [header.tensors[name] for name in header.needing_entries()]
+        self._inputs = [each for each in self._body if not _SHARING_AN_INPUT.search(each.name)]
+        cores = Machine.here().cores
+        self._cores = min(run.threads or cores, cores)
+        device = run.engine if workload.placement.offloading else None
+        self._rates: Rates = rates.measured(
+            steps.build, run.launch, self._cores, device, order.folder
+        )
+
+    def collecting(self) -> float:
+        return self._starting("collect") + self._tokens * self._pass()
+
+    def measuring(self) -> float:
+        tokens = min(self._tokens, sensitivity.CHUNKS * self._size)
+        running = MEASURING_PASSES * self._pass() + MEASURING_HEADS * self._logits()
+        sampling = self._tables(families.ALL)
+        for tensor in self._body:
+            kinds = [kind for kind in families.ALL if families.fits(kind, tensor.shape[0])]
+            for each in map(self._of, kinds):
+                weight = each.encoding + each.refining
+                weight += SAMPLING_PRODUCTS * self._rates.float_product
+                sampling += SAMPLED_WEIGHTS * weight / self._cores
+        probes = sum(map(_weights, self._body)) * self._of(families.PROBE).encoding / self._cores
+        squares = sum(self._rows(each) * each.shape[0] ** 2 for each in self._inputs)
+        cubes = sum(min(each.matrices, 2) * each.shape[0] ** 3 for each in self._inputs)
+        correlating = self._floats(CORRELATION * tokens * squares + FACTORING / 2 * cubes)
+        return self._starting("measure") + tokens * running + sampling + probes + correlating
+
+    def quantizing(self, models: Sequence[ModelSteps]) -> list[float]:
+        """For each, when they are made together."""
+        users = collections.Counter((c.name, c.type) for model in models for c in model.tensors)
+        shared = self._starting("quantize") + self._tables(kind for _, kind in users)
+        shared += self._reading()
+        found = []
+        for model in models:
+            encoding = sum(
+                _weights(self._header.tensors[c.name])
+                * self._of(c.type).encoding
+                / users[c.name, c.type]
+                for c in model.tensors
+                if c.converted
+            )
+            writing = model.making.nbytes * self._rates.written_byte
+            found.append(shared / len(models) + encoding / self._cores + writing)
+        return found
+
+    def refining(self, model: ModelSteps, together: int) -> float:
+        shared = self._starting("refine") + self._tokens * self._pass()
+        shared += self._tables(choice.type for choice in model.tensors)
+        inputs = [*self._inputs, *self._heads]
+        squares = sum(self._rows(each) * each.shape[0] ** 2 for each in inputs)
+        token = REFINING_PASSES * self._pass()
+        token += self._floats((CORRELATION + SHIFT) * squares, may_offload=True)
+        products = FACTORING * sum(each.matrices * each.shape[0] ** 3 for each in inputs)
+        encoding = 0.0
+        for choice in model.tensors:
+            tensor = self._header.tensors[choice.name]
+            if choice.converted and choice.name in EMBEDDINGS:
+                encoding += _weights(tensor) * self._of(choice.type).encoding
+            elif choice.converted:
+                encoding += _weights(tensor) * self._of(choice.type).refining
+                products += FEEDBACK * _weights(tensor) * tensor.shape[0]
+        own = self._tokens * token + self._floats(products) + encoding / self._cores
+        return shared / together + own + 2 * model.making.nbytes * self._rates.written_byte
+
+    def evaluating(self, tensors: Sequence[Choice]) -> float:
+        """Without any `tensors`, for the base."""
+        types = {choice.name: choice.type for choice in tensors}
+        token = self._pass(types) + SCORED_SHARE * self._logits(types)
+        nbytes = sum(choice.nbytes for choice in tensors) or self._header.nbytes
+        loading = self._starting("evaluate") + nbytes * self._rates.device_byte
+        return loading + self._workload.test_tokens * token
+
+    def _pass(self, types: Mapping[str, str] | None = None) -> float:
+        """For one token, without the head. With `types`, as a file of them is evaluated."""
+        values = sum(self._rows(each) * sum(each.shape[:2]) for each in self._body)
+        columns = self._number("block_count") * self._number("embedding_length")
+        others = ACTIVATION * values + ATTENTION * self._size * columns
+        sending = self._workload.placement.host_bytes * self._rates.device_byte / DEVICE_BATCH
+        return self._products(self._body, types) + self._floats(others, may_offload=True) + sending
+
+    def _logits(self, types: Mapping[str, str] | None = None) -> float:
+        vocabulary = sum(each.shape[1] for each in self._heads)
+        return self._products(self._heads, types) + self._floats(LOGIT * vocabulary)
+
+    def _products(self, tensors: Iterable[TensorInfo], types: Mapping[str, str] | None) -> float:
+        seconds = 0.0
+        for tensor in tensors:
+            kind = (types or {}).get(tensor.name) or _TYPE_NAMES.get(tensor.type, "")
+            each = self._of(kind)
+            by_engine = self._by_engine
+            if types is not None:  # Evaluating leaves these to llama.cpp.
+                by_engine = not types or kind in CODEBOOKS or holds_experts(tensor.name)
+            rate = (each.engine_product if by_engine else each.product) / self._cores
+            rows = self._rows(tensor) + UNPACKING * tensor.matrices / self._size
+            seconds += rows * math.prod(tensor.shape[:2]) * (self._rates.device_product or rate)
+        return seconds
+
+    def _floats(self, products: float, may_offload: bool = False) -> float:
+        if may_offload and self._rates.device_product:
+            return products * self._rates.device_product
+        return products * self._rates.float_product / self._cores
+
+    def _rows(self, tensor: TensorInfo) -> int:
+        """How many of its matrices a token meets."""
+        if holds_experts(tensor.name):
+            return min(self._number("expert_used_count") or 1, tensor.matrices)
+        return tensor.matrices
+
+    def _of(self, kind: str) -> TypeRates:
+        types = self._rates.types
+        if kind not in CODEBOOKS:
+            return types.get(kind, types["Q4_K"])
+        timed = types["IQ3_XXS"]
+        factor, _ = CODEBOOKS[kind]
+        return timed._replace(encoding=factor * timed.encoding, refining=factor * timed.refining)
+
+    def _tables(self, kinds: Iterable[str]) -> float:
+        return self._rates.table * sum(CODEBOOKS[kind][1] for kind in CODEBOOKS.keys() & kinds)
+
+    def _reading(self) -> float:
+        """Decoding the source costs about as much as encoding it."""
+        return sum(map(_weights, self._header.tensors.values())) * (
+            self._of("BF16").encoding / self._cores
+        )
+
+    def _starting(self, kind: str) -> float:
+        return STARTS[kind] * self._rates.process
+
+    def _number(self, key: str) -> int:
+        value = self._header.metadata.get(f"{self._header.architecture}.{key}")
+        return value if isinstance(value, int) else 0
+
+
+def _weights(tensor: TensorInfo) -> int:
+    return math.prod(tensor.shape)
