@@ -58,6 +58,8 @@ class Progress:
         self._text = ""
         self._whole = _whole.get()
         self._under_bar = ""
+        # When, and how far. The time before it is mostly that of starting, which does not recur.
+        self._first_advance: tuple[float, float] | None = None
         self._bars: list[Any] = []  # The figures, and under them the text, which would be cut off.
         self._started = self._last_line = time.monotonic()
         self._done_at_last_line: float = 0
@@ -76,6 +78,8 @@ class Progress:
 
     def advance(self, amount: float = 1) -> None:
         self._done += amount
+        if amount > 0 and not self._first_advance:
+            self._first_advance = time.monotonic(), self._done
         if self._callback:
             self._callback(ProgressReport(self._description, self._done, self.total, self._unit))
         elif self._bars:
@@ -94,10 +98,13 @@ class Progress:
     def _remarks(self) -> str:
         if not self._whole:
             return self._text
-        spent = time.monotonic() - self._started
+        spent = 0.0
         left = None
-        if self.total is not None and 0 < self._done <= self.total:
-            left = spent * (self.total / self._done - 1)
+        if self._first_advance:
+            then, done_then = self._first_advance
+            spent = time.monotonic() - then
+            if self.total is not None and done_then < self._done <= self.total:
+                left = spent * (self.total - self._done) / (self._done - done_then)
         whole = f"about {duration(self._whole(spent, left))} left in all"
         return f"{self._text}, {whole}" if self._text else whole
 

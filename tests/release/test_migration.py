@@ -96,7 +96,11 @@ def _die_in_the_second_model(folder):
             shutil.make_archive(HERE / sys.argv[1], "zip", folder)
             os._exit(0)
 
-    imatrix.release(model_in(folder.parent), folder, "Q4_0", progress=watch, **OPTIONS)
+    # Refined models that are missing together are finished together.
+    model = model_in(folder.parent)
+    imatrix.release(model, folder, "Q4_0", **OPTIONS)
+    next(folder.glob("Tiny-*6bpw*.gguf")).unlink()
+    imatrix.release(model, folder, "Q4_0", progress=watch, **OPTIONS)
 
 
 if __name__ == "__main__":

@@ -116,7 +116,8 @@ def test_the_imatrix_of_another_model_is_refused(folder, checkout, tmp_path):
     sources = {own: tiny(tmp_path / "a.gguf"), other: tiny(tmp_path / "b.gguf", width=96)}
     for output, model in sources.items():
         imatrix.collect(model, output=output, ctx_size=64, chunks=1, threads=1)
-    assert dry_run(folder, checkout, imatrix=own).schedule.rough
+    schedule = dry_run(folder, checkout, imatrix=own).schedule
+    assert schedule.rough and list(schedule.estimated_seconds) == ["quantize", "evaluate"]
     with pytest.raises(ImatrixError, match=r"other\.gguf is not for Model"):
         dry_run(folder, checkout, imatrix=other)
 
@@ -251,6 +252,16 @@ def test_a_model_that_was_trained_for_a_grid_gets_a_refined_q4_0(tmp_path):
     name = "google/gemma-3-1b-it-qat-q4_0-unquantized"
     assert refined(name) == refined(f"hf://{name}") == ["Q4_0"]
     assert refined(name, refine=False) == refined(name, types="Q4_0") == refined("o/Qatar") == []
+
+
+def test_the_usual_q8_0_is_refined_only_if_it_is_named(tmp_path):
+    def standard(**options):
+        order = take_order({"model": "o/M", "output": tmp_path, "refine": True} | options, None)
+        return [each.label for each in order.wanted if not each.refined]
+
+    (config := tmp_path / "release.toml").write_text('[[file]]\ntype = "Q8_0"\n')
+    assert standard() == ["Q8_0"]
+    assert standard(types="Q8_0") == standard(config=config) == []
 
 
 @pytest.fixture

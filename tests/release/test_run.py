@@ -293,6 +293,8 @@ def test_a_dry_run_shows_the_ladder_with_its_sizes_and_writes_nothing(
     for made in finished.models:
         assert 0 <= foreseen[made.label]["bytes"] - Path(made.path).stat().st_size < 2048
         assert foreseen[made.label]["kld"] is None
+    assert list(json.loads(done.stdout)["estimated_seconds"]) == ["collect", "quantize", "evaluate"]
+    assert "This machine needs about" in done.stderr
     assert "Tiny-Q4_K_M.gguf" in done.stderr and not list(tmp_path.iterdir())
 
 
@@ -418,6 +420,31 @@ def test_no_kind_of_model_replaces_another_and_unfinished_work_stays(model, fold
     assert "Tiny-Q4_0_refined.gguf" in written(folder, model, "Q4_0", refine=True)
     assert not any(folder.rglob("part-*")) and contents(folder)[Q4_0] == standard
     assert not [name for name in written(folder, model, "Q4_0") if name.endswith(".gguf")]
+
+
+def test_refined_files_share_a_call_and_none_is_lost_before_it_is_published(
+    model, folder, monkeypatch, caplog
+):
+    def stopped_once(header, requests, *arguments, **options):
+        calls.append((len(requests), options["corpus"] is not None))
+        made = quantize_all(header, requests, *arguments, **options)
+        if len(calls) == 1:
+            raise KeyboardInterrupt
+        return made
+
+    calls = []
+    quantize_all = batches.quantize_all
+    monkeypatch.setattr(batches, "quantize_all", stopped_once)
+    caplog.set_level("INFO")
+    with pytest.raises(KeyboardInterrupt):
+        imatrix.release(model, folder, ["Q4_1", "Q5_0"], refine=True, **SMALL)
+    written(folder, model, TYPES)
+    result = imatrix.release(model, folder, ["Q4_1", "Q5_0"], refine=True, **SMALL)
+    assert calls == [(2, True), (2, True), (2, False)]
+    assert caplog.text.count("is finished already") == 2
+    assert all(each.refined and each.standard.bytes for each in result.models)
+    assert result.step_seconds.keys() == result.schedule.estimated_seconds.keys()
+    assert result.step_seconds.keys() == {"refine", "evaluate", "compare"}
 
 
 def test_a_planned_file_is_the_one_that_quantize_makes(model, folder, tmp_path):

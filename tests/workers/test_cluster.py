@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import Future
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -27,6 +28,7 @@ from imatrix.pipeline.session import Session
 from imatrix.workers import cluster
 from imatrix.workers.machine import Machine
 from imatrix.workers.messages import Call
+from tests.release import test_run as releases
 from tests.support.nodes import Node
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray's clusters need Linux")
@@ -173,6 +175,61 @@ def test_all_nodes_stream_if_one_must_and_a_node_may_die_midway(
     assert_equal(imatrix.collect(moe_model, texts=lines, ray=head.address, **SMALL), single)
     assert windows[:3] == [2, 2, 1]
     assert caplog.text.count(f"lost node 127.0.0.1 ({second.id[:8]})") == 1
+
+
+def test_a_node_that_does_not_share_a_releases_folder_makes_no_files(
+    head, second, tmp_path, monkeypatch, caplog
+):
+    model = releases.tiny(tmp_path / "Tiny.gguf")
+    imatrix.collect(model, output=tmp_path / "given.gguf", ctx_size=64, chunks=2, threads=1)
+    options = releases.SMALL | {"imatrix": tmp_path / "given.gguf", "ray": head.address}
+    stages = set()
+    monkeypatch.chdir(head.folder)
+    # One path, which leads to another folder on each node.
+    imatrix.release(
+        model, "/proc/self/cwd/out", releases.TYPES, progress=lambda r: stages.add(r[0]), **options
+    )
+    assert f"({second.id[:8]}) makes no files, since it cannot write to" in caplog.text
+    assert stages == {"Evaluating", "Quantizing on Ray"}
+    assert len(list(head.folder.glob("out/Tiny-Q*.gguf"))) == 2
+
+
+def test_a_release_has_the_same_files_though_a_node_dies_while_it_refines(
+    head, second, text_file, tmp_path, monkeypatch, caplog
+):
+    def folders_in_use():
+        with contextlib.suppress(psutil.Error):
+            files = [Path(file.path) for each in engines(second) for file in each.open_files()]
+            return [file.parent for file in files if file.name.endswith(".node.lock")]
+        return []
+
+    def kill_after_its_first_save(report):
+        if report.description == "Refining on Ray" and second.alive:
+            eventually(folders_in_use)
+            [folder] = folders_in_use()
+            eventually(lambda: any(folder.glob("*.checkpoint/state.json")))
+            second.kill()
+
+    caplog.set_level("INFO")
+    monkeypatch.chdir(tmp_path)
+    releases.tiny(tmp_path / "Tiny.gguf", layers=4)
+    shutil.copy(text_file, "text.txt")
+    Path("release.toml").write_text(
+        'model = "Tiny.gguf"\nfiles = ["text.txt"]\n'
+        'file = [{type = "Q4_0"}, {type = "Q8_0"}, {type = "Q4_0", refine = true},'
+        ' {type = "Q5_0", refine = true}]'
+    )
+    options = releases.SMALL | {"config": "release.toml"}
+    alone = imatrix.release(output="alone", **options)
+    shared = imatrix.release(
+        output="shared", ray=head.address, progress=kill_after_its_first_save, **options
+    )
+    assert f"lost node 127.0.0.1 ({second.id[:8]})" in caplog.text
+    assert "Resuming after" in caplog.text and "makes no files" not in caplog.text
+    for ours, theirs in zip(shared.models, alone.models, strict=True):
+        assert Path(ours.path).read_bytes() == Path(theirs.path).read_bytes()
+    assert shared.card.read_text("utf-8") == alone.card.read_text("utf-8")
+    assert not [path for path in Path("shared/.imatrix").iterdir() if path.is_dir()]
 
 
 def test_a_node_killed_midway_changes_nothing(head, second, moe_model, lines, single, caplog):

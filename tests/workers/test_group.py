@@ -165,3 +165,18 @@ def test_a_real_process_that_dies_is_an_error_after_the_earlier_results():
     finally:
         group.close()
     assert seen == ["#0", "#1", "#2"]
+
+
+def test_long_tasks_come_as_they_are_done_and_a_lost_one_is_done_again():
+    lost = Fake(life=0)
+    group = WorkerGroup([Stuck(), lost, Fake()])
+    results = group.unordered(run, [1, 2, 3], waiting=lambda: None)
+    assert [next(results), next(results)] == [9, 4]
+    assert lost.closed
+
+
+def test_a_long_task_fails_without_waiting_for_the_others():
+    results = WorkerGroup([Stuck(), Fake()]).unordered(run, [1, 2, -1], waiting=lambda: None)
+    assert until_failure(results, EngineError, "negative") == [4]
+    results = WorkerGroup([Fake(life=1)]).unordered(run, [2, 3], waiting=lambda: None)
+    assert until_failure(results, EngineError, "No worker is left") == [4]

@@ -1,7 +1,6 @@
 """In a worker: measures the rates of rates.py."""
 
 import contextlib
-import functools
 import sys
 import time
 from collections.abc import Callable
@@ -45,7 +44,7 @@ class Stopwatch:
         alone = _least(self._multiply)
         # Two threads of one core are slower each, and so is a processor that is warm.
         crowding = max(1.0, self._multiplying_together(cores) / alone)
-        device_product, device_byte = _on_device(device)
+        device_product, device_byte = self.on_device(device)
         return Rates(
             process=self._started_in,
             float_product=crowding * alone / _COLUMNS**3,
@@ -54,6 +53,21 @@ class Stopwatch:
             device_product=device_product,
             device_byte=device_byte,
         )
+
+    def on_device(self, options: EngineOptions | None) -> tuple[float | None, float]:
+        """The seconds for a multiply-add, and for sending a byte."""
+        chosen = devices.chosen(available(options.rpc), options) if options else []
+        if not chosen:
+            return None, 0
+        with contextlib.suppress(Unfit), Operations(chosen[0].handle) as ops:
+            for size in (128, 256, 512, 1024, 2048, 4096):
+                once, chained = _timed(ops, size)
+                if chained > _ENOUGH:
+                    break
+            product = max(chained - once, chained / 10) / _CHAIN
+            # The weight is sent, and rows of half its bytes go each way.
+            return product / (size**3 / 4), max(once - product, 0) / (4 * size**2)
+        return None, 0
 
     def _multiply(self, _: object = None) -> None:
         np.matmul(self._values, self._values)
@@ -93,33 +107,22 @@ class Stopwatch:
         )
 
 
-def _on_device(options: EngineOptions | None) -> tuple[float | None, float]:
-    """The seconds for a multiply-add, and for sending a byte."""
-    chosen = devices.chosen(available(options.rpc), options) if options else []
-    if not chosen:
-        return None, 0
-    with contextlib.suppress(Unfit), Operations(chosen[0].handle) as ops:
-        for size in (256, 512, 1024, 2048, 4096):
-            weight = np.full((size, size), 1 / size, np.float16)
-            x = np.ones((size // 4, size), np.float32)
+def _timed(ops: Operations, size: int) -> tuple[float, float]:
+    """The seconds for sending a square weight and multiplying by it once, and for a whole chain."""
+    weight = np.full((size, size), 1 / size, np.float16)
+    x = np.ones((size // 4, size), np.float32)
 
-            def chain(length: int) -> None:
-                ops.begin()
-                matrix = ops.given(F16, weight)  # noqa: B023 (It is called at once.)
-                rows = ops.given(F32, x)  # noqa: B023
-                for _ in range(length):
-                    rows = ops.mul_mat(matrix, rows)
-                ops.compute(rows)
-                elements(rows)  # A remote device answers only once it is done.
+    def chain(length: int) -> None:
+        ops.begin()
+        matrix = ops.given(F16, weight)
+        rows = ops.given(F32, x)
+        for _ in range(length):
+            rows = ops.mul_mat(matrix, rows)
+        ops.compute(rows)
+        elements(rows)  # A remote device answers only once it is done.
 
-            short = _least(functools.partial(chain, 1), 2, time.perf_counter)
-            long = _least(functools.partial(chain, 1 + _CHAIN), 2, time.perf_counter)
-            if long > _ENOUGH:
-                break
-        product = max(long - short, long / 10) / _CHAIN
-        sending = max(short - product, 0)
-        return product / (weight.size * len(x)), sending / (weight.nbytes + 2 * x.nbytes)
-    return None, 0
+    once = _least(lambda: chain(1), 2, time.perf_counter)
+    return once, _least(lambda: chain(1 + _CHAIN), 2, time.perf_counter)
 
 
 def _least(run: Callable[[], object], times: int = 3, clock: Callable[[], float] = _clock) -> float:
