@@ -16,7 +16,8 @@ A pass takes one token through the model, and costs a multiply-add for each weig
 import collections
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from imatrix import families
 from imatrix.engine.choice import Choice
@@ -25,11 +26,12 @@ from imatrix.formats.model import EMBEDDINGS
 from imatrix.ggml_types import TENSOR_TYPES
 from imatrix.matrix import holds_experts
 from imatrix.pipeline.model import ModelSpec
+from imatrix.stages.allocate import sizes
 from imatrix.stages.sensitivity import run as sensitivity
 from imatrix.workers.machine import Machine
 from imatrix.workflows.release import rates
 from imatrix.workflows.release.order import Order
-from imatrix.workflows.release.rates import Rates, TypeRates
+from imatrix.workflows.release.rates import TypeRates
 from imatrix.workflows.release.results import Workload
 from imatrix.workflows.release.steps import ModelSteps, Steps
 from imatrix.workflows.release.timetable import Piece
@@ -39,6 +41,7 @@ MEASURING_PASSES = 14
 MEASURING_HEADS = 15  # The streams that reach the logits.
 SAMPLED_WEIGHTS = 1 << 15  # Of each tensor, in each type.
 SAMPLING_PRODUCTS = 800  # Multiply-adds for each of those weights.
+PLAN_BITS = 0.6  # A plan takes types within so many bits of those of the nearest stock mixture.
 SCORED_SHARE = 0.5  # Of the test's tokens, those for which there are logits.
 
 # In multiply-adds of float32.
@@ -97,6 +100,12 @@ def by_kind(pieces: Mapping[Piece, float]) -> dict[str, float]:
     return dict(totals)
 
 
+class _Encoding(NamedTuple):
+    tensor: str
+    type: str
+    weights: float
+
+
 class _Costs:
     """In seconds."""
 
@@ -114,9 +123,7 @@ class _Costs:
         cores = Machine.here().cores
         self._cores = min(run.threads or cores, cores)
         device = run.engine if workload.placement.offloading else None
-        self._rates: Rates = rates.measured(
-            steps.build, run.launch, self._cores, device, order.folder
-        )
+        self._rates = rates.measured(steps.build, run.launch, self._cores, device, order.folder)
 
     def collecting(self) -> float:
         return self._starting("collect") + self._tokens * self._pass()
@@ -139,38 +146,33 @@ class _Costs:
 
     def quantizing(self, models: Sequence[ModelSteps]) -> list[float]:
         """For each, when they are made together."""
-        users = collections.Counter((c.name, c.type) for model in models for c in model.tensors)
-        shared = self._starting("quantize") + self._tables(kind for _, kind in users)
+        encodings = [list(self._encodings(model)) for model in models]
+        users = collections.Counter(each for own in encodings for each in own)
+        shared = self._starting("quantize") + self._tables(each.type for each in users)
         shared += self._reading()
         found = []
-        for model in models:
-            encoding = sum(
-                _weights(self._header.tensors[c.name])
-                * self._of(c.type).encoding
-                / users[c.name, c.type]
-                for c in model.tensors
-                if c.converted
-            )
+        for model, own in zip(models, encodings, strict=True):
+            encoding = sum(e.weights * self._of(e.type).encoding / users[e] for e in own)
             writing = model.making.nbytes * self._rates.written_byte
             found.append(shared / len(models) + encoding / self._cores + writing)
         return found
 
     def refining(self, model: ModelSteps, together: int) -> float:
         shared = self._starting("refine") + self._tokens * self._pass()
-        shared += self._tables(choice.type for choice in model.tensors)
+        encodings = list(self._encodings(model))
+        shared += self._tables(each.type for each in encodings)
         inputs = [*self._inputs, *self._heads]
         squares = sum(self._rows(each) * each.shape[0] ** 2 for each in inputs)
         token = REFINING_PASSES * self._pass()
         token += self._floats((CORRELATION + SHIFT) * squares, may_offload=True)
         products = FACTORING * sum(each.matrices * each.shape[0] ** 3 for each in inputs)
         encoding = 0.0
-        for choice in model.tensors:
-            tensor = self._header.tensors[choice.name]
-            if choice.converted and choice.name in EMBEDDINGS:
-                encoding += _weights(tensor) * self._of(choice.type).encoding
-            elif choice.converted:
-                encoding += _weights(tensor) * self._of(choice.type).refining
-                products += FEEDBACK * _weights(tensor) * tensor.shape[0]
+        for each in encodings:
+            if each.tensor in EMBEDDINGS:
+                encoding += each.weights * self._of(each.type).encoding
+            else:
+                encoding += each.weights * self._of(each.type).refining
+                products += FEEDBACK * each.weights * self._header.tensors[each.tensor].shape[0]
         own = self._tokens * token + self._floats(products) + encoding / self._cores
         return shared / together + own + 2 * model.making.nbytes * self._rates.written_byte
 
@@ -181,6 +183,23 @@ class _Costs:
         nbytes = sum(choice.nbytes for choice in tensors) or self._header.nbytes
         loading = self._starting("evaluate") + nbytes * self._rates.device_byte
         return loading + self._workload.test_tokens * token
+
+    def _encodings(self, model: ModelSteps) -> Iterator[_Encoding]:
+        """A planned tensor counts in equal parts for each type that it is likely to get."""
+        for choice in model.tensors:
+            if not choice.converted:
+                continue
+            tensor = self._header.tensors[choice.name]
+            weights = _weights(tensor)
+            bits = 8 * choice.nbytes / weights
+            likely = [
+                kind
+                for kind in (model.wanted.only_types if model.planning else ())
+                if families.fits(kind, tensor.shape[0])
+                and abs(families.bits(kind) - bits) <= PLAN_BITS
+            ]
+            kinds = likely or [choice.type]
+            yield from (_Encoding(choice.name, kind, weights / len(kinds)) for kind in kinds)
 
     def _pass(self, types: Mapping[str, str] | None = None) -> float:
         """For one token, without the head. With `types`, as a file of them is evaluated."""
@@ -231,9 +250,7 @@ class _Costs:
 
     def _reading(self) -> float:
         """Decoding the source costs about as much as encoding it."""
-        return sum(map(_weights, self._header.tensors.values())) * (
-            self._of("BF16").encoding / self._cores
-        )
+        return sizes.weights(self._header) * self._of("BF16").encoding / self._cores
 
     def _starting(self, kind: str) -> float:
         return STARTS[kind] * self._rates.process
