@@ -10,6 +10,7 @@ from pathlib import Path
 
 from scripts.benchmarks import (
     collect,
+    estimate,
     evaluate,
     merge,
     plan,
@@ -35,6 +36,7 @@ BENCHMARKS = {
     "refine": refine,
     "plan": plan,
     "evaluate": evaluate,
+    "estimate": estimate,
     "refine-gain": refine_gain,
     "plan-gain": plan_gain,
     "same": same,
