@@ -10,6 +10,7 @@ from pathlib import Path
 
 from scripts.benchmarks import (
     collect,
+    estimate,
     evaluate,
     merge,
     plan,
@@ -36,6 +37,7 @@ BENCHMARKS = {
     "refine": refine,
     "plan": plan,
     "evaluate": evaluate,
+    "estimate": estimate,
     "refine-gain": refine_gain,
     "plan-gain": plan_gain,
     "scaling": scaling,
