@@ -1,8 +1,9 @@
 """The importance matrix: sums of activations, their counts, and how they add."""
 
 import copy
+import fnmatch
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, NamedTuple
@@ -10,11 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.errors import MismatchError
+from imatrix.errors import FormatError, MismatchError, OptionError
 
 Floats = NDArray[np.float64]
 
 _LAYERED = re.compile(r"((?:\w+\.)?)blk\.([0-9]{1,9})\.(.+)", re.DOTALL)
+
+#: The key of the metadata that has each attention weight's number of heads.
+HEAD_COUNTS = "attention_heads"
+#: The kinds of weights whose input is the heads' results, end to end.
+AFTER_HEADS = ("attn_output", "attn_output_a", "attn_o", "cross_attn_o", "vis_attn_output")
+#: Those of latent attention, which have a matrix for each head.
+PER_HEAD = ("attn_k_b", "attn_v_b")
+_BEFORE_HEADS = re.compile(r"(\w+_)?attn_(q|k|v|kv|qkv|gate|q_a|q_b|kv_a_mqa|kv_b)")
 
 
 class Place(NamedTuple):
@@ -39,6 +48,13 @@ def in_model_order(names: Iterable[str]) -> list[str]:
         return place.layer is None, place.stack, place.layer or 0, name
 
     return sorted(names, key=key)
+
+
+def matches(name: str, patterns: Sequence[str] | None) -> bool:
+    """Whether a name contains any of these texts, with their wildcards, or there are none."""
+    if not patterns:
+        return True
+    return any(text in name or fnmatch.fnmatchcase(name, f"*{text}*") for text in patterns)
 
 
 def holds_experts(name: str) -> bool:
@@ -196,6 +212,50 @@ class Imatrix(Mapping[str, Entry]):
         """The entries that hold no data because the model never multiplies by their weights."""
         named = self.metadata.get("neutral", ())
         return {name for name in named if name in self and not self[name].counts.any()}
+
+    def by_head(self, name: str) -> Floats:
+        """The importances of an attention weight, shaped (heads, columns of a head).
+
+        An `OptionError` says why the weight has no heads, and a `FormatError` that their number
+        is not recorded.
+        """
+        if name not in self:
+            raise OptionError(f"This imatrix has no entry {name!r}; list() gives its names.")
+        if Place.of(name).kind not in (*AFTER_HEADS, *PER_HEAD):
+            raise OptionError(self._why_no_heads(name))
+        entry = self[name]
+        heads = self._head_count(name)
+        if heads == 0:
+            raise OptionError(f"{name} has no heads, since its layer has no attention.")
+        if heads is None or entry.squares.size % heads:
+            raise FormatError(
+                f"This imatrix does not record how many heads {name} has; add that from its "
+                "model, with `imatrix convert FILE -o NEW.gguf -m MODEL`."
+            )
+        return entry.importance.reshape(heads, -1)
+
+    def _head_count(self, name: str) -> int | None:
+        recorded: dict[str, int] = self.metadata.get(HEAD_COUNTS, {})
+        if name in recorded:
+            return recorded[name]
+        kind = Place.of(name).kind
+        for latent in (name.replace(kind, other) for other in PER_HEAD):
+            if latent in self and self[latent].per_head:
+                return self[latent].matrices
+        # Earlier releases recorded only this, and only if all layers have the same number.
+        return int(self.metadata.get("model", {}).get("heads") or 0) or None
+
+    def _why_no_heads(self, name: str) -> str:
+        place = Place.of(name)
+        reason = "its columns are not those of attention heads"
+        if self[name].has_experts or holds_experts(name):
+            reason = "it has experts, and its entry's importance has a row for each"
+        elif _BEFORE_HEADS.fullmatch(place.kind):
+            reason = "all heads read the same input, and so share its importances"
+        near = (name.replace(place.kind, kind) for kind in (*AFTER_HEADS, *PER_HEAD))
+        having = " or ".join(other for other in near if other in self)
+        remedy = having or "the weight that takes the heads' results, such as attn_output"
+        return f"{name} has no heads, since {reason}; ask for {remedy}."
 
     def copy(self) -> "Imatrix":
         return copy.deepcopy(self)

@@ -1,4 +1,4 @@
-import fnmatch
+import itertools
 import math
 from collections import Counter
 from pathlib import Path
@@ -8,6 +8,7 @@ import typer
 
 import imatrix
 from imatrix.cli.common import ImatrixFile, Json, counted, print_json, print_table, say
+from imatrix.report.text import figure
 
 Row = dict[str, Any]
 
@@ -26,6 +27,7 @@ _FIGURES = {
     "covariance": "Covariance",
 }
 _PROBLEMS_OF_A_KIND = 8
+_LISTED = 2
 _SORTS = ("layer", "name", "count", *_FIGURES)
 
 
@@ -64,6 +66,7 @@ def inspect(
     """Show an imatrix's origin, statistics and anything suspect."""
     from imatrix.formats.file_kinds import PAGE
     from imatrix.formats.imatrices import load
+    from imatrix.matrix import matches
     from imatrix.store.outputs import claiming, replacing
     from imatrix.tools.inspect import origin, page
 
@@ -74,7 +77,7 @@ def inspect(
     if html:
         with claiming(html, PAGE, [file]), replacing(html) as temporary:
             temporary.write_text(page(matrix, file.name, report), encoding="utf-8")
-    entries = [entry for entry in report["entries"] if _matches(entry["name"], pattern)]
+    entries = [entry for entry in report["entries"] if matches(entry["name"], pattern)]
     report["entries"] = _sorted(entries, sort, reverse)[:top]
     shown = {None, *(entry["name"] for entry in entries)}
     report["problems"] = [
@@ -90,15 +93,10 @@ def inspect(
         _print_tensors(report["entries"], sort)
         if report["layers"] and not (pattern or top):
             _print_layers(report["layers"])
+            _print_balance(report["heads"], report["experts"])
     _print_problems(report["problems"], selected=bool(pattern))
     if html:
         say(f"Wrote {html}.")
-
-
-def _matches(name: str, patterns: list[str] | None) -> bool:
-    if not patterns:
-        return True
-    return any(text in name or fnmatch.fnmatchcase(name, f"*{text}*") for text in patterns)
 
 
 def _sorted(entries: list[Row], sort: str, reverse: bool) -> list[Row]:
@@ -157,6 +155,42 @@ def _print_layers(layers: list[Row]) -> None:
         [[layer["layer"], *(layer[key] for key in keys)] for layer in layers],
         keep=2,
     )
+
+
+def _print_balance(heads: list[Row], experts: list[Row]) -> None:
+    """A line for each layer, with its heads on the left and its experts on the right."""
+    from imatrix.matrix import AFTER_HEADS, Place, in_model_order
+
+    known = [row for row in heads if row["shares"] and Place.of(row["name"]).kind in AFTER_HEADS]
+    sides = {title: rows for title, rows in (("Heads", known), ("Experts", experts)) if rows}
+    labels = {row["name"]: row["layer"] for row in (*known, *experts) if row["layer"]}
+    lines = []
+    for layer in dict.fromkeys(labels[name] for name in in_model_order(labels)):
+        own = ([row for row in rows if row["layer"] == layer] for rows in sides.values())
+        # A layer may attend twice, or have two sets of experts.
+        for pair in itertools.zip_longest(*own):
+            lines.append([layer, *(cell for row in pair for cell in _balance_cells(row))])
+    if lines:
+        say()
+        titles = [text for title in sides for text in (title, "Range", "Dead", "Dominant")]
+        if print_table(["Layer", *titles], lines, keep=2):
+            say("No room for the rest: widen the terminal, or use --json.", indent=2)
+    if any(row["shares"] is None for row in heads):
+        say()
+        say("The number of heads is not recorded; `imatrix convert -m MODEL` adds it.", indent=2)
+
+
+def _balance_cells(row: Row | None) -> list[object]:
+    if row is None:
+        return [""] * 4
+    shares = [share for share in row["shares"] if not math.isnan(share)]
+    extremes = (figure(extreme(shares, default=None), 2) for extreme in (min, max))
+    return [len(row["shares"]), "-".join(extremes), _some(row["dead"]), _some(row["dominant"])]
+
+
+def _some(numbers: list[int]) -> str:
+    listed = ",".join(map(str, numbers[:_LISTED]))
+    return f"{listed} +{len(numbers) - _LISTED}" if len(numbers) > _LISTED else listed
 
 
 def _print_problems(problems: list[Row], selected: bool) -> None:

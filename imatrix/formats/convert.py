@@ -5,9 +5,10 @@ from os import PathLike
 
 from imatrix.errors import MismatchError
 from imatrix.formats import file_kinds
+from imatrix.formats.heads import head_counts
 from imatrix.formats.imatrices import ImatrixSource, format_of, load, warn_if_unfinished
 from imatrix.formats.model import ModelHeader, read_model
-from imatrix.matrix import Imatrix, holds_experts, in_model_order
+from imatrix.matrix import HEAD_COUNTS, Imatrix, holds_experts, in_model_order
 from imatrix.progress import Reporting
 from imatrix.store.outputs import claiming
 
@@ -23,7 +24,7 @@ def convert(
     chunk_size: int | None = None,
     progress: Reporting = False,
 ) -> Imatrix:
-    """Write `source` to `output`, and return it. `model` tells the shapes that .dat lacks."""
+    """Write `source` to `output`, and return it. `model` tells its experts and heads apart."""
     written_as = format_of(output, output_format)
     header = None if model is None else read_model(model, progress)
     with claiming(output, file_kinds.IMATRIX, header.paths if header else ()):
@@ -52,7 +53,7 @@ def convert(
 
 
 def divide(matrix: Imatrix, model: ModelHeader) -> None:
-    """Split, in place, the entries that hold several experts or heads end to end."""
+    """Split, in place, the entries that hold experts or heads end to end, and record the heads."""
     names = in_model_order(matrix.keys() & model.tensors.keys())
     if not names:
         raise MismatchError(
@@ -69,6 +70,8 @@ def divide(matrix: Imatrix, model: ModelHeader) -> None:
             )
         if entry.matrices == 1 < tensor.matrices:
             matrix.entries[name] = entry.split(tensor.matrices, per_head=not holds_experts(name))
+    if counts := {name: count for name, count in head_counts(model).items() if name in matrix}:
+        matrix.metadata[HEAD_COUNTS] = matrix.metadata.get(HEAD_COUNTS, {}) | counts
     if strangers := in_model_order(matrix.keys() - model.tensors.keys()):
         log.warning(
             "%d entries, such as %s, have no tensor in %s, and stay as they are.",
@@ -82,14 +85,16 @@ def dat_losses(matrix: Imatrix) -> list[str]:
     """What `matrix` has and a .dat file cannot hold."""
     entries = matrix.values()
     size = matrix.chunk_size or 1
+    has_heads = bool(matrix.metadata.get(HEAD_COUNTS)) or any(entry.per_head for entry in entries)
+    record = matrix.metadata.keys() - {"neutral", HEAD_COUNTS}
     losses = {
         "the count of each expert": any(entry.has_experts for entry in entries),
-        "the division into heads": any(entry.per_head for entry in entries),
+        "the division into heads": has_heads,
         "the exact counts": any(entry.counts.max() % size for entry in entries),
         "the sums of x": any(entry.sums is not None for entry in entries),
         "which values are guesses": any(entry.guessed for entry in entries),
         "the chunk size": matrix.format != "dat",
-        "the record of the model and the run": bool(matrix.metadata.keys() - {"neutral"}),
+        "the record of the model and the run": bool(record),
     }
     return [what for what, lost in losses.items() if lost]
 

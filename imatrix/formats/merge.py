@@ -14,7 +14,7 @@ from imatrix.formats.binary import Room
 from imatrix.formats.imatrices import ImatrixSource, load_into, warn_if_unfinished
 from imatrix.formats.model import EMBEDDINGS, OUTPUT
 from imatrix.formats.shards import ShardList, unfinished
-from imatrix.matrix import Floats, Imatrix, Place, in_model_order
+from imatrix.matrix import HEAD_COUNTS, Floats, Imatrix, Place, in_model_order
 from imatrix.progress import Progress, Reporting
 
 log = logging.getLogger(__name__)
@@ -193,7 +193,7 @@ class _Total:
             if agreed := {k: v for k, v in first.items() if k in second and second[k] == v}:
                 ours["settings"] = agreed
         for key in theirs.keys() - {"run", "shard", "shards", "neutral", "unfinished"}:
-            if key == "model":
+            if key in ("model", HEAD_COUNTS):
                 ours[key] = theirs[key] | ours.get(key, {})
             elif key == "sources":
                 ours[key] = provenance.joined(ours.get(key, ()), theirs[key])

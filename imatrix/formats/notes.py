@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from imatrix.formats.binary import Malformed, damaged
-from imatrix.matrix import Entry, Imatrix
+from imatrix.matrix import HEAD_COUNTS, Entry, Imatrix
 
 VERSION = 1
 VERSION_KEY = "imatrix.notes.version"
@@ -136,6 +136,7 @@ _METADATA = {
     "shard": _is_shard,
     "shards": _list_of(_is_shard),
     "n_layer_nextn": _is_count,
+    HEAD_COUNTS: _dict_of(_is_count),
 }
 
 

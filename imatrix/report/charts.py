@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from imatrix.analysis.balance import DEAD, DOMINANT, Balance, of_heads
 from imatrix.analysis.coverage import RARE_ROWS, expert_rows
 from imatrix.analysis.statistics import layer_labels
-from imatrix.matrix import Imatrix, Place, in_model_order
+from imatrix.matrix import PER_HEAD, Imatrix, Place, in_model_order
 from imatrix.report.text import figure
 
 MAX_ROWS = 512
@@ -26,6 +27,7 @@ Position = tuple[str, object]
 class Cell(NamedTuple):
     colour: str
     text: str
+    mark: str = ""
 
 
 class HeatMap:
@@ -50,6 +52,7 @@ class HeatMap:
             position: Cell(colours[index], figure(value))
             for (position, value), index in zip(finite.items(), indices, strict=True)
         }
+        self.marks: dict[str, str] = {}  # What each kind of mark on a cell means.
         self.legend: dict[str, str] = {}
         for level, colour in zip(levels[::16], colours[::16], strict=True):
             self.legend.setdefault(figure(level, 3), colour)
@@ -103,9 +106,11 @@ def expert_map(matrix: Imatrix) -> HeatMap:
     # A layer with two sets of experts has two rows, which need two labels.
     several = len({name for name, _ in layers}) < len(layers)
     values: dict[Position, float] = {}
+    balances = {}
     for (name, experts), counts in layers.items():
         row = f"{name} ({experts})" if several else name
         values |= {(row, i): count for i, count in enumerate(counts[:MAX_COLUMNS].tolist())}
+        balances[row] = Balance.of(counts.astype(float))
     # The scale begins where the two colours of warning end.
     scaled = {position: max(count, RARE_ROWS) for position, count in values.items()}
     chart = HeatMap("Experts", "The rows of input that each expert saw.", "expert", scaled)
@@ -113,41 +118,50 @@ def expert_map(matrix: Imatrix) -> HeatMap:
         if count < RARE_ROWS:
             chart.cells[position] = Cell(_RARE if count else _UNSEEN, figure(count))
     chart.legend = {"never seen": _UNSEEN, f"under {RARE_ROWS}": _RARE} | chart.legend
+    _mark(chart, balances)
     return chart
 
 
-def head_map(matrix: Imatrix) -> list[HeatMap]:
-    known = int(matrix.metadata.get("model", {}).get("heads") or 0)
-    known = known or next((entry.matrices for entry in matrix.values() if entry.per_head), 0)
-    maps: dict[tuple[str, str], dict[Position, float]] = {}
+def head_maps(matrix: Imatrix) -> list[HeatMap]:
+    """One for each kind of weight, beginning with that which takes the heads' results."""
+    maps: dict[tuple[str, str], dict[str, Balance]] = {}
     labels = layer_labels(matrix)
-    for name in in_model_order(labels):
+    for name, found in of_heads(matrix).items():
         entry = matrix[name]
-        kind = Place.of(name).kind
-        unit = "head"
-        if entry.per_head:
-            heads = entry.matrices
-        elif kind not in ("attn_output", "attn_o") or entry.matrices > 1:
-            continue
-        elif known and entry.columns % known == 0:
-            heads = known  # Its input is the heads' results, end to end.
-        else:
-            heads = entry.columns // _BLOCK
-            unit = "block"
-        if heads and entry.squares.size % heads == 0 and entry.counts.any():
-            means = entry.importance.reshape(heads, -1).mean(axis=1)
-            shares = enumerate((means / means.mean())[:MAX_COLUMNS].tolist())
-            cells = {(f"layer {labels[name]}", head): share for head, share in shares}
-            maps.setdefault((kind, unit), {}).update(cells.items())
+        unit = "head" if found else "block"
+        balance = found
+        if balance is None and entry.squares.size % _BLOCK == 0:
+            balance = Balance.of(entry.importance.reshape(-1, _BLOCK).mean(axis=1))
+        if balance and name in labels:
+            maps.setdefault((Place.of(name).kind, unit), {})[f"layer {labels[name]}"] = balance
     notes = {
-        "head": "Each head's mean importance over that of its layer.",
-        "block": f"The mean importance of each block of {_BLOCK} columns over that of its layer. "
-        "This file does not record the number of heads, so blocks stand in.",
+        "head": "Each head's mean importance over the median of its layer.",
+        "block": f"The mean importance of each block of {_BLOCK} columns over the median of its "
+        "layer. This file does not record the number of heads, so blocks stand in until "
+        "imatrix convert -m MODEL adds it.",
     }
-    return [
-        HeatMap(f"Attention heads: {kind}", notes[unit], unit, values)
-        for (kind, unit), values in maps.items()
-    ]
+    charts = []
+    for kind, unit in sorted(maps, key=lambda key: key[0] in PER_HEAD):
+        balances = maps[kind, unit]
+        values: dict[Position, float] = {}
+        for row, balance in balances.items():
+            values |= {(row, i): share for i, share in enumerate(balance.shares[:MAX_COLUMNS])}
+        charts.append(HeatMap(f"Attention heads: {kind}", notes[unit], unit, values))
+        _mark(charts[-1], balances)
+    return charts
+
+
+def _mark(chart: HeatMap, balances: Mapping[str, Balance]) -> None:
+    """Points out the dead and the dominant, and leaves the cells their colours."""
+    for row, balance in balances.items():
+        for mark, columns in (("dead", balance.dead), ("dominant", balance.dominant)):
+            for column in columns:
+                if cell := chart.cells.get((row, column)):
+                    chart.cells[row, column] = cell._replace(mark=mark)
+    chart.marks = {
+        "dead": f"dead: under {DEAD:.0%} of its layer's median",
+        "dominant": f"dominant: over {DOMINANT} times that",
+    }
 
 
 def strongest_columns(matrix: Imatrix) -> Bars:

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
 
-from imatrix.analysis import suspects
+from imatrix.analysis import balance, suspects
 from imatrix.analysis.coverage import coverage
 from imatrix.analysis.statistics import layer_labels, statistics
 from imatrix.formats.imatrices import ImatrixSource, given
@@ -26,6 +26,14 @@ def inspect(source: ImatrixSource) -> dict[str, Any]:
     labels = layer_labels(matrix)
     neutral = matrix.neutral
     experts = coverage(matrix)
+
+    def listed(balances: Mapping[str, balance.Balance | None]) -> list[dict[str, Any]]:
+        unknown = dict.fromkeys(field.name for field in fields(balance.Balance))
+        return [
+            {"name": name, "layer": labels.get(name)} | (vars(found) if found else unknown)
+            for name, found in balances.items()
+        ]
+
     return {
         "format": matrix.format,
         "chunk_count": matrix.chunk_count,
@@ -43,6 +51,8 @@ def inspect(source: ImatrixSource) -> dict[str, Any]:
             for name, tensor in figures.tensors.items()
         ],
         "layers": [{"layer": label} | layer for label, layer in figures.layers.items()],
+        "heads": listed(balance.of_heads(matrix)),
+        "experts": listed(balance.of_experts(matrix)),
         "problems": [asdict(problem) for problem in suspects.find(matrix)],
     }
 
@@ -68,10 +78,12 @@ def origin(report: Mapping[str, Any]) -> dict[str, str]:
 def page(matrix: Imatrix, title: str, report: Mapping[str, Any]) -> str:
     """Charts of an imatrix, with the origin and the findings from its report."""
     with np.errstate(all="ignore"):
+        heads = charts.head_maps(matrix)
         drawn = [
             *charts.tensor_map(report),
+            *heads[:1],
             charts.expert_map(matrix),
-            *charts.head_map(matrix),
+            *heads[1:],
             charts.strongest_columns(matrix),
         ]
     problems = sorted(report["problems"], key=lambda problem: problem["severity"] != "error")

@@ -49,6 +49,7 @@ def with_notes(text=None, version=1, **parts):
 SHAPE = GOOD.index(b".in_sum2") + len(".in_sum2") + 4
 MALFORMED = {
     "empty": (b"", "is empty"),
+    "head counts": (with_notes(metadata={"attention_heads": {Q: "9"}}), "attention_heads"),
     "two bytes": (b"GG", "cut off"),
     "zeros": (bytes(4096), "all zeros"),
     "noise": (random.Random(0).randbytes(4096), "neither GGUF nor .dat"),

@@ -103,7 +103,7 @@ def test_the_charts_show_the_files_figures(show):
     matrix.entries["blk.0.attn_output.weight"] = entry([1, 1, 2, 16], 128)
     page = show(imatrix_page(matrix, "tiny.gguf"))
     assert on_hovering(page, "Mean importance")["attn_output, layer mtp0"] == "5"
-    assert list(on_hovering(page, "Experts").values()) == ["100", "0", "28"]
+    assert list(on_hovering(page, "Experts").values()) == ["100", "0, dead", "28"]
     experts = section(page, "Experts")
     for expert, meaning in enumerate(["100", "never seen", "under 64"]):
         key = experts.locator("li", has_text=meaning).locator("i")
@@ -112,6 +112,27 @@ def test_the_charts_show_the_files_figures(show):
     assert list(on_hovering(page, "heads: attn_k_b").values()) == ["0.6", "1.4"]
     assert list(on_hovering(page, "heads: attn_output").values()) == ["0.2", "1.8"]
     assert "neutral entry" in page.inner_text("table")
+
+
+def test_dead_and_dominant_heads_and_experts_are_marked_side_by_side(show):
+    entries = {
+        "blk.0.attn_output.weight": entry([1, 1, 0.01, 1, 30], 128),
+        EXPERTS: entry(np.ones((5, 2)), [2000, 90, 2000, 20000, 2000]),
+    }
+    matrix = Imatrix(entries, metadata={"attention_heads": {"blk.0.attn_output.weight": 5}})
+    page = show(imatrix_page(matrix, "tiny.gguf"))
+    heads = section(page, "Attention heads")
+    experts = section(page, "Experts")
+    for chart, mark, title in (
+        (heads, "dead", "layer 0, head 2: 0.01, dead"),
+        (heads, "dominant", "layer 0, head 4: 30, dominant"),
+        (experts, "dead", "blk.0, expert 1: 90, dead"),
+        (experts, "dominant", "blk.0, expert 3: 20000, dominant"),
+    ):
+        cell = chart.locator(f".map .{mark}")
+        assert cell.get_attribute("title") == title
+        assert cell.evaluate("one => parseFloat(getComputedStyle(one, '::before').height)") > 10
+    assert heads.bounding_box()["y"] == experts.bounding_box()["y"]
 
 
 def test_names_stay_text_and_bad_values_leave_the_page_whole(show):

@@ -124,7 +124,7 @@ def exercise(path: Path) -> str:
     origin(report)
     with np.errstate(all="ignore"):
         charts.tensor_map(report)
-        for draw in (charts.expert_map, charts.head_map, charts.strongest_columns):
+        for draw in (charts.expert_map, charts.head_maps, charts.strongest_columns):
             draw(matrix)
     for weights in (None, [1, 2]):
         with suppress(ImatrixError):
