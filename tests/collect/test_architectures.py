@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import imatrix
-from tests.support import architectures as trials, random_models as models
+from tests.support import architectures as trials, random_models as models, rows
 from tests.support.runs import QUICK, assert_same, smallest_budget
 
 KINDS = {
@@ -22,6 +22,7 @@ KINDS = {
     "minilm": "an encoder",
     "t5": "an encoder and a decoder",
 }
+SEE_AHEAD = ("llada-moe-moe", "minilm", "t5")
 # Where the comparison with llama-imatrix is expected to fall short. Elsewhere it is whole.
 PEERS_FAULTS = {
     "deepseek4-moe": ["peer lacks entries", "peer's fails Q2_K_S"],
@@ -36,8 +37,9 @@ PEERS_FAULTS = {
 def test_a_model_of_each_kind_is_right_and_quantizes(name):
     # The steps hold the assertions: against the peer, a naive collector and llama-quantize.
     notes = trials.examine(trials.models()[name]).split(", ")
-    remarks = [note for note in notes if not re.fullmatch(r"\w+ \de[-+]\d+|\d+ neutral", note)]
+    remarks = [note for note in notes if not re.fullmatch(r"\w+ \de[-+]\d+|\d+ \w+", note)]
     assert remarks == PEERS_FAULTS.get(name, [])
+    assert any(note.endswith(" placed") for note in notes) == (name not in SEE_AHEAD)
 
 
 def tensors_of(path):
@@ -130,6 +132,15 @@ def test_nextn_matches_llama_imatrix_whole_split_and_streamed(nextn, text_file, 
     options |= {"model_draft": nextn["draft"]}
     budget = smallest_budget(nextn["trunk"], text_file, **options)
     assert_same(imatrix.collect(nextn["trunk"], text_file, max_memory=budget, **options), ours)
+
+
+def test_a_nextn_layers_rows_begin_at_the_second_token(nextn, text_file):
+    options = QUICK | {"chunks": 1, "nextn": True, "ubatch_size": 24}
+    batches = list(imatrix.activations(nextn["whole"], text_file, **options))
+    rows.assert_sums_equal(batches, imatrix.collect(nextn["whole"], text_file, **options))
+    for name, first in (("blk.2.nextn.eh_proj.weight", 1), ("blk.1.attn_output.weight", 0)):
+        positions = np.concatenate([batch.position for batch in batches if batch.name == name])
+        assert positions.tolist() == list(range(first, 64))
 
 
 def test_a_nextn_layer_that_is_not_run_is_neutral_and_quantizes(

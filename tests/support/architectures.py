@@ -1,5 +1,6 @@
 """The checks of a model of any architecture, against llama.cpp and a naive collector."""
 
+import functools
 import re
 import subprocess
 import sys
@@ -11,8 +12,9 @@ import numpy as np
 
 import imatrix
 from imatrix.formats.model import read_model
+from imatrix.matrix import PER_HEAD, Place
 from imatrix.tools.compare import distance
-from tests.support import llama_tools
+from tests.support import llama_tools, rows
 from tests.support.distances import largest_distance
 from tests.support.real_models import prepare
 from tests.support.runs import smallest_budget
@@ -20,7 +22,9 @@ from tests.support.text import write_text
 
 SIZE = 64
 CHUNKS = 2
-STEPS = ("peer", "reference", "matmul", "streaming", "quantize")
+SHARED = 23  # Tokens.
+TOKEN_BYTES = 5  # In the zoo.
+STEPS = ("peer", "reference", "matmul", "streaming", "quantize", "activations", "heads")
 ROOT = Path(__file__).resolve().parents[2]
 _ENTRY_FAILURES = re.compile(
     r"[Mm]issing importance matrix|imatrix size .* is different|requires an imp"
@@ -40,12 +44,19 @@ class Trial:
         self.model = model
         self.folder = folder
         self.text = write_text(folder / "text.txt", 4000)
+        # For the zoo's models, the two chunks then begin alike.
+        text = self.text.read_bytes().decode("ascii", "ignore")
+        end = SIZE * TOKEN_BYTES
+        self.text.write_bytes((text[:end] + text[: SHARED * TOKEN_BYTES] + text[end:]).encode())
         self.options = {"ctx_size": SIZE, "chunks": CHUNKS, "threads": 1}
         self.ours = self._collect(matmul="ggml", output=folder / "ours.gguf")
         self._peer_file = folder / "peer.gguf"
-        files = ["-m", model, "-f", self.text, "-o", self._peer_file]
+
+    @functools.cached_property
+    def _peer(self) -> subprocess.CompletedProcess:
+        files = ["-m", self.model, "-f", self.text, "-o", self._peer_file]
         settings = ["--no-ppl", "-c", SIZE, "-b", SIZE, "--chunks", CHUNKS, "-t", 1]
-        self._peer = self._tool("llama-imatrix", *files, *settings)
+        return self._tool("llama-imatrix", *files, *settings)
 
     def peer(self) -> str:
         if not self._peer_ran():
@@ -132,6 +143,30 @@ class Trial:
                 assert expected, f"{whose} fails Q2_K_S: {done.stderr[-300:]}"
                 notes.append(f"{whose} fails Q2_K_S")
         return ", ".join(notes)
+
+    def activations(self) -> str:
+        batches = list(imatrix.activations(self.model, self.text, matmul="ggml", **self.options))
+        worst = rows.assert_sums_equal(batches, self.ours)
+        notes = [f"rows {worst:.0e}"]
+        if placed := rows.count_placed(batches):
+            notes.append(f"{placed} placed")
+        if unplaced := {batch.name for batch in batches if (batch.position < 0).any()}:
+            notes.append(f"{len(unplaced)} unplaced")
+        return ", ".join(notes)
+
+    def heads(self) -> str:
+        """A head's width must be one that the model's header gives."""
+        header = read_model(self.model)
+        keys = re.compile(r"\.(value_length\w*|head_dim)$")
+        widths = {value for key, value in header.metadata.items() if keys.search(key)}
+        for row in imatrix.inspect(self.ours)["heads"]:
+            found = self.ours.by_head(row["name"])
+            tensor = header.tensors[row["name"]]
+            if Place.of(row["name"]).kind in PER_HEAD:
+                assert found.shape == (tensor.matrices, tensor.shape[0]), row["name"]
+            else:
+                assert not widths or found.shape[1] in widths, f"{row['name']}: {found.shape}"
+        return ""
 
     def _peer_ran(self) -> bool:
         """It must abort exactly where, and why, it is known to."""
