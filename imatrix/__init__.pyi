@@ -23,7 +23,9 @@ from .formats.imatrices import load as load, save as save
 from .formats.merge import merge as merge
 from .matrix import Entry as Entry, Imatrix as Imatrix
 from .options.text import TextSource as TextSource
+from .pipeline.sender import Batch as Batch
 from .progress import ProgressReport as ProgressReport
+from .stages.activations.run import activations as activations
 from .stages.allocate.plans import Plan as Plan, PlanCheck as PlanCheck
 from .stages.collect.collector import Collector as Collector
 from .stages.collect.run import collect as collect

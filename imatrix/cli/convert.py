@@ -18,7 +18,7 @@ def convert(
             "-m",
             "--model",
             metavar="MODEL",
-            help="Split .dat entries into this model's experts and heads. Only its header is read.",
+            help="Tell the experts and heads apart by this model. Only its header is read.",
         ),
     ] = None,
     chunk_size: DatChunkSize = None,

@@ -4,7 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from imatrix.errors import OptionError
-from imatrix.options.collect import LengthOptions, OutputOptions, SumOptions
+from imatrix.options.activations import FilterOptions
+from imatrix.options.collect import (
+    LengthOptions,
+    OutputOptions,
+    ShardOptions,
+    SumOptions,
+    WeightOptions,
+)
 from imatrix.options.declaring import Function, Group, Option, document
 from imatrix.options.engine import EngineOptions
 from imatrix.options.plan import PlanOptions
@@ -23,11 +30,13 @@ from imatrix.options.text import TextOptions, TokenOptions
 _ENGINE = CommonOptions, MachineOptions, EngineOptions
 _RUN = ResumeOptions, ChunkOptions, TextOptions, *_ENGINE
 _COLLECTING = SumOptions, CalibrationOptions, LengthOptions
+_READING = FilterOptions, WeightOptions, ShardOptions, CalibrationOptions
 _RECIPE = TensorOptions, MixtureOptions, FileOptions
 
 GROUPS: dict[str, tuple[type[Group], ...]] = {
-    "collect": (OutputOptions, *_COLLECTING, *_RUN),
+    "collect": (OutputOptions, ShardOptions, *_COLLECTING, *_RUN),
     "Collector": (ContextOptions, TokenOptions, SumOptions, CalibrationOptions, *_ENGINE),
+    "activations": (*_READING, ChunkOptions, TextOptions, *_ENGINE),
     "corpus": (ChunkOptions, TextOptions, CommonOptions),
     "check": (TensorOptions, MixtureOptions, CommonOptions),
     "plan": (PlanOptions, TensorOptions, CalibrationOptions, *_RUN),

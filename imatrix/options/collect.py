@@ -36,8 +36,8 @@ def _tolerance(value: Any) -> float | None:
     raise ValueError("a tolerance between 0 and 1, such as 0.02")
 
 
-class SumOptions(Group):
-    """What is summed, and on which machines."""
+class WeightOptions(Group):
+    """The weights that run only on request."""
 
     # fmt: off
     process_output: bool = _content(
@@ -45,6 +45,13 @@ class SumOptions(Group):
     model_draft: FilePath | None = _content(
         "--model-draft -md FILE", PATH, "The NextN layer, where it is a file of its own.",
         llama="--spec-draft-model $SPEC_DRAFT_MODEL", results=False)
+    # fmt: on
+
+
+class SumOptions(WeightOptions):
+    """What is summed, and on which machines."""
+
+    # fmt: off
     ppl: bool = _content(
         "--ppl", SWITCH, "Also report perplexity, which costs the output head.", False,
         llama="/ --no-ppl")
@@ -67,6 +74,14 @@ class LengthOptions(Group):
     # fmt: on
 
 
+class ShardOptions(Group):
+    # fmt: off
+    shard: tuple[int, int] | None = _long(
+        "--shard I/N", Value(_shard, "str | tuple[int, int]"),
+        "Only the I-th of N shares of the chunks; merged, they equal one run.", results=True)
+    # fmt: on
+
+
 class OutputOptions(Group):
     """For an imatrix that is the user's to name."""
 
@@ -81,13 +96,10 @@ class OutputOptions(Group):
         "--in-file FILE", PATHS, "An imatrix to add the result to; repeatable.", (), results=False)
     save_frequency: int = _long(
         "--save-frequency N", _COUNT, "Keep a copy, OUTPUT.at_K, every N chunks.", 0, llama="")
-    shard: tuple[int, int] | None = _long(
-        "--shard I/N", Value(_shard, "str | tuple[int, int]"),
-        "Only the I-th of N shares of the chunks; merged, they equal one run.", results=True)
     # fmt: on
 
 
-class CollectOptions(OutputOptions, LengthOptions, SumOptions, RunOptions):
+class CollectOptions(OutputOptions, ShardOptions, LengthOptions, SumOptions, RunOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "nextn", bool(self.nextn or self.model_draft))

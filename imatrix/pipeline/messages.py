@@ -45,6 +45,7 @@ class Setup:
     sums: str
     chunks: int | None  # At most, in the whole run.
     mirrored: bool  # Whether the engine's own arithmetic may be done in its place.
+    sent: Collection[str] | None = None  # The weights whose rows go to the caller, unsummed.
     # The rest is settled after the survey.
     offloading: bool = False
     streaming: bool = False

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from imatrix.errors import MismatchError, ModelError, OptionError
+from imatrix.formats.heads import head_counts
 from imatrix.formats.model import EMBEDDINGS, ModelHeader, TensorInfo, read_model
 from imatrix.matrix import Place, holds_experts
 from imatrix.options.run import RunOptions
@@ -45,6 +46,7 @@ class ModelSpec:
         #: The weights that may be multiplied by.
         self.matrices = {name for name, t in self.tensors.items() if t.shape[1] > 1} - lookups
         self.quantizable = {name for header in headers for name in header.needing_entries()}
+        self.head_counts = head_counts(*headers)
         self.nextn_layers = _nextn_layers(self.header, self.draft) if options.nextn else 0
         self.size = chunk_size(self.header, options.ctx_size)
         if logits:

@@ -154,6 +154,8 @@ class Session:
             may_repack = alone and not self.setup.streaming and self._has_room_to_repack()
             self._load(shares, *self.choose_matmul(self.options.matmul, may_repack))
         self._record_settings()
+        if self.setup.sent is not None:
+            return
         if not self.graph.owners:
             raise ModelError(
                 f"{self.model.paths[0]} multiplies by none of its weights, so it has no imatrix."

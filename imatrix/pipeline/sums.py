@@ -17,6 +17,7 @@ from imatrix.pipeline.device_sums import DeviceSums
 from imatrix.pipeline.lanes import read
 from imatrix.pipeline.memory import DEVICE_TASK_CHUNKS
 from imatrix.pipeline.messages import Setup, Task
+from imatrix.pipeline.sender import Sender
 from imatrix.pipeline.stats import Chunk, ChunkStats
 
 _BATCH_TOLERANCE = 2e-3  # Another batch size means other kernels, and so other rounding.
@@ -46,7 +47,15 @@ class Sums:
         self._steps = functools.lru_cache(2)(self._plan_steps)
         on_device = setup.offloading and setup.sums != "host" and not setup.reader
         self._device = DeviceSums() if on_device else None
+        self._sender: Sender | None = None
         self.notes: list[str] = []
+
+    def divert(self, sender: Sender) -> None:
+        """From now on the rows go to the caller, and nothing is summed."""
+        self._sender = sender
+        if (width := max(self._plans)) > 1 and not sender.tells_chunks_apart(width):
+            del self._plans[width]
+            self.notes.append(f"A batch holds one chunk and not {width}, to tell its rows' chunk.")
 
     @property
     def task_chunks(self) -> int | None:
@@ -117,7 +126,7 @@ class Sums:
     def _sum(self, task: Task, stages: Stages, width: int, device: DeviceSums | None) -> Result:
         plan = self._plans[1]
         carried = {}
-        sums = Squares(plan.uses(task.window), self._setup.shapes)
+        sums = Squares([] if self._sender else plan.uses(task.window), self._setup.shapes)
         sizes = plan.carried_sizes(task.window.start)
         handed_on = plan.carried(task.window.stop)
         for batch in _batches(task.chunks, width):
@@ -126,6 +135,8 @@ class Sums:
             forward = ForwardPass(
                 self._steps(task.window, len(batch)), sums.add, self._multiplier, arriving
             )
+            if self._sender:
+                forward.sink = self._sender.sink(batch, task.window)
             if device:
                 forward.on_device = functools.partial(device.add, turn % 2)
             with self._hook.following(forward):

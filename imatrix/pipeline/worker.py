@@ -25,6 +25,7 @@ from imatrix.engine.placed import Traits
 from imatrix.formats.model import EMBEDDINGS, OUTPUT
 from imatrix.pipeline.lanes import Lanes
 from imatrix.pipeline.messages import Effect, Graph, Outcome, Purpose, Replay, Setup, Survey, Task
+from imatrix.pipeline.sender import Sender
 from imatrix.pipeline.stats import ChunkStats
 from imatrix.pipeline.sums import Sums
 from imatrix.pipeline.trials import Trials
@@ -110,6 +111,8 @@ class Worker(Inspector):
         self._replaying = Trials(setup, self._planner, *shared, self._residence)
         if len(plans) > 1:
             self._summing.prove_batches(self._stages, self._vocabulary.facts()["size"])
+        if setup.sent is not None:
+            self._summing.divert(Sender(plans, setup.size, self._stages.step, bool(self._nextn)))
         outline = [(tensor.op_name(node.op), node.size) for node in recorder.nodes]
         reads: dict[str, list[int]] = {}
         for index, node in enumerate(recorder.nodes):
@@ -208,6 +211,8 @@ class Worker(Inspector):
         self._walk(recorder.record, chunks, recorder.next_stage)
 
         def wanted(name: str, stage: int) -> bool:
+            if setup.sent is not None and name not in setup.sent:
+                return False
             if name in (OUTPUT, *EMBEDDINGS):
                 return setup.head and stage == main
             return setup.purpose is not Purpose.SCORE

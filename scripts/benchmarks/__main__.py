@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from scripts.benchmarks import (
+    activations,
     collect,
     evaluate,
     merge,
@@ -28,6 +29,7 @@ from tests.support import cache
 # Each has `add_arguments(parser)` and `run(bench, options)`, and its docstring is its help.
 BENCHMARKS = {
     "collect": collect,
+    "activations": activations,
     "streaming": streaming,
     "text": text,
     "merge": merge,

@@ -49,6 +49,7 @@ class Node:
     size: int = 0  # Of the whole storage that it writes.
     output: bool = False
     input_values: int = 0  # Of a weight's use.
+    input_shape: tuple[int, ...] = ()
     weights: set[str] = dataclasses.field(default_factory=set)
     use: WeightUse | None = None
     spans: attention.Spans | None = None  # Of attention that can be done in the engine's place.
@@ -141,6 +142,7 @@ class Recorder:
         if op in ("MUL_MAT", "MUL_MAT_ID") and min(tensor.ne):
             node.use = self._use(tensor, op == "MUL_MAT_ID")
             node.input_values = math.prod(tensor.source(1).ne)
+            node.input_shape = tensor.source(1).shape
         if op == "FLASH_ATTN_EXT":
             node.spans = attention.spans(tensor)
         node.weighting = op == "MUL" and matmul.can_scale_rows(tensor)

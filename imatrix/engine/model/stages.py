@@ -89,6 +89,7 @@ class Stages:
         self.same_until = -1
         hooked = {"cb_eval": callback} if callback else {}
         self._context = model.new_context(size, threads, self.sequences, **hooked, **fields)
+        self.step = int(llama.llama_n_ubatch(self._context.pointer))  # Tokens in a graph, at most.
         self._nextn = None
         if nextn:
             self._nextn = nextn.new_context(

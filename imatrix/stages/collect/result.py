@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from imatrix.formats import provenance
-from imatrix.matrix import Entry, Imatrix, in_model_order
+from imatrix.matrix import HEAD_COUNTS, Entry, Imatrix, in_model_order
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.stats import ChunkStats
 from imatrix.stages.collect import convergence
@@ -34,6 +34,7 @@ def assemble(
         **notes.get("run", {}),
     }
     metadata = {"model": model.header.identity(), "neutral": neutral, **notes, "run": run}
+    metadata[HEAD_COUNTS] = model.head_counts
     if model.nextn_layers:
         metadata["n_layer_nextn"] = model.nextn_layers
     return Imatrix(
