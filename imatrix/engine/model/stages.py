@@ -88,6 +88,7 @@ class Stages:
         #: The engine copies all that are asked for, even if the head was skipped.
         self.same_until = -1
         self._context = model.new_context(size, threads, self.sequences, **hook, **fields)
+        self.step = int(llama.llama_n_ubatch(self._context.pointer))  # Tokens in a graph, at most.
         self._nextn = None
         if nextn:
             self._nextn = nextn.new_context(
