@@ -1,9 +1,7 @@
 """In a worker: encodes tensors from a model's file into their places in others."""
 
 import collections
-import contextlib
 import functools
-import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -12,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from imatrix.encode import jobs
-from imatrix.encode.jobs import Conversion, Encode, Job, Reasons, Rounding, Spot, Tools
+from imatrix.encode.jobs import Conversion, Encode, Job, Rounding, Spot, Tools, Written
 from imatrix.engine.abi import blocks, container, library
 from imatrix.engine.abi.blocks import Blocks
 from imatrix.engine.compute.gram import Gram
@@ -23,15 +21,11 @@ from imatrix.workers.serving import report
 
 Ways = Sequence[tuple[Conversion, Encode | None]]  # Of one tensor. Without `Encode`, a copy.
 
-_FAILURES = FloatingPointError, np.linalg.LinAlgError
-
 
 class Encoder:
     def __init__(self) -> None:
         library.start()
         self._grams: dict[tuple[str, str | None], Gram] = {}
-        self._background = ThreadPoolExecutor(1)
-        self._may_go_on = threading.Event()
 
     def headers(
         self, model: Path, file_type: int | str, parts: Sequence[container.Listing]
@@ -39,21 +33,18 @@ class Encoder:
         number = blocks.file_type_number(file_type) if isinstance(file_type, str) else file_type
         return container.headers(model, number, parts)
 
-    def encode(self, given: Sequence[Job], threads: int) -> Future[dict[Spot, Reasons]]:
-        """Reports the bytes of the source as it gets through them. `go_on` must follow."""
-        self._may_go_on.clear()
-        return self._background.submit(self._encode, given, threads)
-
-    def go_on(self) -> None:
-        self._may_go_on.set()
-
-    def _encode(self, given: Sequence[Job], threads: int) -> dict[Spot, Reasons]:
+    def encode(self, given: Sequence[Job], threads: int) -> Written:
+        """Reports the bytes of the source as it gets through them."""
         work = [(job, m) for job in given for m in range(job.conversions[0].source.matrices)]
-        outcomes: dict[Spot, Reasons] = {}
+        outcomes: Written = {}
         fitted = (job.conversions[0].source for job in given if job.rounding)
         at_once = min((jobs.fitted_at_once(tensor, threads) for tensor in fitted), default=threads)
-        # Two pools, since a matrix waits for its slabs.
-        with ThreadPoolExecutor(threads) as self._slabs, ThreadPoolExecutor(at_once) as matrices:
+        # Each pool has work that waits for the one before.
+        with (
+            ThreadPoolExecutor(threads) as self._slabs,
+            ThreadPoolExecutor(at_once) as self._beside,
+            ThreadPoolExecutor(at_once) as matrices,
+        ):
             for reasons in matrices.map(lambda item: self._matrix(*item), work):
                 for spot, reason in reasons.items():
                     counts = outcomes.setdefault(spot, {})
@@ -73,7 +64,7 @@ class Encoder:
         if key not in self._grams:
             self._grams.setdefault(key, Gram(spread, *key))  # Another thread may be quicker.
         gram = self._grams[key]
-        return Tools(gram, gram.subtract, self._may_go_on.wait)
+        return Tools(gram, gram.subtract, self._beside.submit)
 
     def _matrix(self, job: Job, matrix: int) -> dict[Spot, str | None]:
         """Does one matrix of each tensor. For those converted: why by the standard way, if so."""
@@ -103,31 +94,21 @@ class Encoder:
             return [jobs.NO_BLOCKS] * len(conversions)
         if not job.rounding:
             return [jobs.NO_INPUT] * len(conversions)
+        kinds = {conversion.type for conversion in conversions}
         try:
-            fitted = job.rounding.prepare(matrix, size, self._tools(job.rounding))
-        except _FAILURES:
-            fitted = jobs.FAILED
-        if isinstance(fitted, str):
-            return [fitted] * len(conversions)
-        started: dict[int, list[Future[None]]] = {}
-        # While one variant is encoded, the next is fitted. More would take more memory.
-        older: list[Future[None]] = []
-        newer: list[Future[None]] = []
-        for variant in dict.fromkeys(each.variant for each in conversions):
-            wait(older)
-            own = {n: each for n, each in enumerate(conversions) if each.variant == variant}
-            older = newer
-            newer = []
-            with contextlib.suppress(*_FAILURES):
-                encode = fitted(variant, [each.type for each in own.values()])
-                for number, each in own.items():
-                    started[number] = self._start([(each, encode)], matrix, jobs.FITTED_ROWS)
-                    newer += started[number]
-        reasons: list[str | None] = [jobs.FAILED] * len(conversions)
-        for number, slabs in started.items():
-            with contextlib.suppress(FloatingPointError):
+            encode = job.rounding.prepare(matrix, size, kinds, self._tools(job.rounding))
+        except (FloatingPointError, np.linalg.LinAlgError):
+            encode = jobs.FAILED
+        if isinstance(encode, str):
+            return [encode] * len(conversions)
+        reasons: list[str | None] = []
+        started = [self._start([(c, encode)], matrix, jobs.FITTED_ROWS) for c in conversions]
+        for slabs in started:
+            try:
                 _finish(slabs)
-                reasons[number] = None
+                reasons.append(None)
+            except FloatingPointError:
+                reasons.append(jobs.FAILED)
         return reasons
 
     def _standard(self, conversions: Sequence[Conversion], matrix: int) -> None:

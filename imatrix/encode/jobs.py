@@ -1,6 +1,7 @@
 """What the writer asks of its encoder, and what comes of it. Importable without the engine."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
+from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -22,6 +23,7 @@ FEW_ROWS = "it saw too few rows"
 FAILED = "its numbers failed"
 
 Reasons = dict[str, int]  # How many of a tensor's matrices kept it.
+Written = dict[Spot, Reasons]  # For each tensor that was converted.
 
 
 class Codec(Protocol):
@@ -36,7 +38,6 @@ class Codec(Protocol):
 
 
 Encode = Callable[[Floats, Codec, slice], Bytes]  # Of these rows of a matrix.
-Fitted = Callable[[int | None, Iterable[int]], Encode]  # For a variant, in these types.
 
 
 class Tools(NamedTuple):
@@ -45,7 +46,7 @@ class Tools(NamedTuple):
     # The sum of aᵀ b over the batches (a, b) that its argument gives. a may be b.
     products: Callable[[Callable[[], Iterable[tuple[Gathered, Gathered]]]], Floats]
     subtract: Subtract
-    wait: Callable[[], object]  # Until what the writer's caller does meanwhile is done.
+    meanwhile: Callable[[Callable[[], Floats]], Future[Floats]]  # On another thread.
 
 
 class Rounding(Protocol):
@@ -59,8 +60,8 @@ class Rounding(Protocol):
     def device(self) -> str | None:
         """Where they are summed instead, if anywhere."""
 
-    def prepare(self, matrix: int, size: int, tools: Tools) -> Fitted | str:
-        """How to encode this expert or head in blocks of `size`, or why that cannot be done.
+    def prepare(self, matrix: int, size: int, kinds: Set[int], tools: Tools) -> Encode | str:
+        """How to encode this expert or head in these types, whose blocks have `size`, or why not.
 
         A FloatingPointError, here or while encoding, also leaves it to the standard encoding.
         """
@@ -73,7 +74,6 @@ class Conversion(NamedTuple):
     type: int
     places: list[Spot]
     importances: Floats | None = None  # For the standard encoding: a row for each matrix.
-    variant: int | None = None  # Tells the rounding which of several models it is for.
 
 
 class Job(NamedTuple):

@@ -1,12 +1,13 @@
 """Writes a model's tensors into any number of targets, encoding each once for each of its types."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import PureWindowsPath
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from imatrix.encode.jobs import Conversion, Floats, Job, Reasons, Spot
+from imatrix.encode.jobs import Conversion, Floats, Job, Written
 from imatrix.encode.pruned_layers import prune
 from imatrix.encode.targets import Target, padded_size
 from imatrix.engine.choice import Choice
@@ -66,15 +67,16 @@ class Writer:
         ]
         return Job(conversions)
 
-    def write(
-        self, jobs: Sequence[Job], meanwhile: Callable[[], None] = lambda: None
-    ) -> dict[Spot, Reasons]:
-        """Tells of each converted tensor. A rounding can wait for what is done `meanwhile`."""
-        written = self._encoder.submit(lambda encoder: encoder.encode(jobs, self._threads))
-        meanwhile()
+    def write(self, jobs: Sequence[Job]) -> Written:
+        return self.finish(self.start(jobs))
+
+    def start(self, jobs: Sequence[Job]) -> Future[Written]:
+        """They are done after those that were started before."""
+        return self._encoder.submit(lambda encoder: encoder.encode(jobs, self._threads))
+
+    def finish(self, started: Future[Written]) -> Written:
         with doing(f"quantizing {self._model.paths[0]}"):
-            self._encoder.call(lambda encoder: encoder.go_on())
-            return cast(dict[Spot, Reasons], first_done([written]).result())
+            return first_done([started]).result()
 
     def device_failure(self) -> str | None:
         return self._encoder.call(lambda encoder: encoder.device_failure())

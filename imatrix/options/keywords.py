@@ -14,12 +14,18 @@ class _Output(TypedDict, total=False):
     output_format: str | None
     in_file: FilePath | Sequence[FilePath] | None
     save_frequency: int | None
+
+
+class _Shard(TypedDict, total=False):
     shard: str | tuple[int, int] | None
 
 
-class _Sum(TypedDict, total=False):
+class _Weight(TypedDict, total=False):
     process_output: bool | None
     model_draft: FilePath | None
+
+
+class _Sum(_Weight, total=False):
     ppl: bool | None
     ray: str | None
 
@@ -109,6 +115,10 @@ class _Engine(TypedDict, total=False):
     yarn_beta_slow: float | None
 
 
+class _Filter(TypedDict, total=False):
+    filter: str | Sequence[str] | None
+
+
 class _Tensor(TypedDict, total=False):
     tensor_type: str | Iterable[str] | Mapping[str, str] | None
     tensor_type_file: FilePath | Sequence[FilePath] | None
@@ -155,12 +165,17 @@ class _Release(TypedDict, total=False):
     card_template: FilePath | None
 
 
-class CollectKeywords(_Output, _Sum, _Calibration, _Length, _Resume, _Chunk, _Text, _Common,
+class CollectKeywords(_Output, _Shard, _Sum, _Calibration, _Length, _Resume, _Chunk, _Text, _Common,
     _Machine, _Engine):
     pass
 
 
 class CollectorKeywords(_Context, _Token, _Sum, _Calibration, _Common, _Machine, _Engine):
+    pass
+
+
+class ActivationsKeywords(_Filter, _Weight, _Shard, _Calibration, _Chunk, _Text, _Common, _Machine,
+    _Engine):
     pass
 
 

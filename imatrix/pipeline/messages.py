@@ -132,7 +132,6 @@ class Watch(NamedTuple):
     """A site's inputs are written to `path`, as observations.py has it."""
 
     path: Path
-    joins: bool = False  # Whether its result is followed to the residual stream.
     original: Path | None = None  # Where the original model's were written, for the gap.
 
 

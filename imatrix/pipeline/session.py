@@ -314,13 +314,12 @@ class Session:
                 yield outcome
 
     def replay(
-        self, chunks: Sequence[Chunk], window: range, rounds: Iterable[Sequence[Trial]]
+        self, chunks: Sequence[Chunk], window: range, trials: Sequence[Trial]
     ) -> Iterator[Replayed]:
-        """Each round's trials, for all chunks in order. The files that they write must exist."""
+        """In the chunks' order. The files that the trials write must exist."""
         step = self.graph.task_chunks or 1
         replays = (
             Replay(chunks[first : first + step], first, len(chunks), window, trials)
-            for trials in rounds
             for first in range(0, len(chunks), step)
         )
         with doing(f"running {self.model.paths[0]}"):

@@ -38,16 +38,15 @@ class Visit:
         original = Trial(self.window, self.source, target=target, watched=watched, summed=True)
         stats = ChunkStats()
         effects = []
-        for replayed in self.session.replay(self.chunks, self.window, [[original, *others]]):
+        for replayed in self.session.replay(self.chunks, self.window, [original, *others]):
             stats.add(replayed.stats)
             effects += replayed.effects
         if stats.left_out:
             raise NotFinite(stats.left_out)
         return stats, [list(each) for each in zip(*effects, strict=True)][1:]
 
-    def run(self, trials: Sequence[Trial]) -> None:
-        """All chunks take one before any takes the next, so a device is sent each copy once."""
-        for _ in self.session.replay(self.chunks, self.window, [[trial] for trial in trials]):
+    def run(self, trial: Trial) -> None:
+        for _ in self.session.replay(self.chunks, self.window, [trial]):
             pass
 
     def stream(self, name: str) -> "Stream":

@@ -212,15 +212,14 @@ class Trials:
     def _watcher(
         self, steps: Steps, index: int, trial: Trial, place: int, places: int, original: Carried
     ) -> Watcher:
-        watch = trial.watched[index]
-        found = self._landings[index] if watch.joins else None
+        found = self._landings.get(index)
         stream = None
         if found and found.join in original:
             width = self._plan.nodes[found.join].width
             stream = original[found.join].view(np.float32).reshape(-1, width)
-        watcher = Watcher(watch, place, places, stream)
+        watcher = Watcher(trial.watched[index], place, places, stream)
         steps.visited(index).collect = self._plan.summed[index]
-        if found:
+        if found and stream is not None:
             for gate in found.gates:
                 steps.after(gate, watcher.gate)
             steps.after(found.join, functools.partial(watcher.join, found.factor))

@@ -61,18 +61,15 @@ class Watcher:
 
     @np.errstate(all="ignore")
     def join(self, factor: float, node: Tensor) -> None:
-        ours = rows(node)
-        stream = ours if self._stream is None else self._stream
+        assert self._stream is not None
+        drift = self._stream - rows(node)
         # The norms that follow make the error count in proportion to the stream's length.
-        tokens = shortening(lengths_of(stream), 2)
-        gates = np.broadcast_to(factor * self._gates, self._weight.shape).reshape(len(ours), -1)
+        tokens = shortening(lengths_of(self._stream), 2)
+        gates = np.broadcast_to(factor * self._gates, self._weight.shape).reshape(len(drift), -1)
         weight = self._weight.reshape(gates.shape) * tokens[:, None]
-        self._write(weight=weight * gates)
-        if self._stream is not None:
-            drift = stream - ours
-            limits = shortening(lengths_of(drift) * tokens)
-            share = weight * observations.shares(gates) * limits[:, None]
-            self._write(drift=_finite(drift, limits), share=share)
+        limits = shortening(lengths_of(drift) * tokens)
+        share = weight * observations.shares(gates) * limits[:, None]
+        self._write(weight=weight * gates, drift=_finite(drift, limits), share=share)
 
     def _write(self, **fields: NDArray[Any]) -> None:
         with on_disk(self._watch.path.parent):

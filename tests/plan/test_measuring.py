@@ -78,7 +78,9 @@ def test_one_logit_that_is_not_finite_counts_but_a_masked_token_does_not(value):
     base, logits = np.random.default_rng(0).normal(size=(2, 4, 50)).astype(np.float32)
     p, q = (np.exp(x[:, 1:]) / np.exp(x[:, 1:]).sum(1, keepdims=True) for x in (base, logits))
     base[:, 0] = logits[:, 0] = -np.inf
-    assert Predictions(base).divergence(logits) == pytest.approx((p * np.log(p / q)).sum(1).mean(), rel=1e-4)
+    assert Predictions(base).divergence(logits) == pytest.approx(
+        (p * np.log(p / q)).sum(1).mean(), rel=1e-4
+    )
     logits[2, 7] = value
     assert not np.isfinite(Predictions(base).divergence(logits))
 
@@ -111,7 +113,9 @@ def test_a_probe_that_reuses_the_originals_results_has_the_effect_of_a_whole_run
     model = models.mla(tmp_path / "model", width=32)
     imatrix.plan(model, None, "9bpw", sensitivities=tmp_path / "quick", **SMALL)
     start = Local.start
-    monkeypatch.setattr(Local, "start", lambda it, _, *a: start(it, "tests.plan.counting:Whole", *a))
+    monkeypatch.setattr(
+        Local, "start", lambda it, _, *a: start(it, "tests.plan.counting:Whole", *a)
+    )
     imatrix.plan(model, None, "9bpw", sensitivities=tmp_path / "whole", **SMALL)
     quick, whole = (json.loads((tmp_path / n).read_text())["standard"] for n in ("quick", "whole"))
     for name, costs in whole.items():

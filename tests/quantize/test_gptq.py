@@ -1,4 +1,3 @@
-from imatrix.engine.compute.gram import Gram
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,6 +6,7 @@ from hypothesis import given, settings, strategies as st
 
 from imatrix.encode import gptq
 from imatrix.engine.abi.blocks import Blocks
+from imatrix.engine.compute.gram import Gram
 from imatrix.ggml_types import TENSOR_TYPES
 
 BLOCKED = [name for name, kind in TENSOR_TYPES.items() if Blocks(kind).size > 1]

@@ -47,8 +47,8 @@ def header(path):
 
 def watch_jobs(monkeypatch):
     """A list that gets every job that a Writer is given."""
-    seen, write = [], Writer.write
-    monkeypatch.setattr(Writer, "write", lambda it, jobs, *a: seen.extend(jobs) or write(it, jobs, *a))
+    seen, start = [], Writer.start
+    monkeypatch.setattr(Writer, "start", lambda it, jobs: seen.extend(jobs) or start(it, jobs))
     return seen
 
 
@@ -135,20 +135,21 @@ def test_an_expert_that_only_another_language_makes_loud_is_not_ruined(text_file
 
 def watch_inputs(monkeypatch):
     """By the first weight of each job: the others, and each matrix's count and column sums."""
-    seen, write = {}, Writer.write
+    seen, start = {}, Writer.start
 
-    def watching(self, jobs, *meanwhile):
-        written = write(self, jobs, *meanwhile)
+    def watching(self, jobs):
         for job in (job for job in jobs if job.rounding):
             first, *others = (conversion.source for conversion in job.conversions)
-            [inputs] = job.rounding.variants or [job.rounding.original]
+            inputs = job.rounding.inputs
             matrices = range(first.matrices)
-            squares = [sum((x.values() ** 2).sum(0) for x, _ in inputs.batches(m)) for m in matrices]
+            squares = [
+                sum((x.values() ** 2).sum(0) for x, _ in inputs.batches(m)) for m in matrices
+            ]
             counts = list(map(inputs.count, matrices))
             seen[first.name] = [other.name for other in others], counts, squares
-        return written
+        return start(self, jobs)
 
-    monkeypatch.setattr(Writer, "write", watching)
+    monkeypatch.setattr(Writer, "start", watching)
     return seen
 
 

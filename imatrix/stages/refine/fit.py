@@ -5,18 +5,18 @@ matrix that best gives, from x̃, what its result would otherwise lack. For a we
 the residual stream this is the stream's whole drift, and for any other W (x − x̃). The idea is that
 of Qronos (arXiv:2505.11695) and QEP (arXiv:2504.09629).
 
-The correlations are those of x, so that models of several types share them and their factors.
+The correlations must be those of x̃. With those of x, which models of several types could share, the
+shift overshoots wherever the errors are louder than the original, and that can ruin a model.
 """
 
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Set
 from typing import NamedTuple
 
 import numpy as np
 
 from imatrix.analysis.coverage import RARE_ROWS
 from imatrix.encode import gptq
-from imatrix.encode.jobs import FEW_ROWS, Bytes, Codec, Encode, Fitted, Floats, Tools
+from imatrix.encode.jobs import FEW_ROWS, Bytes, Codec, Encode, Floats, Tools
 from imatrix.engine.abi.blocks import row_bytes
 from imatrix.pipeline.observations import Observations
 
@@ -38,39 +38,33 @@ def shifted(weights: Floats, shift: Floats, bits: float) -> Floats:
 class Fit(NamedTuple):
     """A `Rounding` for weights with these inputs. Each expert or head is fitted by itself."""
 
-    original: Observations
-    variants: Sequence[Observations] = ()  # The same inputs in each model as quantized so far.
+    inputs: Observations
     matmul: str = "narrow"
     device: str | None = None
 
-    def prepare(self, matrix: int, size: int, tools: Tools) -> Fitted | str:
-        count = self.original.count(matrix)
+    def prepare(self, matrix: int, size: int, kinds: Set[int], tools: Tools) -> Encode | str:
+        inputs = self.inputs
+        count = inputs.count(matrix)
         if count < RARE_ROWS:
             return FEW_ROWS
-        products = tools.products(lambda: self.original.batches(matrix))
+        products = tools.products(lambda: inputs.batches(matrix))
+        lacks = inputs.lacks()
+        sums = None
+        if lacks:  # Much of factoring takes one thread, which leaves the others for these.
+            sums = tools.meanwhile(lambda: tools.products(lambda: inputs.batches(matrix, lacks)))
         feedback = gptq.prepare(products, count, size, tools.subtract)
         del products
-        blocks = functools.cache(functools.partial(gptq.diagonal_blocks, feedback))
+        blocks = {kind: gptq.diagonal_blocks(feedback, kind) for kind in kinds}
+        shift = None
+        if sums:
+            shift = gptq.shift(feedback, sums.result(), tools.subtract)
+            shift *= count / (count + shift.shape[1])  # With few rows, much of it is chance.
 
-        def fitted(variant: int | None, kinds: Iterable[int]) -> Encode:
-            within = {kind: blocks(kind) for kind in kinds}
-            lacks = None
-            if variant is not None:
-                tools.wait()
-                inputs = self.variants[variant]
-                lacks = inputs.lacks() if inputs.count(matrix) else None
-            if lacks:
-                sums = tools.products(lambda: inputs.batches(matrix, lacks))
-                shift = gptq.shift(feedback, sums, tools.subtract)
-                shift *= count / (count + shift.shape[1])  # With few rows, much of it is chance.
+        def encode(weights: Floats, codec: Codec, rows: slice) -> Bytes:
+            if shift is not None:
+                bits = 8 * row_bytes(codec.kind, codec.size) / codec.size
+                moves = shift[rows] if lacks == "drift" else weights @ shift
+                weights = shifted(weights, moves, bits)
+            return gptq.quantize(weights, feedback, codec, blocks[codec.kind])
 
-            def encode(weights: Floats, codec: Codec, rows: slice) -> Bytes:
-                if lacks:
-                    bits = 8 * row_bytes(codec.kind, codec.size) / codec.size
-                    moves = shift[rows] if lacks == "drift" else weights @ shift
-                    weights = shifted(weights, moves, bits)
-                return gptq.quantize(weights, feedback, codec, within[codec.kind])
-
-            return encode
-
-        return fitted
+        return encode

@@ -1,25 +1,27 @@
 """One pass over the text, in which any number of models are refined side by side.
 
 Each is a stream which follows the original through each window. It stops before each weight, so
-that this is encoded before it is used. The models share the original's pass and its correlations,
-so each has the same bytes in any company. The first one's checkpoint holds the pass.
+that this is encoded before it is used. While the encoder works for one model, the next
+one's stream runs. Each has the same bytes in any company. The first one's checkpoint holds
+the pass.
 """
 
 import collections
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 
 import numpy as np
 
-from imatrix.encode.jobs import Conversion, Job
+from imatrix.encode.jobs import Conversion, Job, Written
 from imatrix.encode.tensor_types import at_the_ends
 from imatrix.encode.writer import Writer, importances_of
 from imatrix.errors import EngineError
 from imatrix.matrix import Entry, Imatrix
 from imatrix.pipeline.checkpoint import Pace
 from imatrix.pipeline.drivers import Stage, drive
-from imatrix.pipeline.messages import Copy, Site, Trial, Watch
+from imatrix.pipeline.messages import Copy, Site, Watch
 from imatrix.pipeline.observations import Observations
 from imatrix.pipeline.session import Session
 from imatrix.pipeline.stats import Chunk, ChunkStats
@@ -64,6 +66,8 @@ class Ladder(Stage):
             self._places[site.weight].append(site.node)
         on_device = session.setup.offloading and session.options.sums != "host"
         self._device = session.setup.engine.device[0] if on_device else None
+        #: For each model, the encoding that its stream must wait for.
+        self._started: dict[GrowingModel, Future[Written]] = {}
         self.encoding_seconds = 0.0
 
     def run(self, chunks: Sequence[Chunk]) -> None:
@@ -130,29 +134,42 @@ class Ladder(Stage):
     def take_window(self, visit: Visit) -> ChunkStats:
         graph = self._session.graph
         window = visit.window
-        sites = [site for site in graph.sites if site.node in window and self._takers(site)]
-        watched = {site.node: self._watch(visit, site) for site in sites}
+        sites = [site for site in graph.sites if site.node in window and self._needing(site)]
+        watched = {s.node: self._watch(visit, s) for s in sites if not self._joins(visit, s)}
         stats, _ = visit.run_original(watched)
-        streams = [visit.stream(name) for name in self._streams]
+        started = time.monotonic()
+        streams = dict(zip(self._models, map(visit.stream, self._streams), strict=True))
         weights = [name for name, nodes in graph.reads.items() if any(n in window for n in nodes)]
         for site in sites:
-            if site.node == self._places[site.weight][-1]:
-                self._fit(visit, site, watched[site.node], streams, weights, stats)
-        if window.stop < graph.nodes:
-            passed = self._passed(weights, window.stop)
-            pairs = zip(self._models, streams, strict=True)
-            visit.run([stream.leave(model.copies(passed)) for model, stream in pairs])
+            original = watched.get(site.node)
+            if self._is_shifted(site):
+                for model in self._needing(site):
+                    copies = self._copies(model, weights, site.node)
+                    inputs = self._observe(site, streams[model], copies, original)
+                    self._start([model], site, inputs, stats)
+            elif original and site.node == self._places[site.weight][-1]:
+                self._start(self._needing(site), site, self._all_rows(site, original), stats)
+        for model, stream in streams.items():
+            copies = self._copies(model, weights, window.stop)
+            if window.stop < graph.nodes:
+                visit.run(stream.leave(copies))
+        self._heed_device()
+        self.encoding_seconds += time.monotonic() - started
         unfinished = {n: e for n, e in stats.matrix.items() if graph.last_use[n] >= window.stop}
         return ChunkStats(Imatrix(unfinished))
 
-    def _takers(self, site: Site) -> dict[int, list[str]]:
-        """By each model's place, the tensors with the site's input that it still needs."""
-        names = self._sharing[site.weight]
-        needed = (model.unfinished(names) for model in self._models)
-        return {place: some for place, some in enumerate(needed) if some}
+    def _needing(self, site: Site) -> list[GrowingModel]:
+        return [model for model in self._models if model.unfinished(self._sharing[site.weight])]
+
+    def _joins(self, visit: Visit, site: Site) -> bool:
+        """Whether the site makes up for the residual stream's drift."""
+        return self._is_shifted(site) and site.join == visit.window.stop - 1
 
     def _is_shifted(self, site: Site) -> bool:
-        """Embeddings that are also the head must stay what the first layer was fitted to."""
+        """Otherwise all models take the original's inputs.
+
+        Embeddings that are also the head must stay what the first layer was fitted to.
+        """
         names = self._sharing[site.weight]
         if len(self._places[site.weight]) > 1 or (site.join and len(names) > 1):
             return False
@@ -165,76 +182,65 @@ class Ladder(Stage):
             return Watch(path)
         earlier = range(visit.window.start, site.node)
         order = sum(other.node in earlier for other in self._session.graph.sites)
-        path = visit.file(f"original rows {order}", site.inputs)
-        return Watch(path, joins=self._is_shifted(site) and site.join == visit.window.stop - 1)
+        return Watch(visit.file(f"original rows {order}", site.inputs))
 
-    def _passed(self, weights: Iterable[str], node: int) -> list[str]:
-        """Those that are encoded by the time that a pass reaches `node`."""
+    def _all_rows(self, site: Site, last: Watch) -> Observations:
+        places = self._places[site.weight]
+        if len(places) == 1:
+            return Observations([last.path])
+        names = (self._checkpoint.state.files.pop(f"rows at {node}", None) for node in places)
+        return Observations([self._checkpoint.folder / name for name in names if name])
+
+    def _copies(self, model: GrowingModel, weights: Iterable[str], node: int) -> dict[str, Copy]:
+        """Waits for those that are encoded by the time that a pass reaches `node`."""
+        self._wait_for(model)
         graph = self._session.graph
         owners = graph.owners
-        return [n for n in weights if n not in owners or graph.last_use[owners[n]] < node]
+        return model.copies(
+            n for n in weights if n not in owners or graph.last_use[owners[n]] < node
+        )
 
-    def _fit(
-        self,
-        visit: Visit,
-        site: Site,
-        watch: Watch,
-        streams: Sequence[Stream],
-        weights: Sequence[str],
-        stats: ChunkStats,
-    ) -> None:
-        files = [watch.path]
-        if len(places := self._places[site.weight]) > 1:
-            names = (self._checkpoint.state.files.pop(f"rows at {node}", None) for node in places)
-            files = [self._checkpoint.folder / name for name in names if name]
-        importances = importances_of(self._all_sums(site.weight, stats), self._columns(site))
-        passed = self._passed(weights, site.node)
-        trials: list[Trial] = []
-        conversions = []
-        for place, names_of_model in self._takers(site).items():
-            model = self._models[place]
-            variant = None
-            if self._is_shifted(site):
-                variant = len(trials)
-                trials.append(self._up_to(site, watch, streams[place], model.copies(passed)))
-            for name in names_of_model:
-                given = None if at_the_ends(name) else importances
-                conversions.append(
-                    model.conversions[name]._replace(importances=given, variant=variant)
-                )
-        variants = [Observations([trial.watched[site.node].path]) for trial in trials]
-        fit = Fit(Observations(files), variants, self._session.options.matmul, self._device)
-        import os
-
-        if os.environ.get("OWN") and trials:
-            visit.run(trials)
-            for v, own in enumerate(variants):
-                self._write(
-                    [Job([c for c in conversions if c.variant == v], fit._replace(original=own))]
-                )
-            return
-        self._write([Job(conversions, fit)], lambda: visit.run(trials))
-        self._heed_device()
-
-    def _up_to(self, site: Site, watch: Watch, stream: Stream, copies: Mapping[str, Copy]) -> Trial:
-        """Writes the site's inputs in the stream's model, and what they lack there."""
+    def _observe(
+        self, site: Site, stream: Stream, copies: Mapping[str, Copy], original: Watch | None
+    ) -> Observations:
+        """The site's inputs in the stream's model. Without the original's, it is the drift's."""
         visit = stream.visit
         rows = visit.file(f"rows of {stream.name}", site.inputs + site.lacking)
         trial = stream.trial(site.node, copies)
         # What takes no multiplication is quicker to do again than to keep.
         if any(other.node in trial.nodes for other in self._session.graph.sites):
             trial = stream.stop_at(site, trial)
-        if not watch.joins:
-            return trial._replace(watched={site.node: Watch(rows, original=watch.path)})
-        return trial._replace(
-            nodes=range(trial.nodes.start, visit.window.stop),
-            cut=site.node,
-            watched={site.node: Watch(rows, joins=True)},
-            original=visit.target,
-        )
+        if original:
+            trial = trial._replace(watched={site.node: Watch(rows, original.path)})
+        else:
+            trial = trial._replace(
+                nodes=range(trial.nodes.start, visit.window.stop),
+                cut=site.node,
+                watched={site.node: Watch(rows)},
+                original=visit.target,
+            )
+        visit.run(trial)
+        return Observations([rows])
 
-    def _columns(self, site: Site) -> int:
-        return self._session.model.tensors[site.weight].shape[0]
+    def _start(
+        self, models: Sequence[GrowingModel], site: Site, inputs: Observations, stats: ChunkStats
+    ) -> None:
+        """Where fitting fails, the sums guide the standard encoding."""
+        columns = self._session.model.tensors[site.weight].shape[0]
+        importances = importances_of(self._all_sums(site.weight, stats), columns)
+        conversions = []
+        for model in models:
+            self._wait_for(model)
+            for name in model.unfinished(self._sharing[site.weight]):
+                given = None if at_the_ends(name) else importances
+                conversions.append(model.conversions[name]._replace(importances=given))
+        fit = Fit(inputs, self._session.options.matmul, self._device)
+        started = self._writer.start([Job(self._merged(conversions), fit)])
+        self._started |= dict.fromkeys(models, started)
+
+    def _wait_for(self, model: GrowingModel) -> None:
+        if model in self._started:
+            model.take(self._writer.finish(self._started.pop(model)))
 
     def _all_sums(self, name: str, stats: ChunkStats) -> Entry:
         """With those of earlier windows, for a weight that is multiplied by more than once."""
@@ -253,25 +259,20 @@ class Ladder(Stage):
                 shape = conversion.source.matrices, conversion.source.shape[0]
                 even = None if at_the_ends(name) else np.ones(shape, np.float32)
                 by_name[name].append(conversion._replace(importances=even))
-        self._write([Job(conversions) for conversions in by_name.values()])
-
-    def _write(self, jobs: Sequence[Job], meanwhile: Callable[[], None] = lambda: None) -> None:
         started = time.monotonic()
-        jobs = [job._replace(conversions=self._merged(job.conversions)) for job in jobs]
-        written = self._writer.write(jobs, meanwhile)
+        written = self._writer.write([Job(self._merged(each)) for each in by_name.values()])
         for model in self._models:
             model.take(written)
         self.encoding_seconds += time.monotonic() - started
 
     def _merged(self, conversions: Iterable[Conversion]) -> list[Conversion]:
         """What comes out the same in several models is encoded once."""
-        merged: dict[tuple[str, int, int | None], Conversion] = {}
+        merged: dict[tuple[str, int], Conversion] = {}
         for each in conversions:
-            same = each.source.name, each.type, each.variant
-            if same in merged:
-                each = each._replace(places=merged[same].places + each.places)
+            first = merged.setdefault((each.source.name, each.type), each._replace(places=[]))
+            if first.places:
                 self.bar.advance(each.source.nbytes)
-            merged[same] = each
+            first.places.extend(each.places)
         return list(merged.values())
 
     def _heed_device(self) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import shutil
 from collections.abc import Iterable, Mapping
 
-from imatrix.encode.jobs import Conversion, Reasons, Spot
+from imatrix.encode.jobs import Conversion, Reasons, Written
 from imatrix.encode.targets import Target
 from imatrix.encode.writer import Writer
 from imatrix.formats.model import ModelHeader
@@ -65,7 +65,7 @@ class GrowingModel:
         conversions = {name: self.conversions[name] for name in done}
         return {name: Copy(*each.places[0], each.type) for name, each in conversions.items()}
 
-    def take(self, written: Mapping[Spot, Reasons]) -> None:
+    def take(self, written: Written) -> None:
         """Notes those that are its own."""
         for spot, reasons in written.items():
             if spot in self._names:

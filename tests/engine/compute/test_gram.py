@@ -1,4 +1,3 @@
-from imatrix.engine.gathered import Gathered
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -6,10 +5,13 @@ import pytest
 
 from imatrix.engine.abi import library
 from imatrix.engine.compute.gram import Gram
+from imatrix.engine.gathered import Gathered
 
 
 @pytest.mark.parametrize(("matmul", "within"), [("blas", 1e-5), ("kernel", 1e-5), ("narrow", 1e-3)])
-@pytest.mark.parametrize(("left", "right"), [(None, 7), (None, 32), (None, 288), (64, 288), (352, 544)])
+@pytest.mark.parametrize(
+    ("left", "right"), [(None, 7), (None, 32), (None, 288), (64, 288), (352, 544)]
+)
 def test_the_sums_are_right_whatever_the_columns_sizes_and_the_threads(matmul, within, left, right):
     library.start()
     random = np.random.default_rng(0)
@@ -23,7 +25,9 @@ def test_the_sums_are_right_whatever_the_columns_sizes_and_the_threads(matmul, w
         for some in np.split(np.arange(2300), [5, 50, 230]):
             # From pages of 100 rows, twice as large as they count.
             sides = [
-                Gathered(2 * side.reshape(23, 100, -1), *divmod(some, 100), np.full(len(some), 0.5, "f4"))
+                Gathered(
+                    2 * side.reshape(23, 100, -1), *divmod(some, 100), np.full(len(some), 0.5, "f4")
+                )
                 for side in (a, b)
             ]
             yield sides[0 if left else 1], sides[1]
