@@ -1,10 +1,12 @@
 """Packs scripts/gpu-check for an x86-64 Linux machine that has a GPU and Python, but no network.
 
-Usage: python -m scripts.gpu_pack [PYTHON_VERSION]
-It writes out/gpu-check.tar.xz, with conda-forge's Vulkan build of llama.cpp and our dependencies.
+It writes out/gpu-check.tar.xz, with our dependencies and conda-forge's Vulkan build of llama.cpp.
 There, run: tar xf gpu-check.tar.xz && gpu-check/scripts/gpu-check
+
+With --cuda it holds llama.cpp's source instead, which gpu-check/scripts/gpu-build compiles first.
 """
 
+import argparse
 import re
 import shutil
 import subprocess
@@ -16,7 +18,13 @@ from pathlib import Path
 from scripts.platforms import ROOT, packages
 from tests.support import builds, llama_tools
 
-TOOLS = "llama-imatrix", "llama-perplexity"
+TOOLS = "llama-imatrix", "llama-perplexity", "llama-quantize"
+# What CMake needs of llama.cpp's source to build those.
+SOURCE = (
+    "CMakeLists.txt", "LICENSE", "cmake", "common", "ggml", "include", "licenses", "src", "tools",
+    "vendor",
+)  # fmt: skip
+LARGEST = 64 << 20  # So that it can be sent to machines that take only small files.
 SUPPORT = "convert", "distances", "random_models", "text"  # What the check needs of tests/support.
 UNUSED = {"__pycache__", "hf_xet", "tests"}
 # The build's BLAS backend needs hundreds of megabytes of MKL, and ggml accepts a missing backend.
@@ -41,13 +49,21 @@ def copy_engine(prefix: Path, target: Path) -> None:
             copy.with_name(f"{library.name.partition('.')[0]}.so").symlink_to(copy.name)
 
 
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m scripts.gpu_pack", description=__doc__)
+    parser.add_argument("python", nargs="?", default="3.12", help="that machine's version (3.12)")
+    parser.add_argument("--cuda", action="store_true", help="for CUDA, in place of Vulkan")
+    return parser.parse_args()
+
+
 def main() -> None:
-    version = sys.argv[1] if len(sys.argv) > 1 else "3.12"
+    options = parse()
     parts = {name: ROOT / name for name in ("imatrix", "data", "scripts")}
     parts["imatrix/data"] = parts["data"]
     for name in SUPPORT:
         parts[f"tests/support/{name}.py"] = ROOT / f"tests/support/{name}.py"
-    parts["packages"] = packages("manylinux_2_28_x86_64,manylinux2014_x86_64", python=version)
+    platform = "manylinux_2_28_x86_64,manylinux2014_x86_64"
+    parts["packages"] = packages(platform, python=options.python)
     output = ROOT / "out/gpu-check.tar.xz"
     output.parent.mkdir(exist_ok=True)
 
@@ -55,10 +71,17 @@ def main() -> None:
         return None if Path(member.name).name in UNUSED else member
 
     with tempfile.TemporaryDirectory() as engine, tarfile.open(output, "w:xz", preset=2) as archive:
-        copy_engine(builds.conda_llama_cpp(builds.CONDA_NEWEST), Path(engine))
-        for name, path in (parts | {"engine": engine}).items():
+        if options.cuda:
+            parts |= {f"llama.cpp/{name}": llama_tools.source() / name for name in SOURCE}
+        else:
+            copy_engine(builds.conda_llama_cpp(builds.CONDA_NEWEST), Path(engine))
+            parts["llama.cpp"] = Path(engine)
+        for name, path in parts.items():
             archive.add(path, f"gpu-check/{name}", filter=wanted)
-    print(f"{output}: {output.stat().st_size / 2**20:.0f} MiB")
+    size = output.stat().st_size
+    print(f"{output}: {size / 2**20:.0f} MiB")
+    if size > LARGEST:
+        sys.exit(f"That is more than {LARGEST >> 20} MiB; add what the check can spare to UNUSED.")
 
 
 if __name__ == "__main__":
