@@ -12,6 +12,7 @@ from imatrix.errors import EngineError
 from imatrix.ggml_types import F32
 
 _MOST_NODES = 128
+_PRECISION_SETTERS = "ggml_prec_set_acc", "ggml_mul_mat_set_prec"  # Its name, and the one before.
 
 
 class Unfit(EngineError):
@@ -34,9 +35,10 @@ class Operations(contextlib.ExitStack):
         self.name = llama.ggml_backend_dev_name(device).decode(errors="replace")
         self._kind = llama.ggml_backend_dev_buffer_type(device)
         self._device = device
-        self._backend: int | None = None
+        registry = llama.ggml_backend_dev_backend_reg(device)
+        self._names_freed_buffers = llama.ggml_backend_reg_name(registry) == b"Vulkan"
+        self._backend = self._new_backend()
         self._room = 0
-        self.renew()
         self.callback(lambda: llama.ggml_backend_free(self._backend))
         self._allocator = llama.ggml_gallocr_new(self._kind)
         self.callback(llama.ggml_gallocr_free, self._allocator)
@@ -58,11 +60,21 @@ class Operations(contextlib.ExitStack):
         return add
 
     def renew(self) -> None:
-        """A Vulkan backend still names buffers that were freed, and Mesa 22 follows those names."""
-        if not (backend := llama.ggml_backend_dev_init(self._device, None)):
+        """Call it once a buffer that a graph has used is freed.
+
+        A Vulkan backend still names that buffer, and Mesa 22 follows the name. The others are
+        kept, since CUDA would make its cuBLAS handle and its pool of memory anew.
+        """
+        if self._names_freed_buffers:
+            backend = self._new_backend()
+            llama.ggml_backend_free(self._backend)
+            self._backend = backend
+
+    def _new_backend(self) -> int:
+        backend: int = llama.ggml_backend_dev_init(self._device, None)
+        if not backend:
             raise Unfit(f"{self.name} takes no second backend")
-        llama.ggml_backend_free(self._backend)
-        self._backend = backend
+        return backend
 
     def begin(self) -> None:
         llama.ggml_reset(self.context)
@@ -90,9 +102,11 @@ class Operations(contextlib.ExitStack):
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         """`mul_mat` that adds in float32. The backend may still round the factors to half."""
         made = self.mul_mat(a, b)
-        if llama.has("ggml_mul_mat_set_prec"):
-            llama.ggml_mul_mat_set_prec(made.address, llama.GGML_PREC_F32)
-        return made
+        for name in _PRECISION_SETTERS:
+            if llama.has(name):
+                getattr(llama, name)(made.address, llama.GGML_PREC_F32)
+                return made
+        raise Unfit(f"this build of llama.cpp lacks {_PRECISION_SETTERS[0]}")
 
     def zeros(self, shapes: Mapping[str, Sequence[int]]) -> "Resident":
         return Resident(self, self._kind, shapes)

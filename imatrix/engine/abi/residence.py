@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from imatrix.engine.abi import paging
 from imatrix.engine.abi.devices import Device
 from imatrix.engine.abi.library import llama
-from imatrix.engine.abi.tensor import Tensor, at, op_name
+from imatrix.engine.abi.tensor import Tensor, at, op_name, sent
 from imatrix.errors import EngineError
 
 
@@ -57,7 +57,7 @@ class Residence(contextlib.ExitStack):
                 _point(tensor, self._allocate(sizes[tensor.address], self._window))
             span = self._homes[tensor.address], tensor.nbytes
             paging.prefetch([span])
-            llama.ggml_backend_tensor_set(tensor.address, span[0], 0, span[1])
+            _send(tensor, span[0])
             paging.release([span])
 
     def replace(self, name: str, data: Callable[[int], NDArray[np.uint8]] | None) -> None:
@@ -66,7 +66,7 @@ class Residence(contextlib.ExitStack):
             if tensor.label == name:
                 other = data(tensor.type) if data else None
                 address = self._homes[tensor.address] if other is None else other.ctypes.data
-                llama.ggml_backend_tensor_set(tensor.address, address, 0, tensor.nbytes)
+                _send(tensor, address)
 
     def _allocate(self, size: int, owner: contextlib.ExitStack) -> int:
         buffer: int = llama.ggml_backend_buft_alloc_buffer(self._device.buffer_handle, size)
@@ -78,6 +78,11 @@ class Residence(contextlib.ExitStack):
         owner.callback(llama.ggml_backend_buffer_free, buffer)
         llama.ggml_backend_buffer_set_usage(buffer, llama.GGML_BACKEND_BUFFER_USAGE_WEIGHTS)
         return buffer
+
+
+def _send(tensor: Tensor, address: int) -> None:
+    llama.ggml_backend_tensor_set(tensor.address, address, 0, tensor.nbytes)
+    sent["bytes"] += tensor.nbytes
 
 
 def _point(tensor: Tensor, buffer: int) -> None:

@@ -19,6 +19,8 @@ _ELEMENTS = {F32: np.float32, F16: np.float16, I32: np.int32, BF16: np.uint16}
 
 #: Under "bytes", what this process has read back from devices.
 read_back: collections.Counter[str] = collections.Counter()
+#: Under "bytes", the weights that this process has sent to a device's windows.
+sent: collections.Counter[str] = collections.Counter()
 
 
 class Tensor(ctypes.Structure):
