@@ -15,10 +15,10 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from scripts.gpu_check import TOOLS
 from scripts.platforms import ROOT, packages
 from tests.support import builds, llama_tools
 
-TOOLS = "llama-imatrix", "llama-perplexity", "llama-quantize"
 # What CMake needs of llama.cpp's source to build those.
 SOURCE = (
     "CMakeLists.txt", "LICENSE", "cmake", "common", "ggml", "include", "licenses", "src", "tools",
