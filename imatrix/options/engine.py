@@ -138,6 +138,7 @@ class EngineOptions(Group):
 
     @property
     def is_mapped(self) -> bool:
+        """On the CPU and in windows. On an integrated GPU, auto otherwise reads the model whole."""
         return self.load_mode in ("auto", "mmap")
 
     def require_windows(self) -> None:

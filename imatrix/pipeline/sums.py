@@ -1,6 +1,7 @@
 """In a worker: a task's chunks, through one window of the graph, to their sums."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -20,6 +21,7 @@ from imatrix.pipeline.messages import Setup, Task
 from imatrix.pipeline.stats import Chunk, ChunkStats
 
 _BATCH_TOLERANCE = 2e-3  # Another batch size means other kernels, and so other rounding.
+_ROUTED_TOLERANCE = 3e-2  # That sends a few tokens to other experts, and changes all that follows.
 
 Result = tuple[ChunkStats, dict[int, bytes]]  # The sums, and what each good chunk carries on.
 
@@ -73,7 +75,8 @@ class Sums:
             try:
                 tasks = (Task(some, window) for some in (chunks, chunks[:1], chunks[1:2]))
                 together, *apart = (self._quickly(task, stages)[0].matrix for task in tasks)
-                same = _is_sum(together, apart, [(width + 1) // 2, width // 2])
+                times = [(width + 1) // 2, width // 2]
+                same = _is_sum(together, apart, times, _tolerances(self._plans[1]))
             except _NotFinite:
                 self.free_totals()
         if not same:
@@ -178,13 +181,24 @@ def _score(stages: Stages, place: int, chunk: Chunk, stats: ChunkStats) -> None:
         stats.scored += 1
 
 
-def _is_sum(whole: Imatrix, parts: Sequence[Imatrix], times: Sequence[int]) -> bool:
+def _tolerances(plan: NodePlan) -> dict[str, float]:
+    """Wider for the weights that come after the first experts."""
+    first = min((index for index, use in plan.summed.items() if use.experts), default=math.inf)
+    return {
+        name: _ROUTED_TOLERANCE if index >= first else _BATCH_TOLERANCE
+        for name, index in plan.last_use.items()
+    }
+
+
+def _is_sum(
+    whole: Imatrix, parts: Sequence[Imatrix], times: Sequence[int], within: Mapping[str, float]
+) -> bool:
     """Over all of a weight's experts, since rounding sends a few tokens to other ones."""
     for name, entry in whole.items():
         pairs = [(part[name], count) for part, count in zip(parts, times, strict=True)]
         expected = sum(each.squares.sum(axis=0) * count for each, count in pairs)
         gap = np.abs(entry.squares.sum(axis=0) - expected).sum()
         rows = sum(each.counts.sum() * count for each, count in pairs)
-        if entry.counts.sum() != rows or gap > _BATCH_TOLERANCE * np.sum(expected):
+        if entry.counts.sum() != rows or gap > within[name] * np.sum(expected):
             return False
     return True

@@ -1,13 +1,21 @@
-"""The cores and memory that this process may use, in a container too."""
+"""The cores and memory that this process may use, in a container too, and signs of a GPU."""
 
 import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Iterator
+import platform
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
+
+from imatrix import builds
+from imatrix.errors import EngineError
+from imatrix.options.run import RunOptions
+
+_GPU_FILES = ("nvidia0", "nvgpu", "nvhost-gpu", "kfd", "dxg", "dri/renderD*")  # In Linux's /dev.
+_GPU_BACKENDS = ("cuda", "metal", "vulkan", "hip", "sycl", "musa", "opencl")
 
 # For both versions of control groups: the limit, the usage, and the keys of the page cache in it.
 _MEMORY = (
@@ -37,6 +45,29 @@ class Machine:
                 cores = min(cores, int(share[0]) / int(share[1]))
             memory = min([memory, *_free_memory(group)])
         return cls(max(1, math.ceil(cores)), max(0, memory))
+
+
+def expects_gpu(options: RunOptions, root: Path = Path("/")) -> bool:
+    """A guess from files alone, since asking the engine takes as long as starting a worker."""
+    engine = options.engine
+    if "none" in engine.device:
+        return False
+    if engine.device or engine.rpc:
+        return True
+    if platform.system() == "Linux" and not _has_any(root / "dev", _GPU_FILES):
+        return False
+    if os.environ.get("GGML_BACKEND_PATH"):
+        return True
+    try:
+        libraries = builds.find(options.launch.llama_cpp).libraries
+    except EngineError:  # The worker will say so.
+        return False
+    backends = [f"*ggml-{name}.*" for name in _GPU_BACKENDS]
+    return _has_any(libraries, backends) or _has_any(libraries.parent / "bin", backends)
+
+
+def _has_any(folder: Path, patterns: Iterable[str]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def threads_per_core() -> int:

@@ -4,6 +4,7 @@ These are pure functions of a machine's size and a run's needs.
 """
 
 import dataclasses
+import math
 
 from imatrix.errors import OptionError
 from imatrix.units import format_size
@@ -11,6 +12,11 @@ from imatrix.workers.machine import Machine
 
 # Past this, more workers cost memory and leave cores idle at the end; they get threads instead.
 MOST_WORKERS = 16
+
+# Estimates, for choosing between fewer workers and streaming.
+_WAITING = 0.02  # The share of its time that a worker loses for each further thread.
+_STREAMING = 1.25  # The time of a streamed run, which may have to read the disk in every pass.
+_CUT = 10 << 20  # Ending a window takes a chunk as long as multiplying by so many bytes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,19 +62,22 @@ def wanted_workers(cores: int, tasks: int | None) -> int:
 
 
 def share(machine: Machine, needs: Needs, workers: int, insist: bool) -> Share:
-    """Up to `workers` workers within the machine's memory, or exactly as many if one insists."""
+    """Up to `workers` workers within the machine's memory, or exactly as many if one insists.
+
+    Of the ways that fit, it takes the quickest, so more memory never makes a run slower.
+    """
     cores = machine.cores
     memory = machine.memory
     counts = [workers] if insist else [wanted_workers(cores, n) for n in range(workers, 0, -1)]
-    for count in () if needs.fixed_windows else counts:
-        if needs.resident(count) <= memory:
-            return Share.sharing(cores, count)
+    ways = []
     for count in counts:
-        # Where windows can grow, a worker is not worth cutting them at every weight.
-        spare = 0 if needs.fixed_windows or count == counts[-1] else needs.window
-        if needs.streamed(count) + spare <= memory:
+        if not needs.fixed_windows and needs.resident(count) <= memory:
+            ways.append(Share.sharing(cores, count))
+        elif needs.streamed(count) <= memory:
             room = needs.window if needs.fixed_windows else memory - needs.beside_window(count)
-            return Share.sharing(cores, count, room)
+            ways.append(Share.sharing(cores, count, room))
+    if ways:
+        return min(ways, key=lambda way: _cost(way, cores, needs.weights))
     least = needs.streamed(counts[-1])
     least = least if needs.fixed_windows else min(least, needs.resident(counts[-1]))
     crowd = f" with {workers} workers" if insist and workers > 1 else ""
@@ -76,3 +85,12 @@ def share(machine: Machine, needs: Needs, workers: int, insist: bool) -> Share:
         f"This model cannot run in {format_size(memory)} of memory{crowd}, even layer by layer; "
         f"the smallest --max-memory that works is {format_size(least)}."
     )
+
+
+def _cost(way: Share, cores: int, weights: int) -> float:
+    """A run's time, as a multiple of that with the whole model in memory and a worker a core."""
+    waiting = 1 + _WAITING * (cores / way.workers - 1)
+    if way.room is None:
+        return waiting
+    cuts = math.ceil(weights / way.room) - 1
+    return waiting * (_STREAMING + cuts * _CUT / weights)

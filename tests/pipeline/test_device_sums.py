@@ -180,10 +180,30 @@ def test_sums_on_a_device_need_one(collect, model):
 
 
 def test_the_gpu_check_prints_its_table(vulkan, capsys):
-    words = f"--llama-cpp {vulkan} --size 1 --kinds dense -c 16 --chunks 16"
+    words = f"--llama-cpp {vulkan} --size 1 --kinds dense -c 16 --chunks 16 --work collect"
     assert gpu_check.main(words.split()) == 0
     assert "| dense, on the card | Vulkan0 | right |" in (printed := capsys.readouterr().out)
     assert "Speed-up" in printed
+
+
+def test_windows_go_to_every_card(collect, model, vulkan, text_file, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    text = {"files": text_file, "ctx_size": 32, "chunks": 4, "llama_cpp": vulkan, "threads": 2}
+    cards = []
+    load = Session.load
+
+    def load_and_ask(session, *arguments):
+        load(session, *arguments)
+        cards.append([worker.call(lambda it: it.card()) for worker in session.group.workers])
+
+    faulty.install(monkeypatch, "none")
+    monkeypatch.setattr(Session, "load", load_and_ask)
+    for name, visible in (("one", "0"), ("two", "0,0")):  # The driver's device, listed twice.
+        monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", visible)
+        imatrix.quantize(model("dense"), tmp_path / name, "Q4_0", refine=True, **text)
+    assert cards[0] == ["Vulkan0"]
+    assert sorted(cards[1]) == ["Vulkan0", "Vulkan1"]
+    assert (tmp_path / "one").read_bytes() == (tmp_path / "two").read_bytes()
 
 
 @pytest.mark.parametrize(

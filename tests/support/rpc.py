@@ -101,10 +101,11 @@ def inspector():
 class Inspector:
     """Lives in a worker. Options come as dicts of keywords."""
 
-    def resolve(self, path, options, size=64, **demand):
+    def resolve(self, path, options, size=64, draft=None, **demand):
         from imatrix.engine.model import footprint, placement
 
-        return placement.resolve(path, EngineOptions(**options), footprint.Demand(size, **demand))
+        demanded = footprint.Demand(size, **demand)
+        return placement.resolve(path, EngineOptions(**options), demanded, draft)
 
     def free(self, options):
         from imatrix.engine.abi import devices

@@ -1,4 +1,6 @@
 import dataclasses
+import math
+import random
 
 import pytest
 from hypothesis import given, strategies as st
@@ -59,3 +61,21 @@ def test_a_plan_fits_or_the_refusal_names_a_budget_that_does(cores, memory, insi
             share(Machine(cores, least - GB), *asked)
     assert 0.9 * cores <= found.workers * found.threads <= cores
     assert (found.room or LARGE.weights) + found.workers * LARGE.worker < memory
+
+
+def test_more_memory_never_makes_a_run_on_the_cpu_slower():
+    """A thread costs its worker 2% in waiting. Streaming costs 25%, and 10 MiB for each cut."""
+    draw = random.Random(0)
+    for _ in range(100):
+        cores = draw.choice([2, 8, 16, 24, 64, 128])
+        weights = draw.randint(GB, 200 * GB)
+        total = weights // draw.choice([100, 1000])
+        needs = Needs(weights, total, GB // 10, GB // 2, weights // 100, total // 50)
+        budgets = range(needs.streamed(1), needs.resident(17), weights // 100)
+        times = []
+        for memory in budgets:
+            found = share(Machine(cores, memory), needs, wanted_workers(cores, None), False)
+            times.append(1 + 0.02 * (cores / found.workers - 1))
+            if found.room:
+                times[-1] *= 1.25 + (math.ceil(weights / found.room) - 1) * (10 << 20) / weights
+        assert times == sorted(times, reverse=True), (cores, needs)

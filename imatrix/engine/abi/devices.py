@@ -46,6 +46,15 @@ class Device:
         return int(self._properties.memory_free)
 
     @property
+    def total(self) -> int:
+        return int(self._properties.memory_total)
+
+    @property
+    def unified(self) -> bool:
+        """Whether it takes its memory from the host's. Metal does, yet calls itself a card."""
+        return self.kind == INTEGRATED or self.backend in ("MTL", "Metal")
+
+    @property
     def buffer_handle(self) -> int:
         return int(llama.ggml_backend_dev_buffer_type(self.handle))
 

@@ -39,6 +39,27 @@ def chosen(devices: list[Device], options: EngineOptions) -> list[Device]:
     return [sharing[options.main_gpu]] if options.main_gpu >= 0 else []
 
 
+def alike(sharing: list[Device]) -> list[Device]:
+    """The first device and the others of its make, which round as it does.
+
+    An RPC server serves one process at a time, so its devices cannot have a worker each.
+    """
+    first = sharing[0]
+    if first.backend == "RPC":
+        return [first]
+    return [d for d in sharing if (d.backend, d.description) == (first.backend, first.description)]
+
+
+def taken_from_host(devices: list[Device], sharing: list[Device], nbytes: int) -> int:
+    """How much of the host's memory it takes to put so many bytes on the `sharing` devices."""
+    unified = [device.total for device in sharing if device.unified]
+    if not unified:
+        return 0
+    # The firmware may have set memory aside for the GPU, which the system does not count.
+    host = max(device.total for device in devices if device.kind == CPU)
+    return max(0, nbytes - max(0, max(unified) - host))
+
+
 def tensor_rules(devices: list[Device], options: EngineOptions) -> list[tuple[str, Device]]:
     """The options' rules, each with the device that owns its buffer."""
     cpu = [device for device in devices if device.kind == CPU]

@@ -89,6 +89,13 @@ class Fitter:
             for index, device in enumerate(self.sharing)
         ]
 
+    def room_alone(self) -> list[int]:
+        """What `room` would be if each device ran the whole graph, and no rule gave it a weight."""
+        return [
+            room + compute - max(self.compute) + self.pinned[device.name]
+            for room, compute, device in zip(self.room(), self.compute, self.sharing, strict=True)
+        ]
+
     def shares(self) -> list[float]:
         given = list(self.options.tensor_split[: len(self.sharing)])
         if any(given):

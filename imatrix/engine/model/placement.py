@@ -1,5 +1,6 @@
 """Decides which layers go to which device, before the model loads."""
 
+import itertools
 import os
 import platform
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from imatrix.engine.abi.library import llama
 from imatrix.engine.model import devices, footprint
 from imatrix.engine.model.fitter import Fitter
 from imatrix.engine.model.footprint import Demand
-from imatrix.engine.placed import Placement, Windows
+from imatrix.engine.placed import Card, Placement, Windows
 from imatrix.options.engine import EngineOptions
 from imatrix.options.engine_values import ALL_LAYERS
 
@@ -30,7 +31,9 @@ _ON_THE_CARD = 2048
 _MOST_CHUNKS = 8
 
 
-def resolve(path: str | os.PathLike[str], options: EngineOptions, demand: Demand) -> Placement:
+def resolve(
+    path: str | os.PathLike[str], options: EngineOptions, demand: Demand, draft: str | None = None
+) -> Placement:
     path = os.fspath(path)
     found = available(options.rpc)
     sharing = devices.chosen(found, options)
@@ -39,7 +42,7 @@ def resolve(path: str | os.PathLike[str], options: EngineOptions, demand: Demand
         silent = "none" in options.device or options.n_gpu_layers == 0 or devices.gpus(found)
         return Placement(options.on_cpu(), notes=() if silent else _why_no_gpu(options))
     devices.refuse_split_mode(sharing, options, demand.summing)
-    placer = _Placer(path, sharing, rules, demand)
+    placer = _Placer(path, draft, found, sharing, rules, demand)
     narrow = placer.place(options)
     if options.ubatch_size or not (demand.summing and narrow.offloading):
         return narrow
@@ -61,6 +64,8 @@ def resolve(path: str | os.PathLike[str], options: EngineOptions, demand: Demand
 @dataclass
 class _Placer:
     path: str
+    draft: str | None
+    found: list[Device]
     sharing: list[Device]
     rules: list[tuple[str, Device]]
     demand: Demand
@@ -72,15 +77,22 @@ class _Placer:
     def _sizes(self) -> dict[str, int]:
         return footprint.tensor_sizes(self.path)
 
+    @cached_property
+    def _draft_bytes(self) -> int:
+        return sum(footprint.tensor_sizes(self.draft).values()) if self.draft else 0
+
     def place(self, options: EngineOptions) -> Placement:
         where = " and ".join(map(str, self.sharing))  # Before planning takes any memory.
         asked = ALL_LAYERS if options.n_gpu_layers is None else options.n_gpu_layers
         measured = footprint.measure(self.path, replace(options, n_gpu_layers=asked), self.demand)
         total = measured.layers
         summing = self.demand.summing
-        fitter = Fitter(self._sizes, measured, self.sharing, self.rules, options, summing)
+        # A draft goes where the output layer goes, and its context has logits as the model's has.
+        draft_graph = max(measured.compute.values(), default=0) if self.draft else 0
+        sizes = self._sizes | {"draft": self._draft_bytes + draft_graph}
+        fitter = Fitter(sizes, measured, self.sharing, self.rules, options, summing)
         fitter.reserve(measured)
-        room = fitter.room()[0] + fitter.pinned[self.sharing[0].name] - measured.cache
+        cards = self._cards(fitter, measured.cache + draft_graph)
         # Row and tensor splits cut each weight across the devices, which the Fitter does not model.
         fitting = options.n_gpu_layers is None and options.split_mode in ("none", "layer")
         if fitting:
@@ -101,8 +113,12 @@ class _Placer:
         self.sequences = measured.sequences
         self.fits = fitting or fitter.fits(layers, fitter.shares())
 
-        unasked = fitting and not options.tensor_rules() and layers < total
-        windows = self._windows(options, room, unasked and summing) if asked else None
+        allowed = fitting and not options.tensor_rules()
+        preferred = allowed and summing and layers < total
+        unified = self.sharing[0].unified
+        windows = (
+            Windows(_for_windows(options), cards, unified, allowed, preferred) if asked else None
+        )
         # Even with no layers a device may hold single tensors, or multiply the CPU's weights.
         computing = any(measured.compute.get(device.buffer) for device in self.sharing)
         if not placed or not (layers or computing):
@@ -114,21 +130,35 @@ class _Placer:
             note += f" The experts of the first {placed.n_cpu_moe} stay in the CPU's memory."
         if not layers:
             note += " It still does some of the computing; --device none prevents that."
-        return Placement(placed, True, (note,), fitter.left_on_host(layers), windows)
+        on_host = fitter.left_on_host(layers)
+        # With the tables, which an integrated GPU has llama.cpp read whole.
+        moved = sum(self._sizes.values()) + self._draft_bytes - on_host
+        if summing:  # Its intermediate results, which are about as large as the graph's.
+            moved += sum(fitter.compute) // 2
+        taken = devices.taken_from_host(self.found, self.sharing, moved)
+        return Placement(placed, True, (note,), on_host, windows, unified_bytes=taken)
 
-    def _windows(self, options: EngineOptions, room: int, preferred: bool) -> Windows:
-        """The layers belong to the first device, and `Residence` brings their weights there."""
-        device = self.sharing[0]
-        options = replace(
-            options,
-            n_gpu_layers=ALL_LAYERS,
-            device=(device.name,),
-            split_mode="layer",
-            override_tensor=(".*=CPU",),
-            no_op_offload=True,
-            tensor_split=(),
-        )
-        return Windows(options, room, preferred, f"The model goes to {device} a window at a time.")
+    def _cards(self, fitter: Fitter, beside: int) -> tuple[Card, ...]:
+        """With the room that each would have if it ran the whole graph, and held `beside` too."""
+        rooms = dict(zip(self.sharing, fitter.room_alone(), strict=True))
+        wanted = self.sharing
+        if any(fitter.options.tensor_split):
+            wanted = list(itertools.compress(self.sharing, fitter.shares())) or wanted
+        cards = [Card(d.name, rooms[d] - beside, str(d)) for d in devices.alike(wanted)]
+        return tuple(sorted(cards, key=lambda card: -card.room))
+
+
+def _for_windows(options: EngineOptions) -> EngineOptions:
+    """The layers belong to a worker's device, and `Residence` brings their weights there."""
+    return replace(
+        options,
+        n_gpu_layers=ALL_LAYERS,
+        split_mode="layer",
+        override_tensor=(".*=CPU",),
+        no_op_offload=True,
+        tensor_split=(),
+        load_mode="mmap",  # With auto, an integrated GPU has llama.cpp read the whole model.
+    )
 
 
 def _why_no_gpu(options: EngineOptions) -> tuple[str, ...]:

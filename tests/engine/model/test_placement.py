@@ -112,6 +112,13 @@ def test_the_parts_of_a_split_model_all_count(engine, deep_model, peer, tmp_path
     assert split.options.n_cpu_moe == whole.options.n_cpu_moe > 0
 
 
+def test_room_is_kept_for_a_draft(engine, deep_model, dense_model):
+    options = {"device": "RPC0", "fit_target": leaving(engine, 22)}
+    placement = engine.call(lambda it: it.resolve(deep_model, options, draft=str(dense_model)))
+    log = engine.call(lambda it: it.log(deep_model, placement.options.given()))
+    assert 0 < mebibytes(log, "RPC0") <= 22 - weights(dense_model, bool)
+
+
 def test_a_full_device_is_left_alone(engine, deep_model):
     placement, log = place(engine, deep_model, fit_target=leaving(engine, 0, 0))
     assert not placement.offloading
