@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from imatrix.errors import ModelError
 from imatrix.interrupts import uninterrupted
 from imatrix.pipeline.checkpoint import Checkpoint, Pass
+from imatrix.pipeline.memory import PASS_CHUNKS
 from imatrix.pipeline.messages import Outcome, Purpose, Task
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.session import Session
@@ -27,7 +28,6 @@ from imatrix.store.outputs import free_bytes, on_disk
 
 log = logging.getLogger(__name__)
 
-PASS_CHUNKS = 256  # Enough that reading the model is a small part of a pass, yet passes end.
 BAD_IN_A_ROW = 5
 _SMALL_SUMS = 100 << 20  # These go back after each chunk, so that no clock can change their bits.
 _TRANSFER_RATE = 500e6  # Bytes of sums a second, from a worker into the total.

@@ -21,7 +21,17 @@ from imatrix.matrix import in_model_order
 from imatrix.options.engine import EngineOptions
 from imatrix.options.run import RunOptions
 from imatrix.pipeline import memory
-from imatrix.pipeline.messages import Effect, Outcome, Purpose, Reader, Replay, Survey, Task, Trial
+from imatrix.pipeline.messages import (
+    Effect,
+    Outcome,
+    Purpose,
+    Reader,
+    Replay,
+    Setup,
+    Survey,
+    Task,
+    Trial,
+)
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.stats import Chunk, numbered
 from imatrix.text.chunks import Corpus
@@ -29,7 +39,7 @@ from imatrix.text.tokenizer import Tokenizer, Tokens
 from imatrix.units import format_size
 from imatrix.workers.group import Handle, WorkerGroup
 from imatrix.workers.launchers import Launcher, Local
-from imatrix.workers.machine import Machine
+from imatrix.workers.machine import Machine, expects_gpu
 from imatrix.workers.resources import Needs, Share, wanted_workers
 
 if TYPE_CHECKING:
@@ -39,6 +49,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_WORKER = "imatrix.pipeline.worker:Worker"
 CPU_STEP = 1024  # More tokens at a time take more memory, and are no faster.
 _LANES = 2  # Chunks that are scored side by side: the fewer threads share one, the less they wait.
 
@@ -62,7 +73,7 @@ class Session:
         #: What the workers have read back from devices.
         self.device_bytes = 0
         self.group: WorkerGroup[Worker] = WorkerGroup([])
-        self._machines: list[tuple[Machine, Sequence[Handle[Worker]]]] = []
+        self._machines: list[tuple[Machine, list[Handle[Worker]]]] = []
         self._said: set[str] = set()
         self._launcher = launcher or Local(options.launch)
         self._exits = contextlib.ExitStack()
@@ -86,15 +97,28 @@ class Session:
         self._launcher.close()
 
     def _start(self) -> None:
-        """All start now, since that takes as long as what the first has to do meanwhile."""
+        """All start now, since that takes as long as what the first has to do meanwhile.
+
+        A GPU needs only one, and each would open it, so there the others wait until they are due.
+        """
         options = self.options
+        alone = isinstance(self._launcher, Local) and expects_gpu(options)
         for index, found in enumerate(self._launcher.machines):
             cores = options.threads or min(found.cores, self.settings.get("threads", found.cores))
-            count = options.workers or wanted_workers(cores, options.chunks)
-            workers = self._launcher.start("imatrix.pipeline.worker:Worker", index, count)
-            self.group.workers += workers
-            self._machines.append((Machine(cores, options.max_memory or found.memory), workers))
+            machine = Machine(cores, options.max_memory or found.memory)
+            self._machines.append((machine, []))
+            self._grow(index, 1 if alone else self._wanted(machine))
         self.cores = max(machine.cores for machine, _ in self._machines)
+
+    def _wanted(self, machine: Machine) -> int:
+        return self.options.workers or wanted_workers(machine.cores, self.options.chunks)
+
+    def _grow(self, index: int, count: int) -> None:
+        _, workers = self._machines[index]
+        if count > len(workers):
+            more = self._launcher.start(_WORKER, index, count - len(workers))
+            workers += more
+            self.group.workers += more
 
     def open(self, model: ModelSpec, survey: Survey | None = None) -> None:
         """Reads no weights. With the `survey` of a model just like it, there is no `tokenizer`."""
@@ -193,14 +217,15 @@ class Session:
         alive = set(self.group.workers)
         self._machines = [each for each in self._machines if alive.intersection(each[1])]
         self._memory = min(machine.memory for machine, _ in self._machines)
-        placed = memory.settle(self.model, self.survey.placement, needs, self._memory)
+        most = min(self._wanted(machine) for machine, _ in self._machines)
+        placed = memory.settle(self.model, self.survey.placement, needs, self._memory, most)
         self._placed = placed
         self._tell(placed.notes, logging.INFO)
         if options.sums == "device" and not placed.offloading:
             raise OptionError("--sums device needs a GPU, and this run has none; leave it out.")
         shares = [
-            memory.share(machine, needs, placed, options, len(workers))
-            for machine, workers in self._machines
+            memory.share(machine, needs, placed, options, self._wanted(machine))
+            for machine, _ in self._machines
         ]
         # All machines go through the same windows, so the smallest sets their size.
         self._room = min((each.room for each in shares if each.room is not None), default=None)
@@ -231,13 +256,15 @@ class Session:
             shares = [Share(1, machine.cores) for machine, _ in self._machines]
         self._most_workers = max(share.workers for share in shares)
         self.setup = dataclasses.replace(self.setup, backends=backends, repack=repack)
-        threads = {
-            worker: share.threads
+        for index, share in enumerate(shares):
+            self._grow(index, share.workers)
+        jobs = {
+            worker: (self._setup_of(number), share.threads)
             for (_, workers), share in zip(self._machines, shares, strict=True)
-            for worker in workers[: share.workers]
+            for number, worker in enumerate(workers[: share.workers])
         }
         with doing(f"loading {self.model.paths[0]}"):
-            graphs = self.group.each(lambda worker, count: worker.load(self.setup, count), threads)
+            graphs = self.group.each(lambda worker, job: worker.load(*job), jobs)
         self.graph = graphs[0]
         self._loaded = True
         if any(graph.digest != self.graph.digest for graph in graphs):
@@ -254,6 +281,13 @@ class Session:
                 now[0],
             )
         self.builds += [build for build in now if build not in self.builds]
+
+    def _setup_of(self, number: int) -> Setup:
+        """Where windows go to several cards, each of a machine's workers has one of them."""
+        if self._placed.window_room is None:
+            return self.setup
+        engine = dataclasses.replace(self.setup.engine, device=(self.setup.engine.device[number],))
+        return dataclasses.replace(self.setup, engine=engine)
 
     def _record_settings(self) -> None:
         kept = ["n_gpu_layers", "tensor_split"]

@@ -55,7 +55,7 @@ class Worker(Inspector):
             # A run that always streams never batches.
             chunks=1 if setup.purpose is Purpose.REPLAY or setup.draft else setup.chunks,
         )
-        placed = placement.resolve(setup.model, setup.engine, demand)
+        placed = placement.resolve(setup.model, setup.engine, demand, setup.draft)
         planning = dataclasses.replace(placed.options, load_mode="none", check_tensors=False)
         self._load(dataclasses.replace(setup, engine=planning), 1, no_alloc=True)
         self._make_contexts()
