@@ -1,5 +1,6 @@
 """Workers that show what trials do."""
 
+from imatrix.engine.abi import tensor
 import os
 from pathlib import Path
 
@@ -32,3 +33,12 @@ class Counting(Worker):
             ForwardPass.ask = ask
             with Path(os.environ["COUNTS"]).open("a") as file:
                 print(len(asked), file=file)
+
+
+class Sending(Worker):
+    """Writes down the bytes of weights that it has sent to its device so far."""
+
+    def replay(self, replay):
+        replayed = super().replay(replay)
+        Path(os.environ["COUNTS"]).write_text(str(tensor.sent["bytes"]))
+        return replayed

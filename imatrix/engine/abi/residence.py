@@ -6,15 +6,12 @@ bytes at all. The scheduler then sees a model that is wholly on the device, and 
 """
 
 import contextlib
-from collections.abc import Callable, Container
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Container
 
 from imatrix.engine.abi import paging
 from imatrix.engine.abi.devices import Device
 from imatrix.engine.abi.library import llama
-from imatrix.engine.abi.tensor import Tensor, at, op_name
+from imatrix.engine.abi.tensor import Tensor, at, op_name, sent
 from imatrix.errors import EngineError
 
 
@@ -58,15 +55,8 @@ class Residence(contextlib.ExitStack):
             span = self._homes[tensor.address], tensor.nbytes
             paging.prefetch([span])
             llama.ggml_backend_tensor_set(tensor.address, span[0], 0, span[1])
+            sent["bytes"] += span[1]
             paging.release([span])
-
-    def replace(self, name: str, data: Callable[[int], NDArray[np.uint8]] | None) -> None:
-        """Gives a weight that is held other bytes, made for its type, or else its own again."""
-        for tensor in map(at, self._homes.keys() - self._staying):
-            if tensor.label == name:
-                other = data(tensor.type) if data else None
-                address = self._homes[tensor.address] if other is None else other.ctypes.data
-                llama.ggml_backend_tensor_set(tensor.address, address, 0, tensor.nbytes)
 
     def _allocate(self, size: int, owner: contextlib.ExitStack) -> int:
         buffer: int = llama.ggml_backend_buft_alloc_buffer(self._device.buffer_handle, size)

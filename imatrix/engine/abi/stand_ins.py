@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.engine.abi.library import llama
-from imatrix.engine.abi.tensor import Tensor, at, fill, new_tensor, type_name
+from imatrix.engine.abi.tensor import Tensor, at, fill, new_tensor, sent, type_name
 from imatrix.errors import EngineError
 from imatrix.ggml_types import Q8_0
 
@@ -59,6 +59,7 @@ class StandIns(contextlib.ExitStack):
             base = llama.ggml_backend_buffer_get_base(slot.buffer)
             llama.ggml_backend_tensor_alloc(slot.buffer, slot.whole.address, base)
             fill(slot.whole, data)
+            sent["bytes"] += data.nbytes
             slot.content = content
             slot.views = {}
         assert slot.whole
