@@ -1,5 +1,6 @@
 """Sums on a real GPU backend, against the host's sums of the same run and against the CPU's."""
 
+from imatrix.workers.launchers import Local
 import functools
 import logging
 
@@ -102,12 +103,17 @@ def test_refining_keeps_experts_off_the_gpu_if_asked(vulkan, model, text_file, t
     assert "blk.1.ffn_down_exps.weight" in made.refinement.refined
 
 
-def test_measuring_on_a_gpu_predicts_what_it_does_on_the_cpu(vulkan, model):
+def test_measuring_on_a_gpu_predicts_what_it_does_on_the_cpu(vulkan, model, tmp_path, monkeypatch):
+    start, worker = Local.start, "tests.plan.counting:Sending"
+    monkeypatch.setattr(Local, "start", lambda self, _, *rest: start(self, worker, *rest))
+    monkeypatch.setenv("COUNTS", str(tmp_path / "sent"))
     options = {"ctx_size": 32, "chunks": 2, "threads": 1, "llama_cpp": vulkan, "check": False}
-    gpu, cpu = (
+    cpu, gpu = (
         imatrix.plan(model("moe"), None, "Q4_0", device=device, **options)
-        for device in ("Vulkan0", "none")
+        for device in ("none", "Vulkan0")
     )
+    # Each weight but the embeddings once, and its probe once.
+    assert 0.8 < int((tmp_path / "sent").read_text()) / model("moe").stat().st_size < 1.3
     assert gpu.predicted_kld == pytest.approx(cpu.predicted_kld, rel=0.3)
 
 

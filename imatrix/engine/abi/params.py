@@ -72,6 +72,8 @@ def for_context(options: EngineOptions, size: int, step: int, threads: int, **fi
     """For sequences of `size` tokens, computed `step` at a time: a part of one, or several."""
     sequences = max(1, step // size)
     given = {name: getattr(options, name) for name in _SAME_NAME_IN_CONTEXT}
+    if sequences > 1 and fields.get("embeddings"):
+        fields["kv_unified"] = True  # With a cache for each, llama.cpp would run them one by one.
     if options.rope_scaling:
         scaling = _enumerator("LLAMA_ROPE_SCALING_TYPE", options.rope_scaling, "--rope-scaling")
         fields["rope_scaling_type"] = scaling
