@@ -23,6 +23,14 @@ MIXTURES = (
     "Q4_1", "Q5_0", "Q5_K_S", "Q5_K_M", "Q5_1", "Q6_K", "Q8_0",
 )  # fmt: skip
 
+#: The time that a weight takes while a token is generated, measured with AVX2 where Q4_K takes 1.
+USUAL_TIMES = {
+    "Q4_0": 1.0, "Q4_1": 1.45, "Q5_0": 1.75, "Q5_1": 1.8, "Q8_0": 1.65,
+    "Q2_K": 0.85, "Q3_K": 1.2, "Q4_K": 1.0, "Q5_K": 1.45, "Q6_K": 1.4,
+    "IQ1_S": 1.85, "IQ1_M": 2.1, "IQ2_XXS": 2.0, "IQ2_XS": 2.2, "IQ2_S": 1.9, "IQ3_XXS": 2.65,
+    "IQ3_S": 3.3, "IQ4_XS": 1.3, "IQ4_NL": 1.0,
+}  # fmt: skip
+
 _NEAR = 1.15  # Q4_K_M has up to about so many times the bits of Q4_K.
 
 

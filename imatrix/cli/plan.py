@@ -11,6 +11,7 @@ import typer
 import imatrix as library
 from imatrix.cli.common import Json, figure, print_json, print_table, say
 from imatrix.cli.flags import Files, with_options
+from imatrix.options.plan import is_planned
 from imatrix.units import byte_size
 
 if TYPE_CHECKING:
@@ -34,11 +35,11 @@ def plan(
         str, typer.Argument(metavar="MODEL", help="A GGUF model, best in BF16 or F16.")
     ],
     options: dict[str, Any],
-    size: Annotated[str, typer.Option("--size", metavar="SIZE", help=SIZE_HELP)],
     output: Annotated[
         Path,
         typer.Option("-o", "--output", metavar="RECIPE", help="A file for --tensor-type-file."),
     ],
+    size: Annotated[str | None, typer.Option("--size", metavar="SIZE", help=SIZE_HELP)] = None,
     refine: Annotated[
         bool, typer.Option("--refine", help="Plan for a model that will be refined.")
     ] = False,
@@ -55,6 +56,8 @@ def plan(
 ) -> None:
     """Choose a type for each tensor by measurement, for the best model of a size."""
 
+    if not is_planned(options | {"size": size}):
+        raise typer.BadParameter("give --size SIZE or --fit-in MEMORY")
     options |= {"refine": refine, "check": check, "imatrix": imatrix, "html": html, "files": files}
     result = library.plan(model, output, size, progress=True, **options)
     if as_json:
@@ -84,7 +87,11 @@ def described(result: "Plan") -> dict[str, Any]:
         "filled": result.filled,
         "refined": result.refined,
         "predicted_kld": result.predicted_kld,
+        "measured_on": result.measured_on,
+        "fit": result.fit and result.fit._asdict(),
+        "speed": result.speed and result.speed._asdict(),
         "stock": result.stock._asdict(),
+        "is_stock": result.is_stock,
         "check": result.check and asdict(result.check) | {"worse": result.check.worse},
     }
 
@@ -101,14 +108,27 @@ def print_types(tensors: Iterable[tuple[str, int]]) -> None:
 def print_verdict(result: "Plan") -> None:
     stock = result.stock
     named = f"{stock.name} ({byte_size(stock.file_bytes)})"
+    check = result.check
+    if result.is_stock:
+        say(f"These are the types of {stock.name}, since no plan was better.")
     if result.predicted_kld is not None:
-        other = "" if stock.kld is None else f", against {figure(stock.kld, 3)} for {named}"
-        say(f"Predicted divergence: {figure(result.predicted_kld, 3)}{other}.")
-    if check := result.check:
+        other = ""
+        if stock.kld is not None and not result.is_stock:
+            how = " without refining" if result.refined else ""
+            other = f", against {figure(stock.kld, 3)} for {named}{how}"
+        text = ", ".join(result.measured_on)
+        say(f"Predicted divergence, on {text} only: {figure(result.predicted_kld, 3)}{other}.")
+    if check:
         how = ", both before refining" if result.refined else ""
+        whose = " for the plan" if check.replaced else ""
         say(
-            f"On held-out text: {figure(check.kld, 3)}, against {figure(check.stock_kld, 3)} for "
-            f"{named}{how}."
+            f"On held-out text: {figure(check.kld, 3)}{whose}, against "
+            f"{figure(check.stock_kld, 3)} for {named}{how}."
         )
-    else:
+    elif not result.is_stock:
         say(f"The plan was not checked against {stock.name}; --check does that.")
+    if speed := result.speed:
+        say(f"Expected speed: about {speed.ratio:.0%} of {speed.mixture}'s, on {speed.place}.")
+    if fit := result.fit:
+        taken = f"{byte_size(fit.memory_bytes)} of {byte_size(fit.limit_bytes)}"
+        say(f"Memory at a context of {fit.context:,} tokens: {taken}.")

@@ -9,6 +9,7 @@ from imatrix.cli import plan
 from imatrix.cli.common import Json, counted, print_json, print_table, say
 from imatrix.cli.flags import Files, with_options
 from imatrix.cli.positional import Positional
+from imatrix.options.plan import is_planned
 from imatrix.units import byte_size
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def quantize(
 ) -> None:
     """Quantize a model as llama-quantize does, after checking the imatrix, or refine it.
 
-    The options for text and for running a model are for --refine and --size.
+    The options for text and for running a model are for --refine, --size and --fit-in.
     """
 
     if words:
@@ -78,8 +79,11 @@ def quantize(
         types = [given.type]
         output = output or given.output or given.default_output(model)
         options.setdefault("threads", given.threads)
-    if bool(types) == (size is not None):
-        raise typer.BadParameter(f"give --type TYPE or --size SIZE{', not both' if types else ''}")
+    if not (types or is_planned(options | {"size": size})):
+        raise typer.BadParameter("give --type TYPE, --size SIZE or --fit-in MEMORY")
+    if types and (size is not None or "fit_in" in options):
+        other = "--fit-in MEMORY" if size is None else "--size SIZE"
+        raise typer.BadParameter(f"give --type TYPE or {other}, not both")
     if output is None and not dry_run:
         raise typer.BadParameter("give -o OUT, or --dry-run")
     options |= {"imatrix": imatrix, "refine": refine, "files": files, "dry_run": dry_run}

@@ -1,7 +1,7 @@
-"""What a plan can be asked: a size, and the types that it may use."""
+"""What a plan can be asked: a size or a memory, a speed, and the types that it may use."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from imatrix import families
@@ -9,7 +9,7 @@ from imatrix.errors import OptionError
 from imatrix.ggml_types import TYPE_NAMES
 from imatrix.options.declaring import Group, Value, option
 from imatrix.options.recipe import Recipe
-from imatrix.options.values import PATH, FilePath, several
+from imatrix.options.values import PATH, FilePath, integer, several
 from imatrix.units import parse_size
 
 #: The options of a recipe that a size cannot go with, and why.
@@ -23,12 +23,16 @@ _LONGEST = 40  # Of a size as it is written, which the header records.
 
 
 class Size(NamedTuple):
-    """Exactly one of the three is set."""
+    """What one model must keep to. Exactly one of its bytes, bits, mixture and memory is set."""
 
     label: str
     file_bytes: int | None = None
     bits: float | None = None
     mixture: str | None = None
+    memory: int | None = None
+    context: int | None = None
+    """For the memory. None stands for the usual one."""
+    as_fast_as: str | None = None
 
     @classmethod
     def of(cls, given: str | int) -> "Size":
@@ -48,6 +52,61 @@ class Size(NamedTuple):
                 f"as Q4_K_M; not {given!r:.40}."
             ) from None
 
+    @classmethod
+    def all_of(cls, sizes: Sequence[str | int], asked: "PlanOptions") -> list["Size"]:
+        """One for each of these sizes, and for each memory."""
+        found = list(map(cls.of, sizes))
+        for memory in asked.fit_in:
+            label = f"fit{memory}" + (f"_{asked.fit_context}" if asked.fit_context else "")
+            found.append(cls(label, memory=parse_size(memory), context=asked.fit_context))
+        return [size._replace(as_fast_as=asked.as_fast_as) for size in found]
+
+    @classmethod
+    def one_of(cls, size: str | int | None, asked: "PlanOptions") -> "Size":
+        """For a single model. A speed alone asks for that mixture's size too."""
+        if asked.fit_context and not asked.fit_in:
+            raise OptionError("--fit-context is only for --fit-in; leave it out.")
+        if size is None and not asked.fit_in:
+            size = asked.as_fast_as
+        found = cls.all_of([] if size is None else [size], asked)
+        if len(found) != 1:
+            raise OptionError("Give one --size or one --fit-in.")
+        return found[0]
+
+    @property
+    def shown(self) -> str:
+        """The size or the memory, as it was given."""
+        return self.label.removeprefix("fit").partition("_")[0] if self.memory else self.label
+
+    def keywords(self) -> dict[str, Any]:
+        """Those that ask for it."""
+        found = {"fit_in" if self.memory else "size": self.shown, "fit_context": self.context}
+        found["as_fast_as"] = self.as_fast_as
+        return {name: value for name, value in found.items() if value}
+
+    def recorded(self) -> tuple[Any, ...]:
+        """For keys. Those of a plain size were stored before it had the later fields."""
+        return tuple(self) if self.memory or self.as_fast_as else self[:4]
+
+
+def is_planned(keywords: Mapping[str, Any]) -> bool:
+    """Whether these ask for a plan, in place of a type."""
+    return any(keywords.get(name) is not None for name in ("size", "fit_in", "as_fast_as"))
+
+
+def _memory(value: Any) -> str:
+    text = str(value).upper().replace(" ", "")
+    if len(text) > _LONGEST:
+        raise ValueError(f"at most {_LONGEST} characters")
+    parse_size(text)
+    return text
+
+
+def _mixture(value: Any) -> str:
+    if str(value).upper() not in TYPE_NAMES or str(value).upper() == "COPY":
+        raise ValueError("a stock mixture such as Q4_K_M")
+    return Recipe(str(value)).type
+
 
 def _types(value: Any) -> tuple[str, ...]:
     wanted: set[str] = set()
@@ -59,8 +118,25 @@ def _types(value: Any) -> tuple[str, ...]:
     return tuple(kind for kind in families.ALL if kind in wanted)
 
 
+_MEMORIES = Value(
+    several(_memory, lambda text: [text]), "int | str | Iterable[int | str]", list[str]
+)
+
+
 class PlanOptions(Group):
     # fmt: off
+    fit_in: Sequence[str] = option(
+        "--fit-in MEMORY", _MEMORIES,
+        "In place of --size: plan the best model whose weights, cache, buffers and projector fit "
+        "in MEMORY, such as 12G.", (), panel="Planning")
+    fit_context: int | None = option(
+        "--fit-context TOKENS", integer(1, 1 << 22),
+        "The context that --fit-in leaves room for. Default: 8192, or the model's limit if lower.",
+        panel="Planning")
+    as_fast_as: str | None = option(
+        "--as-fast-as TYPE", Value(_mixture, "str"),
+        "Plan a model that generates at least about as fast as this stock mixture on this machine.",
+        panel="Planning")
     sensitivities: FilePath | None = option(
         "--sensitivities FILE", PATH,
         "The measurements that serve every size: read if FILE exists, else written there.",

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -13,7 +14,7 @@ from imatrix.analysis import entry_shapes
 from imatrix.errors import ImatrixError, MismatchError
 from imatrix.formats import file_kinds, sensitivities
 from imatrix.formats.imatrices import ImatrixSource, given
-from imatrix.formats.model import read_model
+from imatrix.formats.model import ModelHeader, read_model
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.collect import CollectOptions
 from imatrix.options.declaring import flag
@@ -48,7 +49,7 @@ _IMATRIX = "imatrix.gguf"
 def plan(
     model: FilePath,
     output: FilePath | None,
-    size: str | int,
+    size: str | int | None = None,
     *,
     refine: bool = False,
     check: bool | None = None,
@@ -60,13 +61,14 @@ def plan(
 ) -> Plan:
     """Chooses a type for each tensor, for the best model of at most `size`.
 
-    `size` is a number of bytes, or a text such as "22G", "4.5bpw" or "Q4_K_M". The recipe goes to
-    `output`, for llama-quantize's --tensor-type-file. `sensitivities` is read if it exists.
-    Otherwise the model is measured on `files` and `texts`, or on the built-in corpus, and that file
-    is written. `refine` plans for a model that will be refined.
+    `size` is a number of bytes, or a text such as "22G", "4.5bpw" or "Q4_K_M". `fit_in` can take
+    its place. The recipe goes to `output`, for llama-quantize's --tensor-type-file. `sensitivities`
+    is read if it exists. Otherwise the model is measured on `files` and `texts`, or on the built-in
+    corpus, and that file is written. `refine` plans for a model that will be refined.
 
     `check` makes the planned and the stock model, with `imatrix` if it is given, and compares them
-    on held-out text. By default that is done only in a call that measures.
+    on held-out text. A plan that loses gives way to the stock mixture, if that keeps all limits and
+    pins. By default the check is made only in a call that measures.
     """
     planning = Planning(model, size, accepted(options, "plan"), files, texts, imatrix)
     checks = planning.measures if check is None else check
@@ -74,11 +76,11 @@ def plan(
         planning.refuse_idle_options()
     with planning.working(output, [(output, file_kinds.RECIPE), (html, file_kinds.PAGE)]):
         result = planning.plan(refine)
+        if checks:
+            result = planning.checked(result)
         if output is not None:
             with replacing(output) as file:
                 file.write_text(result.text, "ascii", newline="")
-        if checks:
-            result = planning.checked(result)
         for warning in result.warnings():
             log.warning("%s", warning)
         if html is not None:
@@ -96,7 +98,7 @@ class Planning:
     def __init__(
         self,
         model: FilePath,
-        size: str | int,
+        size: str | int | None,
         keywords: Mapping[str, Any],
         files: FilePath | Sequence[FilePath] | None,
         texts: Iterable[Any] | None,
@@ -106,9 +108,9 @@ class Planning:
         self._pins.refuse(NOT_WITH_A_SIZE, "--size")
         self.options = RunOptions.for_recipe(keywords, self._pins)
         self.options.engine.require_windows()
-        self._size = Size.of(size)
         self._flags = set(map(flag, keywords))
         asked = PlanOptions.of(keywords)
+        self._size = Size.one_of(size, asked)
         self.corpus = Corpus(as_paths(files or ()), texts, self.options.text, reread=True)
         self.header = header = read_model(model, self.options.progress)
         rule_files = as_paths(keywords.get("tensor_type_file", ()))
@@ -130,9 +132,18 @@ class Planning:
             self._known = sensitivities.load(self._file, header, self._key, self.corpus.names)
             self.inputs.append(self._file)
         self.measures = self._known is None
-        launch = self.options.launch
-        sources = len(self.corpus.names)
-        self.planner = Planner(header, self._pins, asked.only_types, [self._size], launch, sources)
+        projector = keywords.get("mmproj")
+        if self._size.memory:
+            self._flags.discard(flag("mmproj"))  # It has its effect without any text.
+        self.planner = Planner(
+            header,
+            self._pins,
+            asked.only_types,
+            [self._size],
+            self.options,
+            len(self.corpus.names),
+            projector,
+        )
         self.planner.require_reachable(self._size, self._known.standard if self._known else None)
 
     def refuse_idle_options(self) -> None:
@@ -206,33 +217,70 @@ class Planning:
         return self._imatrix
 
     def checked(self, plan: Plan, made: Path | None = None) -> Plan:
-        """With its check. `made` is the model made from it, if there is one already."""
-        try:
-            return dataclasses.replace(plan, check=self._check(plan, made))
-        except ImatrixError as error:  # What was asked for is done, and must not be lost.
-            log.warning("The plan could not be checked against %s: %s", plan.stock.name, error)
-            return plan
+        """With its check, or the stock mixture if that won. `made` is the plan's model, if any."""
+        known = self.sensitivities()
 
-    def _check(self, plan: Plan, made: Path | None) -> PlanCheck:
-        options = dataclasses.replace(self.options, resume=False)
-        stock = self._work.folder / "stock.gguf"
-        recipes = {stock: Recipe(plan.stock.name, override_kv=self._pins.override_kv)}
-        if made is None or plan.refined:  # Refining the stock mixture too would take as long again.
-            made = self._work.folder / "planned.gguf"
-            recipes[made] = plan.recipe
-        requests = [
-            Request(dataclasses.replace(recipe, allow_requantize=True), path)
-            for path, recipe in recipes.items()
-        ]
-        size = min(self.sensitivities().chunk_size, 512)
-        scoring = for_scoring(options, min(16, CHECKED_TOKENS // size), size)
-        try:
-            quantize_all(self.header, requests, options, imatrix=self.imatrix(CHUNKS))
-            models = self.header.paths[0], stock, made
-            found = run_evaluation(models, Text((), None, TextOptions()), scoring)
-        finally:
-            for path in recipes:
-                path.unlink(missing_ok=True)
-        theirs, ours = found.models
-        noise = next(((d.kld_error, d.within_noise) for d in found.differences), (None, False))
-        return PlanCheck(ours.kld, theirs.kld, *noise, found.tokens)
+        def compare() -> PlanCheck:
+            guide = self.imatrix(CHUNKS)
+            folder = self._work.folder
+            return compared(self.header, plan, self.options, guide, known.chunk_size, folder, made)
+
+        return the_better(self.planner, self._size, known, plan, compare)
+
+
+def the_better(
+    planner: Planner,
+    size: Size,
+    measured: sensitivities.Sensitivities,
+    plan: Plan,
+    compare: Callable[[], PlanCheck],
+) -> Plan:
+    """Of a plan and its stock mixture. One that breaks a limit or a pin cannot win."""
+    if plan.is_stock:
+        return plan
+    try:
+        check = compare()
+    except ImatrixError as error:  # What was asked for can be done without it.
+        log.warning("The plan could not be checked against %s: %s", plan.stock.name, error)
+        return plan
+    loses = check.worse and math.isfinite(check.stock_kld)
+    if loses and (stock := planner.stock_plan(size, measured, plan.refined)):
+        return dataclasses.replace(stock, check=dataclasses.replace(check, replaced=True))
+    return dataclasses.replace(plan, check=check)
+
+
+def compared(
+    model: ModelHeader,
+    plan: Plan,
+    options: RunOptions,
+    imatrix: ImatrixSource,
+    chunk_size: int,
+    folder: Path,
+    made: Path | None = None,
+) -> PlanCheck:
+    """Makes the stock model in `folder`, and the planned one unless it is `made`, and scores them.
+
+    Neither is refined, since that would take as long again as the model that was asked for.
+    """
+    options = dataclasses.replace(options, resume=False)
+    stock = folder / "stock.gguf"
+    recipes = {stock: Recipe(plan.stock.name, override_kv=plan.recipe.override_kv)}
+    if made is None or plan.refined:
+        made = folder / "planned.gguf"
+        recipes[made] = dataclasses.replace(plan.recipe, split_max_size=None, keep_split=False)
+    requests = [
+        Request(dataclasses.replace(recipe, allow_requantize=True), path)
+        for path, recipe in recipes.items()
+    ]
+    size = min(chunk_size, 512)
+    scoring = for_scoring(options, min(16, CHECKED_TOKENS // size), size)
+    try:
+        quantize_all(model, requests, options, imatrix=imatrix)
+        models = model.paths[0], stock, made
+        found = run_evaluation(models, Text((), None, TextOptions()), scoring)
+    finally:
+        for path in recipes:
+            path.unlink(missing_ok=True)
+    theirs, ours = found.models
+    noise = next(((d.kld_error, d.within_noise) for d in found.differences), (None, False))
+    return PlanCheck(ours.kld, theirs.kld, *noise, found.tokens)

@@ -39,9 +39,7 @@ def loaded(file, header):
 
 def planner_of(model, file, *sizes):
     header = read_model(model)
-    planner = Planner(
-        header, Recipe("Q4_0"), families.ALL, list(map(Size.of, sizes)), OPTIONS.launch
-    )
+    planner = Planner(header, Recipe("Q4_0"), families.ALL, list(map(Size.of, sizes)), OPTIONS)
     return planner, loaded(file, header)
 
 
@@ -160,7 +158,7 @@ def test_the_files_together_are_never_larger_than_the_size(
     allowed, recipe = PlanOptions(only_types=QUICK_TYPES).only_types, Recipe("Q4_0", **pins)
     if size.mixture and len(names) > 30:
         size = Size.of("Q8_0")  # The names alone would take what Q5_0 has over the smallest plan.
-    planner = Planner(header, recipe, allowed, [size], OPTIONS.launch, sources=len(names))
+    planner = Planner(header, recipe, allowed, [size], OPTIONS, sources=len(names))
     plan = planner.plan(size, loaded(narrow[1], read_model(narrow[0])), False)
     request = Request(plan.recipe, tmp_path / "out.gguf", plan.keys)
     quantize_all(header, [request], OPTIONS, imatrix=file)

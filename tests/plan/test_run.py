@@ -78,17 +78,41 @@ def test_quantizing_to_a_size_beats_the_stock_mixture_as_predicted(
     assert result.plan.stock.kld == pytest.approx(stock.kld, rel=0.3)
 
 
-def test_a_plan_that_does_worse_says_so(measured, matrix, tmp_path, caplog):
-    model, file = measured
+@pytest.fixture(scope="module")
+def misled(measured, tmp_path_factory):
+    """Sensitivities that make for a poor plan."""
 
     def belittle_attention(content):
         for name, costs in content["standard"].items():
             costs.update({kind: cost * 1e-4 for kind, cost in costs.items() if "attn" in name})
 
-    wrong = with_other_costs(file, tmp_path / "wrong.json", belittle_attention)
-    options = {"sensitivities": wrong, "imatrix": matrix, "only_types": QUICK_TYPES}
-    plan = imatrix.plan(model, None, "Q5_K_M", check=True, **options)
-    assert plan.check.worse and "did worse than Q5_K_M on held-out text" in caplog.text
+    path = tmp_path_factory.mktemp("misled") / "wrong.json"
+    return with_other_costs(measured[1], path, belittle_attention)
+
+
+@pytest.mark.parametrize("refine", [False, True])
+def test_a_plan_that_does_worse_gives_way_to_the_stock_mixture(
+    measured, misled, matrix, quick, peer, tmp_path, caplog, refine
+):
+    model = measured[0]
+    options = quick | {"refine": True, "chunks": 2} if refine else {"imatrix": matrix}
+    options |= {"sensitivities": misled, "only_types": QUICK_TYPES}
+    plan = imatrix.quantize(model, tmp_path / "ours", size="Q5_K_M", **options).plan
+    assert plan.check.replaced and "did worse than Q5_K_M on held-out text" in caplog.text
+    peer.run("quantize", "--imatrix", matrix, model, tmp_path / "stock", "Q5_K_M")
+    assert types(tmp_path / "ours") == types(tmp_path / "stock") == plan.types
+    if not refine:
+        np.testing.assert_equal(contents(tmp_path / "ours"), contents(tmp_path / "stock"))
+
+
+def test_a_plan_that_does_worse_stays_if_the_stock_mixture_breaks_a_pin(
+    measured, misled, matrix, tmp_path, caplog
+):
+    options = {"sensitivities": misled, "imatrix": matrix, "only_types": QUICK_TYPES}
+    options["output_tensor_type"] = "q8_0"
+    plan = imatrix.plan(measured[0], tmp_path / "recipe", "Q5_K_M", check=True, **options)
+    assert plan.check.worse and not plan.is_stock and "so the plan stays" in caplog.text
+    assert r"^output\.weight$=q8_0" in (tmp_path / "recipe").read_text()
 
 
 def test_pins_and_limits_hold(measured):
@@ -148,6 +172,12 @@ def test_narrow_rows_tied_heads_and_experts_get_types_that_fit(
         ({"pure": True}, "--size takes no --pure"),
         ({"type": "Q4_0"}, "either a type or a size"),
         ({"type": "Q4_0", "size": None, "sensitivities": "s"}, "only for --size"),
+        ({"fit_in": "1G"}, "one --size or one --fit-in"),
+        ({"size": None, "fit_in": ["1G", "2G"]}, "one --size or one --fit-in"),
+        ({"size": None, "fit_in": "4bpw"}, "--fit-in takes a size"),
+        ({"fit_context": 4096}, "--fit-context is only for --fit-in"),
+        ({"as_fast_as": "fast"}, "--as-fast-as takes a stock mixture"),
+        ({"type": "Q4_0", "size": None, "as_fast_as": "Q4_0"}, "only for --size"),
         ({"dry_run": True}, "needs --sensitivities that exist"),
     ],
 )
@@ -188,6 +218,7 @@ def test_the_commands(cli, measured, matrix, show, tmp_path):
     assert (dry["bytes"], dry["outputs"]) == (found["bytes"], [])
     made = cli("quantize", *given, "--imatrix", matrix, "-o", tmp_path / "out").stdout
     assert "On held-out text" in made and "planned for 4bpw" in made
+    assert "Predicted divergence, on text.txt only" in made and "Expected speed: about" in made
     assert cli("quantize", *given, "--type", "Q4_0", "--dry-run").returncode == 2
 
     shown = show(page.read_text("utf-8"))

@@ -1,4 +1,4 @@
-"""Single nodes of our own making, which the engine's CPU backend computes on one thread."""
+"""Single nodes of our own making, for the engine to compute while it is timed."""
 
 import ctypes
 import functools
@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from imatrix.engine.abi import blocks, library
 from imatrix.engine.abi.library import llama
-from imatrix.engine.abi.operations import Operations
+from imatrix.engine.abi.operations import Operations, Unfit
 from imatrix.engine.abi.tensor import Tensor, fill, new_tensor
 from imatrix.ggml_types import I32
+
+_MOST_NODES = 16
 
 
 def encode(kind: int, values: NDArray[Any]) -> NDArray[np.uint8]:
@@ -24,10 +26,13 @@ def encode(kind: int, values: NDArray[Any]) -> NDArray[np.uint8]:
 class Bench(Operations):
     """Each of its tensors has memory of its own, which lasts until it is closed."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: int | None = None, threads: int = 1) -> None:
+        """Without a device, it is on the CPU."""
         library.start()
-        super().__init__(llama.ggml_backend_dev_by_type(llama.GGML_BACKEND_DEVICE_TYPE_CPU))
-        self._extension("ggml_backend_set_n_threads")(self._backend, 1)
+        cpu = llama.ggml_backend_dev_by_type(llama.GGML_BACKEND_DEVICE_TYPE_CPU)
+        super().__init__(device or cpu)
+        if set_threads := self._extension("ggml_backend_set_n_threads"):
+            set_threads(self._backend, threads)
 
     def allocate(self, buffer_type: int | None = None) -> None:
         """Gives memory to the tensors that have none yet."""
@@ -38,6 +43,8 @@ class Bench(Operations):
     def tensor(self, kind: int, shape: tuple[int, ...], buffer_type: int | None = None) -> Tensor:
         made = new_tensor(self.context, kind, *shape)
         self.allocate(buffer_type)
+        if not made.data:
+            raise Unfit(f"{self.name} has too little memory left")
         return made
 
     def holding(self, kind: int, values: NDArray[Any]) -> Tensor:
@@ -51,7 +58,7 @@ class Bench(Operations):
         return made
 
     def runner(self, node: Tensor) -> Callable[[], object]:
-        graph = llama.ggml_new_graph(self.context)
+        graph = llama.ggml_new_graph_custom(self.context, _MOST_NODES, False)
         llama.ggml_build_forward_expand(graph, node.address)
         return functools.partial(llama.ggml_backend_graph_compute, self._backend, graph)
 

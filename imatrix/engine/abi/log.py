@@ -13,6 +13,8 @@ from imatrix.errors import EngineError
 
 _COMPUTE = re.compile(r"(\S+) compute buffer size = *([\d.]+) MiB")
 _CACHE = re.compile(r": size = *([\d.]+) MiB \(")
+# A cache that is not allocated logs a buffer of 0, and its true size in a line of its own.
+_ANY_BUFFER = re.compile(r"(?:(?:compute|output) buffer|:|layers = \d+,) size = *([\d.]+) MiB")
 _TENSOR = re.compile(
     r"^\[ *\d+/ *(?P<total>\d+)\] (?P<name>.+?) +- \[(?P<shape>[\d, ]+)\], "
     r"type = +(?P<source>\w+), (?P<sizes>size = .* MiB(?: \((?P<type>\w+)\))?$)?",
@@ -74,6 +76,7 @@ class Buffers(NamedTuple):
 
     cache: int  # Keys, values and recurrent state of all blocks.
     compute: dict[str, int]  # By buffer name: the graph's results, the logits among them.
+    total: int  # Of these and the smaller buffers, with what the log may have rounded away.
 
 
 def buffers(text: str, has_cache: bool) -> Buffers:
@@ -85,6 +88,7 @@ def buffers(text: str, has_cache: bool) -> Buffers:
     return Buffers(
         cache=round(sum(map(float, caches)) * 2**20),
         compute={buffer: round(float(amount) * 2**20) for buffer, amount in compute},
+        total=sum(math.ceil((float(each) + 0.005) * 2**20) for each in _ANY_BUFFER.findall(text)),
     )
 
 

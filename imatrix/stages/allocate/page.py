@@ -33,14 +33,24 @@ def page(model: ModelHeader, plan: Plan, planner: Planner, measured: Sensitiviti
     facts = {
         "Size": f"{byte_size(plan.file_bytes)}, {plan.bits_per_weight:.2f} bits per weight",
         "Measured on": f"{counted(measured.chunks, 'chunk')} of {', '.join(measured.datasets)}",
-        "Encoding": "refined" if plan.refined else "standard, with an imatrix",
     }
     if plan.predicted_kld is not None:
-        facts["Predicted divergence"] = decimal(plan.predicted_kld, 3)
-    if plan.check:
+        facts["Predicted divergence on that text"] = decimal(plan.predicted_kld, 3)
+    facts["Encoding"] = "refined" if plan.refined else "standard, with an imatrix"
+    if fit := plan.fit:
+        facts["Memory"] = f"{byte_size(fit.memory_bytes)} at a context of {fit.context:,} tokens"
+    if speed := plan.speed:
+        facts["Expected speed"] = f"{speed.ratio:.0%} of {speed.mixture}'s, on {speed.place}"
+    if plan.check and plan.check.replaced:
+        worse = f"{decimal(plan.check.kld, 3)} for the plan that {plan.stock.name} replaced"
+        facts["On held-out text"] = f"{decimal(plan.check.stock_kld, 3)}, against {worse}"
+    elif plan.check:
         stock = f"{decimal(plan.check.stock_kld, 3)} for {plan.stock.name}"
         facts["On held-out text"] = f"{decimal(plan.check.kld, 3)}, against {stock}"
-    note = "Lower and further left is better. Plans are labelled with their bits per weight."
+    note = (
+        "Lower and further left is better. Plans are labelled with their bits per weight. The "
+        "figures hold only for the text that was measured on."
+    )
     others = [[n, kind, f"{b:.2f}"] for n, (kind, b) in bits.items() if Place.of(n).layer is None]
     return pages.page(
         f"{model.paths[0].name} planned for {plan.size}",

@@ -4,29 +4,37 @@ import bisect
 import collections
 import contextlib
 import dataclasses
+import functools
+import logging
 import math
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from imatrix import families
 from imatrix.encode.targets import padded_size
 from imatrix.encode.tensor_types import at_the_ends, choose_types
 from imatrix.engine.choice import Choice
-from imatrix.errors import OptionError
+from imatrix.errors import EngineError, OptionError
 from imatrix.formats.header import padded
 from imatrix.formats.model import ModelHeader
 from imatrix.formats.sensitivities import Costs, Sensitivities
+from imatrix.ggml_types import FILE_TYPES
 from imatrix.options.plan import Size
 from imatrix.options.recipe import Recipe
-from imatrix.options.run import Launch
-from imatrix.stages.allocate import allocation, sizes
+from imatrix.options.run import RunOptions
+from imatrix.options.values import FilePath
+from imatrix.stages.allocate import allocation, memory, sizes
 from imatrix.stages.allocate.allocation import Option
-from imatrix.stages.allocate.plans import Estimate, Plan
+from imatrix.stages.allocate.pace import Pace
+from imatrix.stages.allocate.plans import Estimate, Fit, Plan, Speed
 from imatrix.units import format_size
 
+log = logging.getLogger(__name__)
+
 _FLOATS = ("F32", "F16", "BF16")
+_ABOUT_AS_FAST = 1.01
 
 
 class Mixture(NamedTuple):
@@ -43,6 +51,10 @@ class Mixture(NamedTuple):
     def types(self) -> dict[str, str]:
         return {choice.name: choice.type for choice in self.tensors}
 
+    @property
+    def tensor_bytes(self) -> dict[str, int]:
+        return {choice.name: choice.nbytes for choice in self.tensors}
+
 
 class Planner:
     def __init__(
@@ -51,25 +63,32 @@ class Planner:
         pins: Recipe,
         types: Sequence[str],
         asked: Sequence[Size],
-        launch: Launch,
+        options: RunOptions,
         sources: int = 1,
+        projector: FilePath | None = None,
     ) -> None:
         """`pins` holds the user's options for the quantizer, and its type does not count.
 
-        `sources` is the most texts that the file's header may name.
+        `sources` is the most texts that the file's header may name. A `projector` takes its
+        part of a memory.
         """
         self._model = model
         self._pins = pins
         self._types = tuple(types)
         self._sources = sources
+        self._options = options
+        self._projector = projector
+        self._counted: dict[object, int] = {}
         self._header_bytes = sizes.header_bytes(model)
         self._weights = {name: math.prod(tensor.shape) for name, tensor in model.tensors.items()}
-        names = list(dict.fromkeys([*families.MIXTURES, *(s.mixture for s in asked if s.mixture)]))
+        named = [name for size in asked for name in (size.mixture, size.as_fast_as) if name]
+        names = list(dict.fromkeys([*families.MIXTURES, *named]))
         recipes = [
             Recipe(families.PROBE, pure=True, allow_requantize=True),
             *(dataclasses.replace(pins, type=kind, pure=True) for kind in ("Q4_0", "Q8_0")),
             *(Recipe(name, allow_requantize=True) for name in names),
         ]
+        launch = options.launch
         plain, low, high, *stock = choose_types(model, recipes, with_imatrix=True, launch=launch)
         #: The tensors that llama.cpp quantizes, in the order of writing.
         self.measurable = [choice.name for choice in plain if choice.type == families.PROBE]
@@ -112,47 +131,159 @@ class Planner:
         """The bytes of the files, or for a size in bits those of the tensors."""
         if size.mixture:
             return self._header_bytes + self.mixtures[size.mixture].nbytes
-        return self.budget(size) if size.file_bytes is None else size.file_bytes
+        if size.file_bytes is not None:
+            return size.file_bytes
+        return size.memory - self._beside(size) if size.memory else self.budget(size)
+
+    def _context(self, size: Size) -> int:
+        return size.context or memory.usual_context(self._model)
+
+    def _beside(self, size: Size, types: Mapping[str, str] | None = None) -> int:
+        """The memory that a file of these types takes beside itself, or else the source."""
+        context = self._context(size)
+        key = context, tuple((types or {}).items())
+        if key not in self._counted:
+            self._counted[key] = memory.bytes_beside(
+                self._model,
+                [context],
+                self._options.launch,
+                projector=self._projector,
+                types=types,
+                override_kv=self._pins.override_kv,
+            )[context]
+        return self._counted[key]
+
+    @functools.cached_property
+    def _clock(self) -> Pace:
+        return Pace.here(self._model, self._options)
+
+    def _time_of(self, name: str) -> float:
+        mixture = self.mixtures[name]
+        return self._clock.total(mixture.types, mixture.tensor_bytes)
 
     def require_reachable(self, size: Size, costs: Costs | None = None) -> None:
         """Without `costs`, as if every tensor had been measured in every type."""
         costs = costs or dict.fromkeys(self.measurable, dict.fromkeys(families.ALL, 0.0))
-        least = allocation.least_bytes(list(self._items(costs).values()))
+        items = self._items(costs, size)
+        menus = list(items.values())
+        path = self._model.paths[0]
+        limited = self._types != families.ALL or self._fixed.keys() & self.measurable
+        how = " with these types" if limited else ""
+        least = allocation.least_bytes(menus)
         if least > self.budget(size):
             whole = self.file_bytes(least)
-            spelled = format_size(whole) if whole > 20 << 20 else f"{-(-whole // 1024)}K"
+            if size.memory:
+                smallest = self._by_tensor(items, [min(menu) for menu in menus])
+                beside = max(self._beside(size), self._beside(size, smallest))
+                raise OptionError(
+                    f"{path} cannot be made to fit in {size.shown}{how}: a context of "
+                    f"{self._context(size):,} tokens takes {_spelled(beside)} beside the file. The "
+                    f"least is {_spelled(whole + beside)}; or lower --fit-context."
+                )
             bits = math.ceil(800 * least / sizes.weights(self._model)) / 100
-            limited = self._types != families.ALL or self._fixed.keys() & self.measurable
-            how = " with these types" if limited else ""
             raise OptionError(
-                f"{self._model.paths[0]} cannot be made as small as {size.label}{how}; the least "
-                f"is {spelled}, or {bits}bpw."
+                f"{path} cannot be made as small as {size.label}{how}; the least "
+                f"is {_spelled(whole)}, or {bits}bpw."
             )
+        if size.as_fast_as:
+            time = sum(option.time for option in allocation.fastest(menus, self.budget(size)))
+            if time > _ABOUT_AS_FAST * self._time_of(size.as_fast_as):
+                share = math.floor(100 * self._time_of(size.as_fast_as) / time)
+                raise OptionError(
+                    f"{path} cannot be made as fast as {size.as_fast_as} in {size.shown}{how}: on "
+                    f"{self._clock.place} it reaches {share}% of that speed. Allow more, or name a "
+                    "slower mixture."
+                )
 
     def plan(self, size: Size, measured: Sensitivities, refined: bool) -> Plan:
+        """It is the stock mixture where that is allowed, and is predicted to be better."""
         costs = measured.refined if refined else measured.standard
         types = self._choose(size, costs)
+        while size.memory and self._beside(size, types) > size.memory - self._limit(size):
+            size = size._replace(file_bytes=size.memory - self._beside(size, types))
+            types = self._choose(size, costs)
         nbytes = {
             name: self._fixed[name].nbytes
             if name in self._fixed
             else families.nbytes(kind, self._weights[name])
             for name, kind in types.items()
         }
+        plan = self._described(size, types, nbytes, measured, refined)
+        theirs = self._predicted(self.mixtures[plan.stock.name].types, costs)
+        if theirs is not None and plan.predicted_kld is not None and theirs < plan.predicted_kld:
+            return self.stock_plan(size, measured, refined) or plan
+        return plan
+
+    def stock_plan(self, size: Size, measured: Sensitivities, refined: bool) -> Plan | None:
+        """The mixture to beat as a plan, unless it breaks a limit or a pin."""
+        mixture = self.mixtures[self._stock(size, measured).name]
+        types = mixture.types
+        is_allowed = all(
+            types[name] == self._fixed[name].type
+            if name in self._fixed
+            else self._types == families.ALL or types[name] in (*self._types, source)
+            for name, source in self._source.items()
+        )
+        if not is_allowed or (mixture.nbytes > self.budget(size) and not size.mixture):
+            return None
+        pace = size.as_fast_as
+        if pace and self._time_of(mixture.name) > _ABOUT_AS_FAST * self._time_of(pace):
+            return None
+        plan = self._described(size, types, mixture.tensor_bytes, measured, refined, mixture.name)
+        if plan.fit and plan.fit.memory_bytes > plan.fit.limit_bytes:
+            return None
+        return dataclasses.replace(plan, is_stock=True)
+
+    def _described(
+        self,
+        size: Size,
+        types: Mapping[str, str],
+        nbytes: Mapping[str, int],
+        measured: Sensitivities,
+        refined: bool,
+        file_type: str = "",
+    ) -> Plan:
         total = sum(map(padded, nbytes.values()))
-        file_type = self._file_type(types, sum(nbytes.values()))
+        if file_type not in FILE_TYPES:
+            file_type = self._file_type(types, sum(nbytes.values()))
+        costs = measured.refined if refined else measured.standard
+        stock = self._stock(size, measured)
+        label = size.label
+        fit = None
+        if size.memory:
+            taken = self.file_bytes(total) + self._beside(size, types)
+            fit = Fit(self._context(size), taken, size.memory)
+            label = f"{size.shown} at a context of {fit.context}"
         return Plan(
-            size=size.label,
+            size=label,
             types=types,
             tensor_bytes=nbytes,
             weights=sizes.weights(self._model),
-            filled=1 - (self.budget(size) - total) / self._limit(size),
+            filled=min(1, 1 - (self.budget(size) - total) / (size.memory or self._limit(size))),
             predicted_kld=self._predicted(types, costs),
             file_bytes=self.file_bytes(total),
-            stock=self._stock(size, measured),
+            stock=stock,
             file_type=file_type,
             refined=refined,
             recipe=self._recipe(file_type, types),
+            measured_on=measured.datasets,
+            fit=fit,
+            speed=self._speed(types, nbytes, size.as_fast_as or stock.name),
+            as_fast_as=size.as_fast_as,
         )
+
+    def _speed(self, types: Mapping[str, str], nbytes: Mapping[str, int], of: str) -> Speed | None:
+        if not self._has_clock:
+            return None
+        return Speed(self._time_of(of) / self._clock.total(types, nbytes), of, self._clock.place)
+
+    @functools.cached_property
+    def _has_clock(self) -> bool:
+        try:
+            return bool(self._clock)
+        except EngineError as error:  # A plan for no speed needs it only for its report.
+            log.warning("The plan's speed is not known: %s", error)
+            return False
 
     def ladder(self, measured: Sensitivities) -> list[Estimate]:
         """Of the stock mixtures, but for those in which most weights fall back to another type."""
@@ -181,8 +312,11 @@ class Planner:
 
     def _stock(self, size: Size, measured: Sensitivities) -> Estimate:
         """The mixture to beat: the one that was named, the best that fits, or the smallest."""
-        if size.mixture:
-            return self._estimate(self.mixtures[size.mixture], measured)
+        name = size.mixture
+        if (pace := size.as_fast_as) and self.mixtures[pace].nbytes <= self.budget(size):
+            name = pace
+        if name:
+            return self._estimate(self.mixtures[name], measured)
         ladder = self.ladder(measured)
         room = self.file_bytes(self.budget(size))
         room = max(room, min(each.file_bytes for each in ladder))
@@ -193,12 +327,18 @@ class Planner:
 
     def _choose(self, size: Size, costs: Costs) -> dict[str, str]:
         self.require_reachable(size, costs)
-        items = self._items(costs)
+        items = self._items(costs, size)
         budget = self.budget(size)
         wanted = budget - int((1 - allocation.FILL) * self._limit(size))
         if size.bits is None:  # The header may take far less than is set aside for it.
             wanted += sizes.added_bytes(self._model, self._pins, self._sources, budget)
-        chosen = allocation.allocate(list(items.values()), budget, wanted)
+        menus = list(items.values())
+        if size.as_fast_as:
+            limit = _ABOUT_AS_FAST * self._time_of(size.as_fast_as)
+            return self._by_tensor(items, allocation.allocate_in_time(menus, budget, wanted, limit))
+        return self._by_tensor(items, allocation.allocate_briskly(menus, budget, wanted))
+
+    def _by_tensor(self, items: Iterable[Sequence[str]], chosen: list[Option]) -> dict[str, str]:
         types = {name: o.type for names, o in zip(items, chosen, strict=True) for name in names}
         return {name: types[name] for name in self._source}
 
@@ -247,19 +387,23 @@ class Planner:
             for name, count in self._weights.items()
         }
 
-    def _items(self, costs: Costs) -> dict[tuple[str, ...], list[Option]]:
+    def _items(self, costs: Costs, size: Size) -> dict[tuple[str, ...], list[Option]]:
         """The options of each tensor, or of each pair that a backend fuses."""
         costs = self._with_guesses(costs)
+        # Unless a speed is asked for, no clock decides a plan.
+        pace = self._clock if size.as_fast_as else Pace.usual(self._model)
         items: dict[tuple[str, ...], list[Option]] = {}
         fused: dict[str, list[str]] = {}
         for name in self._source:
             if fixed := self._fixed.get(name):
-                items[name,] = [Option(padded_size(fixed), 0, fixed.type)]
+                time = pace.time(name, fixed.type, fixed.nbytes)
+                items[name,] = [Option(padded_size(fixed), 0, fixed.type, time)]
             else:
                 fused.setdefault(_partner(name), []).append(name)
         pinned = {_partner(name): choice.type for name, choice in self._fixed.items()}
         for key, names in fused.items():
-            options = [self._option(names, kind, costs) for kind in self._offered(names, costs)]
+            offered = self._offered(names, costs)
+            options = [self._option(names, kind, costs, pace) for kind in offered]
             items[tuple(names)] = [o for o in options if o.type == pinned.get(key)] or options
         return items
 
@@ -276,10 +420,15 @@ class Planner:
         offered = [kind for kind in known if kind in self._types] or known
         return [*offered, self._source[names[0]]]
 
-    def _option(self, names: Sequence[str], kind: str, costs: Costs) -> Option:
-        each = (families.nbytes(kind, self._weights[name]) for name in names)
+    def _option(self, names: Sequence[str], kind: str, costs: Costs, pace: Pace) -> Option:
+        each = {name: families.nbytes(kind, self._weights[name]) for name in names}
         cost = sum(self._cost(name, kind, costs, math.inf) for name in names)
-        return Option(sum(map(padded, each)), cost, kind)
+        time = sum(pace.time(name, kind, nbytes) for name, nbytes in each.items())
+        return Option(sum(map(padded, each.values())), cost, kind, time)
+
+
+def _spelled(nbytes: int) -> str:
+    return format_size(nbytes) if nbytes > 20 << 20 else f"{-(-nbytes // 1024)}K"
 
 
 def _has_blocks(choice: Choice) -> bool:

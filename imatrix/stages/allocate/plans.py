@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from imatrix.ggml_types import FILE_TYPES
@@ -21,6 +21,8 @@ class PlanCheck:
     difference_error: float | None
     within_noise: bool
     tokens: int
+    replaced: bool = False
+    """Whether the plan did worse, and gave way to the stock mixture."""
 
     @property
     def worse(self) -> bool:
@@ -35,6 +37,23 @@ class Estimate(NamedTuple):
     kld: float | None
 
 
+class Fit(NamedTuple):
+    """The memory that llama.cpp takes to run a model: its file, cache, buffers and projector."""
+
+    context: int
+    memory_bytes: int
+    limit_bytes: int
+
+
+class Speed(NamedTuple):
+    """The tokens that a model should generate while a stock mixture generates one."""
+
+    ratio: float
+    mixture: str
+    place: str
+    """The processor on which the types were timed."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """A type for each tensor, for the best model of a size."""
@@ -47,7 +66,7 @@ class Plan:
     filled: float
     """The share of the size that is used."""
     predicted_kld: float | None
-    """None if a tensor is pinned to a type that was not measured."""
+    """On the text of `measured_on` alone. None if a pinned type was not measured."""
     file_bytes: int
     """At most. A header's size depends on the names that it records."""
     stock: Estimate
@@ -58,6 +77,14 @@ class Plan:
     """Whether it was planned for the errors that refining leaves."""
     recipe: Recipe
     check: PlanCheck | None = None
+    measured_on: Sequence[str] = ()
+    fit: Fit | None = None
+    """If it was planned for a memory."""
+    speed: Speed | None = None
+    """None if the types could not be timed."""
+    as_fast_as: str | None = None
+    is_stock: bool = False
+    """Whether it has the stock mixture's types, because no plan was better."""
 
     @property
     def nbytes(self) -> int:
@@ -75,7 +102,7 @@ class Plan:
 
     @property
     def keys(self) -> dict[str, str | int]:
-        keys: dict[str, str | int] = {PLANNED: self.size}
+        keys: dict[str, str | int] = {} if self.is_stock else {PLANNED: self.size}
         if self.file_type != self.type:
             keys["general.file_type"] = FILE_TYPES[self.file_type]
         return keys
@@ -87,19 +114,24 @@ class Plan:
 
     def warnings(self) -> list[str]:
         found = []
-        if self.filled < FILL:
+        check = self.check
+        if self.filled < FILL and not (check and check.replaced):
+            pace = f" and is as fast as {self.as_fast_as}" if self.as_fast_as else ""
             found.append(
                 f"The plan fills only {math.floor(1000 * self.filled) / 10}% of {self.size}, since "
-                "no better type fits in the rest."
+                f"no better type fits in the rest{pace}."
             )
         # Where no mixture fits, the plan is held against a larger one, which may well be better.
         room = self.file_bytes / self.filled / FILL
         comparable = self.stock.name == self.size or self.stock.file_bytes <= room
-        if (check := self.check) and check.worse and (comparable or math.isnan(check.kld)):
+        if check and check.worse and (comparable or check.replaced or math.isnan(check.kld)):
             noise = ", though within the noise" if check.within_noise else ""
+            outcome = "That mixture breaks one of your limits or pins, so the plan stays"
+            if check.replaced:
+                outcome = "That mixture takes the plan's place"
             found.append(
                 f"The plan did worse than {self.stock.name} on held-out text{noise}: its "
-                f"divergence is {check.kld:.3g} against {check.stock_kld:.3g}; use --type "
-                f"{self.stock.name}, or measure on more varied text."
+                f"divergence is {check.kld:.3g} against {check.stock_kld:.3g}. {outcome}; "
+                "measuring on more varied text may give a better one."
             )
         return found
