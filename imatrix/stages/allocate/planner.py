@@ -209,8 +209,13 @@ class Planner:
             for name, kind in types.items()
         }
         plan = self._described(size, types, nbytes, measured, refined)
-        theirs = self._predicted(self.mixtures[plan.stock.name].types, costs)
-        if theirs is not None and plan.predicted_kld is not None and theirs < plan.predicted_kld:
+        mixture = self.mixtures[plan.stock.name]
+        theirs = self._predicted(mixture.types, costs)
+        ours = plan.predicted_kld
+        # A mixture's own size has no room for our keys, which only a lost check is worth.
+        if theirs is None or ours is None or mixture.nbytes > self.budget(size):
+            return plan
+        if theirs < ours:
             return self.stock_plan(size, measured, refined) or plan
         return plan
 
