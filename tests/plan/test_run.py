@@ -83,7 +83,7 @@ def misled(measured, tmp_path_factory):
     """Sensitivities that make for a poor plan."""
 
     def belittle_attention(content):
-        for name, costs in content["standard"].items():
+        for name, costs in (*content["standard"].items(), *content["refined"].items()):
             costs.update({kind: cost * 1e-4 for kind, cost in costs.items() if "attn" in name})
 
     path = tmp_path_factory.mktemp("misled") / "wrong.json"
