@@ -71,9 +71,7 @@ def test_a_weight_counts_by_its_use(tmp_path):
     def used(path):
         model = read_model(path)
         one = Pace(model, "", {"Q8_0": 1})
-        return {
-            name.removesuffix(".weight"): one.time(name, "Q8_0", 8) for name in model.tensors
-        }
+        return {name.removesuffix(".weight"): one.time(name, "Q8_0", 8) for name in model.tensors}
 
     routed = used(models.moe(tmp_path / "moe.gguf", width=64, experts=8, used=2))
     assert [routed[name] for name in ("token_embd", "output", "blk.0.ffn_up_exps")] == [0, 8, 2]

@@ -64,7 +64,12 @@ class Pace:
 
 @functools.cache  # The worker keeps them on disk, but takes a while to start.
 def _timed(
-    columns: int, weights: int, options: EngineOptions, threads: int, verbose: bool, build: str | None
+    columns: int,
+    weights: int,
+    options: EngineOptions,
+    threads: int,
+    verbose: bool,
+    build: str | None,
 ) -> tuple[str, dict[str, float]]:
     launch = Launch(verbose, build)
     stopwatch: Remote[Stopwatch] = Remote("imatrix.engine.stopwatch:Stopwatch", launch)
