@@ -17,11 +17,11 @@ from imatrix.formats.model import read_model
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.declaring import flag
 from imatrix.options.keywords import QuantizeKeywords
-from imatrix.options.plan import PlanOptions
+from imatrix.options.plan import PlanOptions, is_planned
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import CommonOptions, RunOptions
 from imatrix.options.values import FilePath, as_paths
-from imatrix.stages.allocate.plans import PLANNED
+from imatrix.stages.allocate.plans import PLANNED, Plan
 from imatrix.stages.refine.run import NOT_WHEN_REFINING
 from imatrix.store.outputs import claiming_all, output_folder
 from imatrix.text.chunks import Corpus
@@ -83,7 +83,7 @@ def quantize(
     A list of types is made in one pass, and gives a list of results. `output` is then a folder,
     in which the files have names such as Model-Q4_K_M.gguf.
 
-    In place of a type, `size` asks for the best model of that size, as in `plan`, which explains
+    In place of a type, `size` or `fit_in` asks for the best model that fits, as in `plan`, with
     `sensitivities`, `only_types` and `check`. Without `imatrix` or `refine`, one is collected.
 
     A dry run needs no output. `refine` runs the model over `files` and `texts`, or the built-in
@@ -98,11 +98,12 @@ def quantize(
         )
     if output is None and not dry_run:
         raise OptionError("There is no output; name one with -o, or ask for a --dry-run.")
-    if (type is None) == (size is None):
+    planned = type is None and is_planned(keywords | {"size": size})
+    if (type is None) != planned or (type is not None and size is not None):
         raise OptionError("Give either a type or a size.")
     if refine:
         Recipe.of(keywords, type="Q8_0").refuse(NOT_WHEN_REFINING, "--refine")
-    if size is not None:
+    if planned:
         planning = Planning(model, size, keywords, files, texts, imatrix)
         return _to_size(planning, None if dry_run else output, imatrix, refine, check)
     assert type is not None
@@ -151,12 +152,8 @@ def _to_size(
         )
     if imatrix is not None or output is None:
         planning.refuse_idle_options()
-    with planning.working(output):
-        with claiming_all([(output, file_kinds.MODEL)], planning.inputs):
-            pass  # To refuse it early. Writing claims it again.
-        plan = planning.plan(refine)
-        if output is not None and not refine:
-            imatrix = planning.imatrix()
+
+    def make(plan: Plan) -> Quantized:
         [result] = quantize_all(
             planning.header,
             [Request(plan.recipe, output, plan.keys)],
@@ -166,8 +163,22 @@ def _to_size(
             dry_run=output is None,
             inputs=planning.inputs,
         )
-        if result.outputs and check is not False:
+        return result
+
+    with planning.working(output):
+        with claiming_all([(output, file_kinds.MODEL)], planning.inputs):
+            pass  # To refuse it early. Writing claims it again.
+        plan = planning.plan(refine)
+        checks = output is not None and check is not False
+        if checks and refine:  # First, so that no hours go into a plan that loses.
+            plan = planning.checked(plan)
+        if output is not None and not refine:
+            imatrix = planning.imatrix()
+        result = make(plan)
+        if checks and not refine:
             plan = planning.checked(plan, result.outputs[0])
+            if plan.check and plan.check.replaced:
+                result = make(plan)
     for warning in plan.warnings():
         log.warning("%s", warning)
     return replace(result, plan=plan, seconds=time.monotonic() - started)

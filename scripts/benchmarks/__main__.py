@@ -14,6 +14,7 @@ from scripts.benchmarks import (
     merge,
     plan,
     plan_gain,
+    plan_speed,
     quantize,
     refine,
     refine_gain,
@@ -37,6 +38,7 @@ BENCHMARKS = {
     "evaluate": evaluate,
     "refine-gain": refine_gain,
     "plan-gain": plan_gain,
+    "plan-speed": plan_speed,
     "same": same,
 }
 

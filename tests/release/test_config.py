@@ -9,6 +9,7 @@ import gguf
 import pytest
 
 import imatrix
+from imatrix.workflows.release.order import take_order
 from tests.release.test_run import contents, tiny
 from tests.support.text import write_text
 
@@ -163,3 +164,18 @@ def test_a_wrong_key_or_value_is_refused_with_its_place(config, old, new, messag
     with pytest.raises(imatrix.OptionError, match=message):
         imatrix.release(config=wrong)
     assert not config.with_name("never").exists()
+
+
+def test_each_file_has_its_own_memory_and_speed(tmp_path):
+    (path := tmp_path / "release.toml").write_text(
+        'model = "m.gguf"\noutput = "out"\nfit-context = 4096\nfit-in = ["8G"]\n'
+        '[[file]]\nfit-in = "12G"\nfit-context = 32768\nas-fast-as = "q4_k_m"\n'
+        '[[file]]\nsize = "4bpw"\n[[file]]\ntype = "Q8_0"\n'
+    )
+    order = take_order({"config": path}, None)
+    assert [size.keywords() for size in order.sizes] == [
+        {"fit_in": "8G", "fit_context": 4096},
+        {"fit_in": "12G", "fit_context": 32768, "as_fast_as": "Q4_K_M"},
+        {"size": "4bpw"},
+    ]
+    assert len(order.wanted) == 4

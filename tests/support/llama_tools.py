@@ -130,6 +130,12 @@ def mtmd_cli() -> Path:
     return _rare_tool("llama-mtmd-cli", source() / "tools/mtmd/mtmd-cli.cpp", "-lmtmd")
 
 
+def bench() -> Path:
+    """llama-bench, which times a model."""
+    folder = source() / "tools/llama-bench"
+    return _rare_tool("llama-bench", folder / "llama-bench.cpp", str(folder / "main.cpp"))
+
+
 def hf_lookup(reference: str, environment: dict[str, str]) -> tuple[str | None, str | None]:
     """The model (its first part) and the projector that `-hf reference` picks, and downloads."""
     lines = _hf_lookup(environment, reference)

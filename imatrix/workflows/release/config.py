@@ -20,7 +20,7 @@ from imatrix.errors import ImatrixError, OptionError
 from imatrix.formats import hub
 from imatrix.ggml_types import TYPE_NAMES
 from imatrix.options.catalog import GROUPS, options_of
-from imatrix.options.plan import Size
+from imatrix.options.plan import PlanOptions, Size
 from imatrix.options.recipe import Recipe, read_option_file
 from imatrix.options.run import Launch
 from imatrix.options.text import TextOptions, TextSource
@@ -35,7 +35,8 @@ _KEYS = {
 _OF_A_FILE = {"type": "type", "size": "size", "name": "name"} | {
     key: keyword
     for key, keyword in _KEYS.items()
-    if keyword in (*Recipe.declarations(), "refine", "only_types")
+    if keyword in (*Recipe.declarations(), "refine", *PlanOptions.declarations())
+    and keyword != "sensitivities"
 }
 _OF_A_TEXT = {key: word for key, word in _KEYS.items() if word in TextOptions.declarations()}
 _INPUTS = (
@@ -114,8 +115,8 @@ def read(file: FilePath) -> tuple[Table, list[Table]]:
     for number, values in enumerate(listed, 1):
         table = Table({}, path, number, sections[min(number, len(sections) - 1)])
         _fill(table, values, _OF_A_FILE)
-        if ("type" in values) == ("size" in values):
-            raise OptionError(f"{table.place()}: give either a type or a size.")
+        if len(values.keys() & {"type", "size", "fit-in"}) != 1:
+            raise OptionError(f"{table.place()}: give either a type or a size, or else fit-in.")
         tables.append(table)
     return top, tables
 

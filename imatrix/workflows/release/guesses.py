@@ -47,7 +47,7 @@ def _model_bytes(wanted: Wanted, source: Source) -> int:
     assert source.configuration
     size = wanted.size
     if size and not size.mixture:
-        return size.file_bytes or int(_weights(source) * (size.bits or 0) / 8)
+        return size.file_bytes or size.memory or int(_weights(source) * (size.bits or 0) / 8)
     kind = size.mixture if size and size.mixture else wanted.recipe.type
     kind = DERIVED_TYPES.get(kind, kind)
     mostly = _MOSTLY.get(kind) or re.sub(r"(?<=_K)_[SML]$", "", kind)

@@ -25,6 +25,7 @@ from imatrix.store import migrations
 from imatrix.store.outputs import free_bytes, on_disk, replacing
 from imatrix.store.workdir import Record
 from imatrix.workflows.batch import Request, quantize_all
+from imatrix.workflows.plan import compared, the_better
 from imatrix.workflows.release.inventory import Inventory, Step
 from imatrix.workflows.release.order import SPLIT_MAX_SIZE, Order, with_default_split
 from imatrix.workflows.release.steps import ModelSteps, Projector, Standard, Steps
@@ -175,7 +176,7 @@ class Maker:
         output = self._inventory.staged(steps.sensitivities)
         key = measuring_key(steps.header, order.corpus, order.run)
         with Checkpoint.of(output, key, [steps.header]) as checkpoint:
-            names = order.planner(steps.header, model.wanted).measurable
+            names = steps.planner(model.wanted).measurable
             measuring = Measuring(steps.header, names, order.corpus, order.run, checkpoint)
             (steps.measured or measuring.execute()).save(output)
             self._publish(steps.sensitivities, [output], {})
@@ -189,8 +190,19 @@ class Maker:
 
     def _plan(self, model: ModelSteps, step: Step) -> None:
         assert model.wanted.size
-        planner = self._order.planner(self._steps.header, model.wanted)
-        plan = planner.plan(model.wanted.size, self._sensitivities(), model.wanted.refined)
+        planner = self._steps.planner(model.wanted)
+        measured = self._sensitivities()
+        plan = planner.plan(model.wanted.size, measured, model.wanted.refined)
+        compare = functools.partial(
+            compared,
+            self._steps.header,
+            plan,
+            self._order.run,
+            self.imatrix,
+            measured.chunk_size,
+            self._inventory.workspace(step),
+        )
+        plan = the_better(planner, model.wanted.size, measured, plan, compare)
         for warning in plan.warnings():
             log.warning("%s", warning)
         with replacing(recipe := self._inventory.staged(step)) as file:

@@ -206,7 +206,8 @@ class _OldInputs:
         plan = None
         if model.planning:
             pins = _recorded(dataclasses.replace(recipe, split_max_size=None))
-            plan = _digest(f"{name} recipe {label}", [measured, wanted.size, wanted.refined, pins])
+            size = wanted.size and wanted.size.recorded()
+            plan = _digest(f"{name} recipe {label}", [measured, size, wanted.refined, pins])
             yield model.planning, plan
         guide: object = self._origin
         if model.quantizes:

@@ -44,6 +44,7 @@ LADDER = (
 SPLIT_MAX_SIZE = 195 * 10**9
 _UNQUANTIZED = ("F32", "F16", "BF16", "COPY")
 _TRAINED_FOR_A_GRID = re.compile(r"(?i)(?<![a-z0-9])qat(?![a-z0-9])")
+_LISTS = ("types", "sizes", "fit_in")
 _PINS = (*TensorOptions.declarations().keys() - {"allow_requantize"}, "pure")
 
 
@@ -84,12 +85,12 @@ class Order:
         key = measuring_key(header, self.corpus, self.run)
         return sensitivities.load(Path(path), header, key, self.corpus.names)
 
-    def planner(self, header: ModelHeader, wanted: Wanted) -> Planner:
+    def planner(self, header: ModelHeader, wanted: Wanted, projector: Path | None) -> Planner:
         sources = len(self.corpus.names)
         if self.imatrix:
             sources = max(sources, len(imatrices.load(self.imatrix).datasets))
         recipe = with_default_split(wanted.recipe)
-        return Planner(header, recipe, wanted.only_types, self.sizes, self.run.launch, sources)
+        return Planner(header, recipe, wanted.only_types, self.sizes, self.run, sources, projector)
 
 
 def with_default_split(recipe: Recipe) -> Recipe:
@@ -101,10 +102,10 @@ def with_default_split(recipe: Recipe) -> Recipe:
 def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
     """`given` holds `release`'s keywords, with the model and the output. They win over a config."""
     top, tables = config.read(given["config"]) if "config" in given else (Table({}), [])
-    if given.keys() & {"types", "sizes"}:
+    if given.keys() & _LISTS:
         tables = []
-        top.keywords.pop("types", None)
-        top.keywords.pop("sizes", None)
+        for name in _LISTS:
+            top.keywords.pop(name, None)
     keywords = top.keywords | given
     for needed, name in (("model", "MODEL"), ("output", "-o FOLDER")):
         if needed not in keywords:
@@ -122,11 +123,12 @@ def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
     # What the options name is placed at the config's top only if it stands there.
     listed: list[dict[str, Any]] = [{"type": kind} for kind in options.types]
     listed += [{"size": size} for size in options.sizes]
+    listed += [{"fit_in": memory} for memory in PlanOptions.of(keywords).fit_in]
     if not (listed or tables):
         listed = [{"type": kind} for kind in LADDER]
         if _is_worth_a_refined_q4_0(keywords, common, run):
             listed.append({"type": "Q4_0", "refine": True})
-    origin = Table({}) if given.keys() & {"types", "sizes"} else top
+    origin = Table({}) if given.keys() & _LISTS else top
     for table in (top, *tables):
         table.require_tensor_types(run.launch)
     wanted: list[Wanted] = []
@@ -155,6 +157,8 @@ def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
         collecting=CollectOptions.for_recipe(keywords | {"output": None}, common),
         planning=PlanOptions.of(keywords),
     )
+    if order.planning.fit_context and not any(size.memory for size in order.sizes):
+        raise OptionError("--fit-context is only for --fit-in; leave it out.")
     if not order.sizes:
         _refuse_given(order.planning, "is only for --size")
     if order.sizes or order.refines:
@@ -166,7 +170,13 @@ def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
 
 
 def _wanted(table: Table, keywords: dict[str, Any], common: Recipe, launch: Launch) -> Wanted:
-    size = Size.of(keywords["size"]) if "size" in keywords else None
+    size = None
+    if "type" not in table.keywords:
+        asked = PlanOptions.of(keywords, fit_in=table.keywords.get("fit_in"))
+        if not (asked.fit_in or "fit_context" in table.keywords):
+            asked = replace(asked, fit_context=None)
+        with table.placing():
+            size = Size.one_of(keywords.get("size"), asked)
     with table.placing("size" if size else "type", keywords.get("type")):
         kind = keywords.get("type", common.type)
         recipe = Recipe.of(keywords, type=kind, chat_template=common.chat_template)
@@ -175,8 +185,8 @@ def _wanted(table: Table, keywords: dict[str, Any], common: Recipe, launch: Laun
     with table.placing():
         if size:
             recipe.refuse(NOT_WITH_A_SIZE, "--size")
-        elif "only_types" in table.keywords:
-            raise OptionError("only-types is only for a size; leave it out.")
+        elif idle := table.keywords.keys() & PlanOptions.declarations():
+            raise OptionError(f"{flag(min(idle))[2:]} is only for a size; leave it out.")
         if refined:
             recipe.refuse(NOT_WHEN_REFINING, "--refine")
     wanted = Wanted(

@@ -79,7 +79,7 @@ def _texts(files: Sequence[FilePath], corpus: Corpus) -> list[Any]:
 
 
 def _file(wanted: Wanted, common: Recipe) -> dict[str, Any]:
-    table: dict[str, Any] = {"size" if wanted.size else "type": wanted.label}
+    table: dict[str, Any] = wanted.size.keywords() if wanted.size else {"type": wanted.label}
     if wanted.refined:
         table["refine"] = True
     if wanted.size:

@@ -18,6 +18,7 @@ from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
 from imatrix.pipeline.model import CHUNK_SIZE, ModelSpec
 from imatrix.stages.allocate import sizes
+from imatrix.stages.allocate.planner import Planner
 from imatrix.stages.collect.run import Collecting
 from imatrix.stages.evaluate import bases, divergence, subjects
 from imatrix.stages.refine.run import refining_key
@@ -82,6 +83,8 @@ class Steps:
         self.header: ModelHeader = replace(source.header, progress=order.run.progress)
         others = [*order.corpus.paths, *order.test.corpus.paths, *source.projectors]
         self._stamps = {path: Stamp.of(path) for path in others}
+        # A reader may take any of them.
+        self._projector = max(source.projectors, key=lambda path: path.stat().st_size, default=None)
         self.given = imatrices.load(order.imatrix) if order.imatrix else None
         #: The files that go into the release as they are.
         self.copies: dict[Step, Path] = {}
@@ -103,6 +106,9 @@ class Steps:
         self.chart = Step(f"{name} chart", lambda: Key(""), [f"{self.prefix}-divergence.svg"])
         self.settings = Step(f"{name} settings", lambda: Key(""), [f"{self.prefix}-release.toml"])
         self.template = Step(f"{name} template", lambda: Key(""), [f"{self.prefix}-chat.jinja"])
+
+    def planner(self, wanted: Wanted) -> Planner:
+        return self._order.planner(self.header, wanted, self._projector)
 
     def take_over_renamed(self) -> None:
         """A model that is only asked for under another name is not made again."""
@@ -316,7 +322,7 @@ class Steps:
         for wanted in self._order.wanted:
             if not wanted.size:
                 continue
-            nbytes = self._order.planner(self.header, wanted).most_bytes(wanted.size)
+            nbytes = self.planner(wanted).most_bytes(wanted.size)
             planning = Step(
                 f"{self.name} recipe {file_names.ending(wanted, self.prefix)}",
                 partial(self._planning_key, wanted),
@@ -327,7 +333,10 @@ class Steps:
 
     def _planning_key(self, wanted: Wanted) -> Key:
         facts = as_flags(replace(wanted.recipe, split_max_size=None).affecting_results())
-        facts["--size"] = wanted.size
+        assert wanted.size
+        facts["--size"] = wanted.size.recorded()
+        if wanted.size.memory and self._projector:
+            facts["projector"] = self._projector.stat().st_size
         facts["--only-types"] = wanted.only_types
         facts["--refine"] = wanted.refined
         facts["measurement"] = self.sensitivities.key.digest()
