@@ -16,6 +16,7 @@ from scripts.benchmarks import (
     merge,
     plan,
     plan_gain,
+    plan_speed,
     quantize,
     refine,
     refine_gain,
@@ -42,6 +43,7 @@ BENCHMARKS = {
     "estimate": estimate,
     "refine-gain": refine_gain,
     "plan-gain": plan_gain,
+    "plan-speed": plan_speed,
     "scaling": scaling,
     "same": same,
 }

@@ -98,6 +98,12 @@ def test_the_kernel_takes_several_chunks_in_a_batch(request, text_file, caplog, 
     assert max(distances(wide, single)) < 1e-6
 
 
+def test_chunks_that_share_a_batch_take_one_graph(moe_model, text_file):
+    options = {"ctx_size": 64, "chunks": 4, "threads": 1, "ubatch_size": 256, "filter": "0.attn_q"}
+    [batch] = imatrix.activations(moe_model, text_file, **options)
+    assert sorted(set(batch.chunk)) == [0, 1, 2, 3]
+
+
 def test_a_long_chunk_is_computed_in_steps_with_the_same_sums(dense_model, text_file):
     options = {"ctx_size": 1100, "chunks": 1, "threads": 1, "matmul": "kernel"}
     stepped, whole = (

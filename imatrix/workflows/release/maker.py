@@ -1,6 +1,7 @@
 """Does the steps of a release that are not done: each by the function that has that job alone."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import shutil
@@ -26,6 +27,7 @@ from imatrix.store.outputs import free_bytes, on_disk, replacing
 from imatrix.store.workdir import Record
 from imatrix.workers import cluster
 from imatrix.workflows.batch import Request, quantize_all
+from imatrix.workflows.plan import compared, the_better
 from imatrix.workflows.release.batches import Batch, Made
 from imatrix.workflows.release.inventory import Inventory, Step
 from imatrix.workflows.release.nodes import Nodes
@@ -211,7 +213,7 @@ class Maker:
         output = self._inventory.staged(steps.sensitivities)
         key = measuring_key(steps.header, order.corpus, order.run)
         with Checkpoint.of(output, key, [steps.header]) as checkpoint:
-            names = order.planner(steps.header, model.wanted).measurable
+            names = steps.planner(model.wanted).measurable
             measuring = Measuring(steps.header, names, order.corpus, order.run, checkpoint)
             (steps.measured or measuring.execute()).save(output)
             self._publish(steps.sensitivities, [output], {})
@@ -225,8 +227,19 @@ class Maker:
 
     def _plan(self, model: ModelSteps, step: Step) -> None:
         assert model.wanted.size
-        planner = self._order.planner(self._steps.header, model.wanted)
-        plan = planner.plan(model.wanted.size, self._sensitivities(), model.wanted.refined)
+        planner = self._steps.planner(model.wanted)
+        measured = self._sensitivities()
+        plan = planner.plan(model.wanted.size, measured, model.wanted.refined)
+        compare = functools.partial(
+            compared,
+            self._steps.header,
+            plan,
+            self._order.run,
+            self.imatrix,
+            measured.chunk_size,
+            self._inventory.workspace(step),
+        )
+        plan = the_better(planner, model.wanted.size, measured, plan, compare)
         for warning in plan.warnings():
             log.warning("%s", warning)
         with replacing(recipe := self._inventory.staged(step)) as file:
