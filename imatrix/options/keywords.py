@@ -134,6 +134,9 @@ class _Mixture(TypedDict, total=False):
 
 
 class _Plan(TypedDict, total=False):
+    fit_in: int | str | Iterable[int | str] | None
+    fit_context: int | None
+    as_fast_as: str | None
     sensitivities: FilePath | None
     only_types: str | Iterable[str] | None
 

@@ -25,6 +25,7 @@ from imatrix.options.run import RunOptions
 from imatrix.options.text import TextOptions
 from imatrix.options.values import FilePath, as_paths
 from imatrix.pipeline.checkpoint import Checkpoint
+from imatrix.pipeline.stats import ChunkStats
 from imatrix.stages.allocate.planner import Planner
 from imatrix.stages.allocate.plans import Plan, PlanCheck
 from imatrix.stages.collect.run import Collecting
@@ -117,6 +118,7 @@ class Planning:
         #: The files that no output may replace.
         self.inputs: list[FilePath] = [*header.paths, *self.corpus.paths, *rule_files]
         self._imatrix = imatrix
+        self._sums: ChunkStats | None = None
         if imatrix is not None:
             matrix, label = given(imatrix)
             if why := entry_shapes.foreign_by_shapes(matrix, header):
@@ -190,6 +192,7 @@ class Planning:
             names = self.planner.measurable
             measuring = Measuring(self.header, names, self.corpus, self.options, self._checkpoint)
             self._known = measuring.execute()
+            self._sums = measuring.sums
             if self._file:
                 self._known.save(self._file)
                 self._checkpoint.remove()
@@ -212,7 +215,7 @@ class Planning:
             record = self._work.records.get("imatrix")
             if record and path.exists() and digests.of_file(path) != record.outputs[_IMATRIX]:
                 path.unlink()
-            self._imatrix = Collecting(self.header, self.corpus, options).execute()
+            self._imatrix = Collecting(self.header, self.corpus, options, self._sums).execute()
             self._work.commit("imatrix", Record(Key(""), outputs={_IMATRIX: digests.of_file(path)}))
         return self._imatrix
 

@@ -19,7 +19,7 @@ import imatrix
 from imatrix.errors import OutputError
 from imatrix.formats.model import read_model
 from imatrix.pipeline import drivers
-from imatrix.pipeline.checkpoint import Checkpoint
+from imatrix.pipeline.checkpoint import SHARE_OF_TIME, Checkpoint
 from imatrix.pipeline.session import Session
 from imatrix.stages.collect import saver
 from tests.support import random_models as models
@@ -493,7 +493,10 @@ def test_saving_keeps_to_its_share_of_the_time(dense_model, text, tmp_path, monk
         now[0] += 10
         if_due(self)
 
-    monkeypatch.setattr(saver, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr("imatrix.pipeline.checkpoint.SHARE_OF_TIME", SHARE_OF_TIME)
+    monkeypatch.setattr(
+        "imatrix.pipeline.checkpoint.time", type("Clock", (), {"monotonic": lambda: now[0]})
+    )
     monkeypatch.setattr(Checkpoint, "save", slow_save)
     monkeypatch.setattr(saver.Saver, "if_due", after_a_chunk)
     imatrix.collect(

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import imatrix
-from imatrix.stages.collect import saver
+from imatrix.pipeline import checkpoint
 
 FOLDER = Path(__file__).with_name("killed-runs")
 KINDS = ("collecting", "streaming", "refining")
@@ -52,7 +52,7 @@ def run(kind, folder, output="out.gguf", **options):
 
 def _die_at_a_checkpoint(kind, folder):
     replace, saves = Path.replace, itertools.count()
-    saver.SHARE_OF_TIME = 1e9
+    checkpoint.SHARE_OF_TIME = 1e9
 
     def replacing(self, target):
         replace(self, target)

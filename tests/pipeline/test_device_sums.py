@@ -1,6 +1,5 @@
 """Sums on a real GPU backend, against the host's sums of the same run and against the CPU's."""
 
-from imatrix.workers.launchers import Local
 import functools
 import logging
 
@@ -9,6 +8,7 @@ import pytest
 import imatrix
 import tests.support.vulkan
 from imatrix.pipeline.session import Session
+from imatrix.workers.launchers import Local
 from scripts import gpu_check
 from tests.pipeline import faulty
 from tests.support import random_models as models

@@ -1,9 +1,9 @@
 """Workers that show what trials do."""
 
-from imatrix.engine.abi import tensor
 import os
 from pathlib import Path
 
+from imatrix.engine.abi import tensor
 from imatrix.engine.graph.hook import ForwardPass
 from imatrix.pipeline.worker import Worker
 

@@ -7,6 +7,7 @@ import imatrix
 from imatrix.errors import ModelError
 from imatrix.pipeline.checkpoint import Checkpoint
 from imatrix.pipeline.effects import Predictions
+from imatrix.pipeline.session import Session
 from imatrix.workers.launchers import Local
 from tests.support import random_models as models
 
@@ -135,3 +136,17 @@ def test_a_tensor_that_is_unlike_its_kind_gets_costs_of_its_own(tmp_path):
     usual, odd = (costs[f"blk.{layer}.ffn_up.weight"] for layer in (1, 3))
     assert usual["Q8_0"] < usual["Q4_0"] / 50  # Steps 16 times as fine.
     assert odd["Q8_0"] > odd["Q4_0"] / 2
+
+
+def test_collecting_goes_on_from_the_chunks_that_were_measured(text_file, tmp_path, monkeypatch):
+    model, run, tasks = models.moe(tmp_path / "model", width=32, layers=1), Session.run, []
+    text = {"files": text_file, "ctx_size": 16, "chunks": 18, "threads": 1}
+    matrix = imatrix.collect(model, process_output=True, matmul="narrow", **text)
+    monkeypatch.setattr(
+        Session, "run", lambda it, given: run(it, (tasks.append(t) or t for t in given))
+    )
+    job = {"size": "7bpw", "check": False, "sensitivities": tmp_path / "s"}
+    imatrix.quantize(model, tmp_path / "shared", **job, **text)
+    assert [chunk.number for task in tasks for chunk in task.chunks] == [16, 17]
+    imatrix.quantize(model, tmp_path / "apart", imatrix=matrix, **job)
+    assert (tmp_path / "shared").read_bytes() == (tmp_path / "apart").read_bytes()

@@ -1,6 +1,7 @@
 """One run over a text, from the first refusal to the last save."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -24,7 +25,7 @@ from imatrix.pipeline.checkpoint import Checkpoint
 from imatrix.pipeline.drivers import Stage, drive, non_finite
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.session import Session
-from imatrix.pipeline.stats import Chunk
+from imatrix.pipeline.stats import Chunk, ChunkStats
 from imatrix.progress import Progress
 from imatrix.stages.collect import advice, convergence, earlier
 from imatrix.stages.collect.result import added_to, assemble, detached
@@ -94,8 +95,17 @@ class _Notes:
 
 
 class Collecting(Stage):
-    def __init__(self, header: ModelHeader, corpus: Corpus, options: CollectOptions) -> None:
+    def __init__(
+        self,
+        header: ModelHeader,
+        corpus: Corpus,
+        options: CollectOptions,
+        begun: ChunkStats | None = None,
+    ) -> None:
+        """`begun` has the sums of the first chunks, the head's included, from another stage."""
         super().__init__(Progress(options.progress, "Collecting"))
+        needs_each_chunk = options.ppl or options.until_converged or options.shard
+        self._begun = begun if options.process_output and not needs_each_chunk else None
         self._options = options
         self._corpus = corpus
         self._model = model_for(header, options)
@@ -160,7 +170,7 @@ class Collecting(Stage):
         if keeps and options.output:
             found = earlier.own_output(options.output, self._checkpoint.key, self._model)
         if not found:
-            return chunks
+            return self._after_those_begun(chunks)
         done = earlier.progress_of(found, self._model.size)
         run = found.metadata["run"]
         chunks, ahead = itertools.tee(chunks)
@@ -178,6 +188,15 @@ class Collecting(Stage):
             state.total = done
             self._session.builds += found.metadata["settings"]["chosen"].get("builds", ())
         return itertools.chain(following, ahead)
+
+    def _after_those_begun(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        if not self._begun:
+            return chunks
+        chunks, ahead = itertools.tee(chunks)
+        if not earlier.skip(ahead, self._begun):
+            return chunks
+        self._state.total = copy.deepcopy(self._begun)
+        return ahead
 
     def _run(self, chunks: Iterator[Chunk]) -> None:
         options = self._options

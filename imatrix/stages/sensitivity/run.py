@@ -98,6 +98,8 @@ class Measuring(Stage):
         self._checkpoint = checkpoint
         self._notes = checkpoint.notes(_Notes)
         self._pace = Pace()
+        #: Once it has run: the sums of its chunks, with which collecting can begin.
+        self.sums: ChunkStats | None = None
         self._layers = max((Place.of(name).layer or 0 for name in names), default=0) + 1
 
     def execute(self) -> Sensitivities:
@@ -128,6 +130,10 @@ class Measuring(Stage):
                 self.bar.total = len(chunks) * model.size
                 with self.bar:
                     drive(session, checkpoint, self, chunks)
+        # An earlier release's checkpoint lacks those of the windows that it had finished.
+        if state.total.matrix.keys() == set(session.graph.owners.values()):
+            state.total.matrix.chunk_count = state.total.good
+            self.sums = state.total
         standard, refined = errors.costs(self._notes.uses, self._notes.divergences)
         return Sensitivities(
             key=checkpoint.key,

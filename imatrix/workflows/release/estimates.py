@@ -71,10 +71,12 @@ def of_missing_work(order: Order, steps: Steps, workload: Workload) -> dict[Piec
     """Seconds, in the order of the work. What several files share is divided among them."""
     costs = _Costs(order, steps, workload)
     found = {}
-    if not steps.is_done(steps.imatrix) and steps.given is None:
-        found["collect", steps.imatrix.name] = costs.collecting()
+    measured = 0
     if order.sizes and not (steps.measured or steps.is_done(steps.sensitivities)):
         found["measure", steps.sensitivities.name] = costs.measuring()
+        measured = sensitivity.CHUNKS
+    if not steps.is_done(steps.imatrix) and steps.given is None:
+        found["collect", steps.imatrix.name] = costs.collecting(measured)
     missing = [model for model in steps.models if not steps.is_done(model.making)]
     standard = [model for model in missing if not model.wanted.refined]
     for model, seconds in zip(standard, costs.quantizing(standard), strict=True):
@@ -125,8 +127,10 @@ class _Costs:
         device = run.engine if workload.placement.offloading else None
         self._rates = rates.measured(steps.build, run.launch, self._cores, device, order.folder)
 
-    def collecting(self) -> float:
-        return self._starting("collect") + self._tokens * self._pass()
+    def collecting(self, measured: int) -> float:
+        """Of the chunks after those that are `measured`."""
+        tokens = max(0, self._tokens - measured * self._size)
+        return self._starting("collect") + tokens * self._pass()
 
     def measuring(self) -> float:
         tokens = min(self._tokens, sensitivity.CHUNKS * self._size)

@@ -17,6 +17,7 @@ from imatrix.formats.model import read_model
 from imatrix.formats.sensitivities import Sensitivities
 from imatrix.options.values import FilePath
 from imatrix.pipeline.checkpoint import Checkpoint
+from imatrix.pipeline.stats import ChunkStats
 from imatrix.stages.allocate import sizes
 from imatrix.stages.collect.run import Collecting
 from imatrix.stages.evaluate import bases
@@ -91,15 +92,16 @@ class Maker:
 
     def _make_small_files(self) -> None:
         steps = self._steps
+        planned = [model for model in steps.models if model.planning]
+        sums = None
+        if planned and not steps.is_done(steps.sensitivities):
+            with self._doing("measure", [steps.sensitivities]):
+                sums = self._measure(planned[0])
         if not steps.is_done(steps.imatrix):
-            self._make_imatrix()
+            self._make_imatrix(sums)
         self._have(steps.imatrix)
-        for model in steps.models:
-            if not model.planning:
-                continue
-            if not steps.is_done(steps.sensitivities):
-                with self._doing("measure", [steps.sensitivities]):
-                    self._measure(model)
+        for model in planned:
+            assert model.planning
             self._have(steps.sensitivities)
             if not steps.is_done(model.planning):
                 self._plan(model, model.planning)
@@ -183,7 +185,7 @@ class Maker:
         work.commit(step.name, Record(step.key, facts, {path.name: migrations.unchecked(path)}))
         return path
 
-    def _make_imatrix(self) -> None:
+    def _make_imatrix(self, begun: ChunkStats | None) -> None:
         steps = self._steps
         output = self._inventory.staged(steps.imatrix)
         if steps.given is not None:
@@ -193,7 +195,7 @@ class Maker:
             return
         options = replace(steps.collecting, output=output, resume=True)
         with self._doing("collect", [steps.imatrix]):
-            Collecting(steps.header, self._order.corpus, options).execute()
+            Collecting(steps.header, self._order.corpus, options, begun).execute()
         self._publish(steps.imatrix, [output], {"head": options.process_output})
 
     def _make_projector(self, step: Step, projector: Projector) -> None:
@@ -207,7 +209,8 @@ class Maker:
         self._steps.require_unchanged()
         self._inventory.publish(step, [output])
 
-    def _measure(self, model: ModelSteps) -> None:
+    def _measure(self, model: ModelSteps) -> ChunkStats | None:
+        """Gives the sums of the chunks that it ran."""
         order = self._order
         steps = self._steps
         output = self._inventory.staged(steps.sensitivities)
@@ -217,6 +220,7 @@ class Maker:
             measuring = Measuring(steps.header, names, order.corpus, order.run, checkpoint)
             (steps.measured or measuring.execute()).save(output)
             self._publish(steps.sensitivities, [output], {})
+        return measuring.sums
 
     def _sensitivities(self) -> Sensitivities:
         order = self._order
