@@ -1,5 +1,6 @@
 """In a worker: what the engine can say without any weights."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,9 @@ class Inspector:
 
     def tokenize(self, text: str, parse_special: bool) -> NDArray[np.int32]:
         return self._vocabulary.tokenize(text, parse_special)
+
+    def tokenize_all(self, requests: Sequence[tuple[str, bool]]) -> list[NDArray[np.int32]]:
+        return self._vocabulary.tokenize_all(requests)
 
     def spell(self, tokens: NDArray[np.int32], before: int | None) -> bytes:
         return self._vocabulary.spell(tokens, before)

@@ -33,6 +33,8 @@ EDITION = 2
 # So many of a source's conversations go through the template before the run, or fewer large ones.
 _VETTED_RECORDS = 128
 _VETTED_CHARACTERS = 1 << 20
+_BATCH_RECORDS = 256
+_BATCH_CHARACTERS = 1 << 14
 _SHUFFLED_CHARACTERS = 1 << 24
 _LEAST = 800  # Characters for which even a tiny document counts, so that at most 20,000 are held.
 _EXCERPT = 4096  # A long text is shuffled in excerpts of at least so many characters.
@@ -183,6 +185,7 @@ class _SourcePass:
 
     def __init__(self, source: Source, tokenizer: Tokenizer, size: int, framed: bool) -> None:
         self._source = source
+        self._tokenizer = tokenizer
         options = source.options
         self._renderer = Renderer(source.name, tokenizer, options, source.template, source.lenient)
         self.report = self._renderer.report
@@ -236,13 +239,30 @@ class _SourcePass:
         return itertools.chain(ahead, lane)
 
     def _cut(self, cutter: Cutter, lane: _Lane, whole: bool) -> Iterator[Tokens]:
-        for document in lane:
-            if isinstance(document, RecordError):
-                self._renderer.skip(document)
-            else:
-                yield from cutter.add_document(document, self._renderer.tokens(document))
+        renderer = self._renderer
+        for batch in _in_batches(lane):
+            requests = (each for document in batch.items for each in renderer.requests(document))
+            known = self._tokenizer.ahead(requests)
+            for document in batch:
+                if isinstance(document, RecordError):
+                    renderer.skip(document)
+                else:
+                    yield from cutter.add_document(document, renderer.tokens(document, known))
         if whole and len(cutter.waiting):
             yield cutter.waiting
+
+
+def _in_batches(lane: _Lane) -> Iterator[Lookahead[Rendered | RecordError]]:
+    """Short documents are tokenized together. A whole file ends its batch."""
+
+    def size(item: Rendered | RecordError) -> int:
+        if isinstance(item, RecordError):
+            return 0
+        return len(item.text) if isinstance(item.text, str) else _BATCH_CHARACTERS
+
+    least = _BATCH_CHARACTERS // _BATCH_RECORDS
+    for first in lane:
+        yield Lookahead(itertools.chain([first], lane), size, _BATCH_CHARACTERS, least)
 
 
 def _shortfall(passes: list[_SourcePass], size: int) -> str:

@@ -14,7 +14,7 @@ from imatrix.text.chat.conversations import Conversation, Reasoning, Rendered
 from imatrix.text.faults import Notices, RecordError
 from imatrix.text.readers.files import read_template
 from imatrix.text.readers.records import Document, RecordReader
-from imatrix.text.tokenizer import Tokenizer, Tokens
+from imatrix.text.tokenizer import Request, Tokenizer, Tokens
 
 if TYPE_CHECKING:
     from imatrix.text.chat.template import ChatTemplate
@@ -85,7 +85,18 @@ class Renderer:
         self.report.skipped += 1
         self._count(self.report.skipped_because, fault.cause, f"Skipping a record: {fault}")
 
-    def tokens(self, document: Rendered) -> Iterator[Tokens]:
+    def requests(self, document: Rendered | RecordError) -> list[Request]:
+        """What `tokens` is likely to ask of the tokenizer."""
+        if isinstance(document, RecordError) or not isinstance(document.text, str):
+            return []
+        if not document.templated:
+            return [(document.text, self._parse_special)]
+        text = self._template.shortened(document.text, document.preamble)
+        return [each for each in self._tokenizer.stretches(text) if not isinstance(each, int)]
+
+    def tokens(
+        self, document: Rendered, known: Mapping[Request, Tokens] | None = None
+    ) -> Iterator[Tokens]:
         report = self.report
         text = document.text
         if text != "":
@@ -98,11 +109,11 @@ class Renderer:
             change = f"the chat template {change}"
             self._count(report.changed, change, f"{document.place}: {change}.")
         if not (document.templated and isinstance(text, str)):
-            return self._tokenizer.stream(text, self._parse_special)
+            return self._tokenizer.stream(text, self._parse_special, known)
         rationed = self._template.rationed(text, document.preamble)
         if rationed != text:
             self._count(report.changed, "the chat template's long system prompt is left out", "")
-        return self._tokenizer.stream_guarded(rationed)
+        return self._tokenizer.stream_guarded(rationed, known)
 
     @cached_property
     def _template(self) -> "ChatTemplate":

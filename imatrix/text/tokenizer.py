@@ -12,12 +12,14 @@ The overlap is therefore also tokenized alone:
 Nothing here depends on the kind of vocabulary.
 """
 
+import contextlib
 import itertools
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +27,8 @@ from numpy.typing import NDArray
 from imatrix.errors import SpellingError
 
 Tokens = NDArray[np.int32]
+#: A text, and whether special tokens are read in it.
+Request = tuple[str, bool]
 
 # Within one word, number or run of blanks, the far end can decide the tokens at the near end:
 # WordPiece discards a word for one unknown letter. So an overlap is laid across the end of a word.
@@ -57,29 +61,46 @@ class Tokenizer:
     #: Chat templates, "default" and "tool_use", and their `bos_token` and the like.
     templates: Mapping[str, str] = field(default_factory=dict, repr=False)
     token_names: Mapping[str, str] = field(default_factory=dict)
+    #: Where each call costs more than a short text's tokens do, this takes many in one.
+    tokenize_all: Callable[[Sequence[Request]], list[Tokens]] | None = None
     _characters: int = field(default=0, init=False, repr=False)
     _tokens: int = field(default=0, init=False, repr=False)
 
-    def stream(self, text: str | Iterable[str], parse_special: bool = False) -> Iterator[Tokens]:
+    @classmethod
+    def remote(
+        cls, tokenize_all: Callable[[Sequence[Request]], list[Tokens]], **facts: Any
+    ) -> Self:
+        """One whose vocabulary is in another process."""
+        return cls(lambda *request: tokenize_all([request])[0], tokenize_all=tokenize_all, **facts)
+
+    def ahead(self, requests: Iterable[Request]) -> dict[Request, Tokens]:
+        """The tokens of those that are short, to give to `stream` as `known`."""
+        short = [each for each in dict.fromkeys(requests) if 0 < len(each[0]) <= WindowSizes.first]
+        if self.tokenize_all and len(short) > 1:
+            with contextlib.suppress(SpellingError):  # It is raised when its text's turn comes.
+                return dict(zip(short, self.tokenize_all(short), strict=True))
+        return {}
+
+    def stream(
+        self,
+        text: str | Iterable[str],
+        parse_special: bool = False,
+        known: Mapping[Request, Tokens] | None = None,
+    ) -> Iterator[Tokens]:
         """The tokens of one text, whole or in pieces, computed as they are taken."""
-
-        def counted(window: str) -> Tokens:
-            tokens = self.tokenize(window, parse_special)
-            self._characters += len(window)
-            self._tokens += len(tokens)
-            return tokens
-
-        return in_windows(counted, pieces(text))
+        if known and isinstance(text, str) and (text, parse_special) in known:
+            return iter([self._counted(text, known[text, parse_special])])
+        return in_windows(lambda w: self._counted(w, self.tokenize(w, parse_special)), pieces(text))
 
     def guard(self, text: str) -> str:
         """`text` with a `GUARD` inside each marker."""
         cuts = [start + 1 for start, _ in self._markers_in(text)]
         return GUARD.join(text[a:b] for a, b in itertools.pairwise([0, *cuts, None]))
 
-    def stream_guarded(self, text: str) -> Iterator[Tokens]:
+    def stretches(self, text: str) -> Iterator[Request | int]:
         """Whole markers become special tokens. As in llama.cpp, each stretch between goes alone."""
         if GUARD not in text:
-            yield from self.stream(text, parse_special=True)
+            yield text, True
             return
         done = 0
         eaten = ""
@@ -89,11 +110,21 @@ class Tokenizer:
                 continue
             token, eats_before, eats_after = self.markers[marker]
             between = text[done:start].lstrip(eaten).rstrip(_BLANKS if eats_before else "")
-            yield from self.stream(between.replace(GUARD, ""))
-            yield np.array([token], np.int32)
+            yield between.replace(GUARD, ""), False
+            yield token
             done = start + len(marker)
             eaten = _BLANKS if eats_after else ""
-        yield from self.stream(text[done:].lstrip(eaten).replace(GUARD, ""))
+        yield text[done:].lstrip(eaten).replace(GUARD, ""), False
+
+    def stream_guarded(
+        self, text: str, known: Mapping[Request, Tokens] | None = None
+    ) -> Iterator[Tokens]:
+        """The tokens of its `stretches`."""
+        for stretch in self.stretches(text):
+            if isinstance(stretch, int):
+                yield np.array([stretch], np.int32)
+            else:
+                yield from self.stream(*stretch, known)
 
     def forgiving(self) -> "Tokenizer":
         """One that leaves out the characters that the vocabulary cannot spell."""
@@ -116,6 +147,11 @@ class Tokenizer:
     def tokens_per_character(self) -> float | None:
         """In what has been streamed so far."""
         return self._tokens / self._characters if self._characters else None
+
+    def _counted(self, text: str, tokens: Tokens) -> Tokens:
+        self._characters += len(text)
+        self._tokens += len(tokens)
+        return tokens
 
     def _markers_in(self, text: str) -> Iterator[tuple[int, str]]:
         """Each place where a marker starts, with the longest marker there."""

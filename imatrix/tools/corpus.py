@@ -67,7 +67,9 @@ def write_corpus(
         with engine, replacing(output) as temporary, temporary.open("wb") as file:
             with doing(f"opening {path}"):
                 facts, framed = engine.call(lambda it: it.open_vocabulary(path))
-            tokenizer = Tokenizer(lambda *text: engine.call(lambda it: it.tokenize(*text)), **facts)
+            tokenizer = Tokenizer.remote(
+                lambda requests: engine.call(lambda it: it.tokenize_all(requests)), **facts
+            )
             first = asked.from_chunk
             count = asked.chunks
             passages = corpus.passages(tokenizer, size, framed, whole=not (first or count))

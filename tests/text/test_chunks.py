@@ -10,8 +10,9 @@ import imatrix
 from imatrix.errors import OptionError, TextError
 from imatrix.text.chunks import Corpus, TextOptions
 from imatrix.text.cutter import Feed
+from imatrix.text.tokenizer import Tokenizer
 from tests.support.random_models import BOS
-from tests.text.vocabularies import reference
+from tests.text.vocabularies import flat, reference
 
 
 def lists(chunks):
@@ -119,3 +120,27 @@ def test_llama_imatrix_sees_the_same_tokens(peer, dense_model, text_file, write,
     # The first layer's input depends on nothing but the tokens.
     name = "blk.0.attn_q.weight"
     np.testing.assert_allclose(ours[name].squares, theirs[name].squares, rtol=1e-4)
+
+
+@pytest.mark.parametrize("parse_special", [False, True])
+def test_short_records_are_tokenized_together_and_give_the_same_tokens(by_bytes, parse_special):
+    rng = random.Random(0)
+    words = ["a", " b", "<s>", "<|im_end|>", "é", "\n", "x" * 2000]
+
+    def said():
+        return "".join(rng.choices(words, [9, 9, 1, 1, 3, 3, 0.1], k=rng.randrange(9)))
+
+    def chat():
+        return [{"role": role, "content": f"{said()}."} for role in ("user", "assistant")]
+
+    records = [rng.choice([said, chat])() for _ in range(600)]
+    calls = []
+
+    def tokenize_all(requests):
+        calls.append(len(requests))
+        return by_bytes.vocabulary.tokenize_all(requests)
+
+    together = Tokenizer.remote(tokenize_all, **by_bytes.facts)
+    corpus = Corpus(texts=records, options=TextOptions(parse_special=parse_special))
+    assert flat(corpus.chunks(together, 16)) == flat(corpus.chunks(by_bytes.tokenizer(), 16))
+    assert len(calls) < 20

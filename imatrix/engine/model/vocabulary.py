@@ -3,16 +3,18 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.engine.abi.library import llama, metadata, token_piece
 from imatrix.errors import EngineError, ModelError, SpellingError
+
+T = TypeVar("T")
 
 _TEMPLATE_KEYS = {
     "default": "tokenizer.chat_template",
@@ -25,7 +27,7 @@ _MOST_STACK = 255 << 20 if sys.platform == "win32" else 4 << 30
 _sizing_stack = threading.Lock()
 
 
-def _with_stack(size: int, work: Callable[[], NDArray[np.int32]]) -> NDArray[np.int32]:
+def _with_stack(size: int, work: Callable[[], T]) -> T:
     with ThreadPoolExecutor(1) as thread:
         with _sizing_stack:
             before = threading.stack_size(min(size, _MOST_STACK) >> 20 << 20)
@@ -49,11 +51,18 @@ class Vocabulary:
 
     def tokenize(self, text: str, parse_special: bool = False) -> NDArray[np.int32]:
         """The tokens of `text`, without the vocabulary's opening and closing tokens."""
+        return self.tokenize_all([(text, parse_special)])[0]
+
+    def tokenize_all(self, requests: Sequence[tuple[str, bool]]) -> list[NDArray[np.int32]]:
+        """As `tokenize`, for each pair of arguments."""
         # JSON can spell half of a surrogate pair, which UTF-8 cannot.
-        data = text.encode(errors="replace")
-        self._check_spelling(data.decode())
-        stack = _LEAST_STACK + _STACK_PER_CHARACTER * len(text)
-        return _with_stack(stack, lambda: self._tokenize(data, False, parse_special))
+        encoded = [(text.encode(errors="replace"), special) for text, special in requests]
+        for data, _ in encoded:
+            self._check_spelling(data.decode())
+        stack = _LEAST_STACK + _STACK_PER_CHARACTER * max(len(text) for text, _ in requests)
+        return _with_stack(
+            stack, lambda: [self._tokenize(data, False, special) for data, special in encoded]
+        )
 
     def piece(self, token: int) -> bytes:
         """What a token stands for. A special one is spelled out."""

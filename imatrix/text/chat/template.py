@@ -68,19 +68,24 @@ class ChatTemplate:
 
     def rationed(self, text: str, preamble: str) -> str:
         """Leaves a long default system prompt in only while it is a small share of all the text."""
+        shorter = self.shortened(text, preamble)
+        if self._in_preambles > _PREAMBLE_SHARE * self._in_all:
+            text = shorter
+        self._in_preambles += len(text) - len(shorter)
+        self._in_all += len(text)
+        return text
+
+    def shortened(self, text: str, preamble: str) -> str:
+        """Without a long default system prompt."""
+        if len(preamble) <= _LONG_PREAMBLE:
+            return text
         bos = self._token_names.get("bos_token", "")
         start = len(bos) if preamble.startswith(bos) else 0
         end = len(shared_start(text, preamble))
         if end < len(preamble):  # The turn goes on with the record's own words, so it stays open.
             start = preamble.find("\n") + 1
             end = preamble.rfind("\n", 0, end) + 1
-        if end - start > _LONG_PREAMBLE:
-            if self._in_preambles > _PREAMBLE_SHARE * self._in_all:
-                text = text[:start] + text[end:]
-            else:
-                self._in_preambles += end - start
-        self._in_all += len(text)
-        return text
+        return text[:start] + text[end:] if end - start > _LONG_PREAMBLE else text
 
     def _dialect(self, conversation: Conversation) -> Dialect:
         calls = any("tool_calls" in message for message in conversation.messages)

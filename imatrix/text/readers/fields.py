@@ -1,5 +1,6 @@
 """Which fields of a dataset's records may hold its text, judged by what they hold."""
 
+import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -50,9 +51,14 @@ def characters(value: Any) -> int:
     return sum(len(text) for _, text in strings(value))
 
 
-def usual(record: Record) -> list[str]:
-    keys = {str(key).strip().lower(): key for key in record}
-    return [keys[name] for name in USUAL_FIELDS if name in keys]
+def usual(record: Record) -> tuple[str, ...]:
+    return _usual_among(tuple(record))
+
+
+@functools.lru_cache(16)  # A file's records mostly have the same fields.
+def _usual_among(fields: tuple[Any, ...]) -> tuple[str, ...]:
+    keys = {str(key).strip().lower(): key for key in fields}
+    return tuple(keys[name] for name in USUAL_FIELDS if name in keys)
 
 
 def distinct(names: Iterable[str]) -> list[str]:
