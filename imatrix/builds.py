@@ -40,6 +40,10 @@ class Build:
         """The file of a library such as `ggml-base`."""
         return _library(self.libraries, name)
 
+    def headers_of(self, library: str) -> tuple[Path, ...]:
+        """A checkout keeps those of libmtmd among its tools."""
+        return (*self.headers, self.headers[0].parent / "tools" / library)
+
     def rebuilding(self, option: str = "") -> str:
         """The command that compiles it again on this machine, with a CMake option."""
         if self.packaged:

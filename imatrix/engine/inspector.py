@@ -36,9 +36,6 @@ class Inspector:
         self._vocabulary = Vocabulary(self._model.pointer)
         return self._vocabulary.facts(), self._model.is_encoder()
 
-    def tokenize(self, text: str, parse_special: bool) -> NDArray[np.int32]:
-        return self._vocabulary.tokenize(text, parse_special)
-
     def tokenize_all(self, requests: Sequence[tuple[str, bool]]) -> list[NDArray[np.int32]]:
         return self._vocabulary.tokenize_all(requests)
 

@@ -14,6 +14,8 @@ from imatrix.options.values import SWITCH, FilePath, as_given, integer, real
 ROLES = ("system", "user", "reasoning", "assistant", "tools")
 #: The two ways to say where a record's text is. Either takes the other's place.
 LOCATING = ("field", "column")
+#: What no source can have for itself.
+SHARED = ("mmproj",)
 
 _text = partial(option, panel="Text", results=True)
 
@@ -72,6 +74,9 @@ class TokenOptions(Group):
     chat_template_file: str | None = _text(
         "--chat-template-file FILE", Value(_file, "FilePath"),
         "A Jinja chat template to use in place of the model's own. A model that is made gets it.")
+    mmproj: str | None = _text(
+        "--mmproj FILE", Value(_file, "FilePath"),
+        "The model's projector, with which it takes the images and sound in the records.")
     # fmt: on
 
 
@@ -125,6 +130,8 @@ class TextOptions(TokenOptions):
         values = super().affecting_results()
         if self.chat_template_file:  # Settings are published, so they name no folder.
             values["chat_template_file"] = PurePath(self.chat_template_file).name
+        if mmproj := values.pop("mmproj"):
+            values["mmproj"] = PurePath(mmproj).name
         return values
 
     def with_own(self, own: Mapping[str, Any]) -> Self:
@@ -143,7 +150,7 @@ class TextSource(os.PathLike[str]):
     def __init__(self, path: FilePath, **options: Any) -> None:
         if not isinstance(path, str | os.PathLike):
             raise OptionError(f"Expected a file's path, not {path!r:.60}; for text, use texts=.")
-        if unknown := options.keys() - TextOptions.declarations().keys():
+        if unknown := options.keys() - (TextOptions.declarations().keys() - SHARED):
             raise OptionError(f"TextSource has no option {min(unknown)!r}; see its help().")
         self.path = os.fspath(path)
         normal = TextOptions(**options)

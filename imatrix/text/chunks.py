@@ -12,10 +12,12 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from imatrix.errors import SpellingError, TextError, doing
+from imatrix.errors import OptionError, SpellingError, TextError, doing
 from imatrix.formats.provenance import SourceRecord
+from imatrix.media import Media, Referent
 from imatrix.options.text import TextOptions
 from imatrix.text.chat.conversations import Conversation, Rendered
+from imatrix.text.clips import read_projector
 from imatrix.text.cutter import Cutter, Renderer, SourceReport
 from imatrix.text.faults import FaultCount, RecordError
 from imatrix.text.readers.records import Document, Lookahead
@@ -33,6 +35,7 @@ EDITION = 2
 # So many of a source's conversations go through the template before the run, or fewer large ones.
 _VETTED_RECORDS = 128
 _VETTED_CHARACTERS = 1 << 20
+_CLIP_CHARACTERS = 1 << 15  # For which an image or a sound counts, since it is held in memory.
 _BATCH_RECORDS = 256
 _BATCH_CHARACTERS = 1 << 14
 _SHUFFLED_CHARACTERS = 1 << 24
@@ -46,6 +49,7 @@ class ChunkText(NamedTuple):
 
     lane: int
     tokens: Tokens
+    referents: Sequence[Referent] = ()
 
 
 class Corpus:
@@ -65,10 +69,16 @@ class Corpus:
         """Only text that will be `reread` is kept in memory as an iterator gives it."""
         self.options = options or TextOptions()
         find_encoding(self.options.encoding)
+        self._projector = read_projector(self.options.mmproj)
         self._sources = from_names(files, self.options)
         if texts is not None:
             self._sources.append(from_texts(texts, self.options, reread))
         self._built_in = not self._sources
+        if self._built_in and self._projector:
+            raise OptionError(
+                "The built-in corpus has no images or sound for --mmproj; give -f some records "
+                "that have, or leave it out."
+            )
         self._sources = self._sources or [built_in(self.options)]
         #: One for each source, fit to be published.
         self.names = [source.public_name for source in self._sources]
@@ -76,10 +86,14 @@ class Corpus:
         #: The files that will be read, with the chat templates.
         self.paths = [Path(name) for name in templates if name]
         self.paths += [path for source in self._sources for path in source.paths]
+        self.paths += self._projector.paths if self._projector else ()
         #: Of each source, as far as it has been read.
         self.reports: list[SourceReport] = []
         #: The place in `names` of the source that gave the latest chunk.
         self.source_index = 0
+        #: The images and sound of that chunk.
+        self.media: Media | None = None
+        self._has_media = False
         weights = [source.options.weight for source in self._sources]
         self._weights = [weight or 1.0 for weight in weights] if any(weights) else None
         self._cutting: tuple[Tokenizer, int] | None = None
@@ -88,16 +102,18 @@ class Corpus:
         self._digest: str | None = None
 
     def particulars(self) -> list[Any]:
-        """What sets its sources apart besides their files: their own options and Hub commits.
+        """What sets its sources apart besides their files: own options, Hub commits and media.
 
         A private dataset's address is among them, so only their digest may be published.
         """
         shared = self.options.affecting_results()
-        found = []
+        found: list[Any] = []
         for source in self._sources:
             own = source.options.affecting_results()
             commit = f"{source.name} {source.commit}" if source.commit else ""
             found.append([commit, own if own != shared else False])
+        if self._projector:
+            found.append([self._projector.fingerprint, *(s.clip_digests for s in self._sources)])
         return found if any(map(any, found)) else []
 
     def records(self, chunks: Iterable[int] | None = None) -> list[SourceRecord]:
@@ -117,7 +133,9 @@ class Corpus:
         """Chunks of `size` tokens, from each source in turn. Each call starts from the top."""
         cutter = Cutter(tokenizer, size, framed)
         for _, passage in self.passages(tokenizer, size, framed):
-            yield cutter.chunk(passage.tokens)
+            chunk = cutter.chunk(passage.tokens)
+            self.media = Media.of(chunk, passage.referents)
+            yield chunk
         self.tell_losses()
 
     def passages(
@@ -134,6 +152,7 @@ class Corpus:
         for index, passage in in_turns([each.passages(whole) for each in passes], self._weights):
             self._origins.append(index)
             self.source_index = index
+            self._has_media |= bool(passage.referents)
             while unheard and (unheard[-1].ended or unheard[-1].report.tokens):
                 unheard.pop()
                 if not unheard and (short := _shortfall(passes, size)):  # All have had a turn.
@@ -154,6 +173,8 @@ class Corpus:
         if self._told or self._built_in:
             return
         self._told = True
+        if self._projector and not self._has_media:
+            log.warning("--mmproj changed nothing, since no chunk has an image or a sound.")
         for report in self.reports:
             if losses := "; ".join(report.losses()[:5]):
                 total = report.documents + report.skipped
@@ -186,6 +207,7 @@ class _SourcePass:
     def __init__(self, source: Source, tokenizer: Tokenizer, size: int, framed: bool) -> None:
         self._source = source
         self._tokenizer = tokenizer
+        self._size = size
         options = source.options
         self._renderer = Renderer(source.name, tokenizer, options, source.template, source.lenient)
         self.report = self._renderer.report
@@ -215,7 +237,7 @@ class _SourcePass:
                 for lane, tokens in passages:
                     source.notices.tell_fields()
                     self.report.tokens += len(tokens)
-                    yield ChunkText(lane, tokens)
+                    yield ChunkText(lane, tokens, self.cutters[lane].referents(tokens))
         except SpellingError as error:
             raise TextError(f"{source.name}: {error}") from None
         source.notices.tell_fields()
@@ -232,11 +254,19 @@ class _SourcePass:
             if isinstance(item, RecordError):
                 return 0
             if isinstance(item.text, str) and (item.templated or not first):
-                return len(item.text)
+                return len(item.text) + _CLIP_CHARACTERS * len(item.projections)
             return room
 
         ahead = Lookahead(map(faults.counted, lane), size, room, least)
         return itertools.chain(ahead, lane)
+
+    def _advise(self, document: Rendered) -> None:
+        length = sum(len(projection.placeholders) for projection in document.projections)
+        if length >= self._size:
+            self._source.notices.warn(
+                "A chunk holds only a part of a record's images or sound.",
+                f"{document.place} has {length:,} tokens of them; raise --ctx-size.",
+            )
 
     def _cut(self, cutter: Cutter, lane: _Lane, whole: bool) -> Iterator[Tokens]:
         renderer = self._renderer
@@ -247,18 +277,21 @@ class _SourcePass:
                 if isinstance(document, RecordError):
                     renderer.skip(document)
                 else:
+                    self._advise(document)
                     yield from cutter.add_document(document, renderer.tokens(document, known))
         if whole and len(cutter.waiting):
             yield cutter.waiting
 
 
 def _in_batches(lane: _Lane) -> Iterator[Lookahead[Rendered | RecordError]]:
-    """Short documents are tokenized together. A whole file ends its batch."""
+    """Short documents are tokenized together. A whole file, or an image, ends its batch."""
 
     def size(item: Rendered | RecordError) -> int:
         if isinstance(item, RecordError):
             return 0
-        return len(item.text) if isinstance(item.text, str) else _BATCH_CHARACTERS
+        if item.projections or not isinstance(item.text, str):
+            return _BATCH_CHARACTERS
+        return len(item.text)
 
     least = _BATCH_CHARACTERS // _BATCH_RECORDS
     for first in lane:
@@ -306,7 +339,8 @@ def shuffled(documents: Iterable[Document], seed: int, room: int) -> Iterator[Do
     size = 0
     for document in _in_excerpts(documents):
         text = document.plain() if isinstance(document, Conversation) else str(document)
-        held.append((document, max(len(text), _LEAST)))
+        clips = document.clips if isinstance(document, Conversation) else ()
+        held.append((document, max(len(text) + _CLIP_CHARACTERS * len(clips), _LEAST)))
         size += held[-1][1]
         while size > room:
             index = rng.randrange(len(held))

@@ -1,6 +1,8 @@
 """Documents to tokens, with a count of all that is skipped or changed, and tokens to chunks."""
 
+import itertools
 import logging
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from imatrix.errors import OptionError, TextError
+from imatrix.media import Media, Referent
 from imatrix.options.text import TextOptions
 from imatrix.text.chat.conversations import Conversation, Reasoning, Rendered
-from imatrix.text.faults import Notices, RecordError
+from imatrix.text.clips import MARKER
+from imatrix.text.faults import MediaError, Notices, RecordError
 from imatrix.text.readers.files import read_template
 from imatrix.text.readers.records import Document, RecordReader
 from imatrix.text.tokenizer import Request, Tokenizer, Tokens
@@ -59,6 +63,7 @@ class Renderer:
         self._parse_special = options.parse_special
         self._templates = {"default": template} if template else tokenizer.templates
         self._lenient = lenient
+        self._skips_media = options.max_faulty is not None
         self.report = SourceReport(name)
 
     def prepare(self, document: Document) -> Rendered | RecordError:
@@ -67,6 +72,18 @@ class Renderer:
             return document
         if not isinstance(document, Conversation):
             return Rendered(document)
+        rendered = self._rendered(document)
+        if isinstance(rendered, RecordError) or not document.clips:
+            return rendered
+        project = self._tokenizer.project
+        assert project and isinstance(rendered.text, str)
+        clips = [document.clips[int(number)] for number in MARKER.findall(rendered.text)]
+        try:
+            return rendered._replace(projections=[project(c, n) for n, c in enumerate(clips)])
+        except MediaError as error:
+            return error.with_traceback(None)
+
+    def _rendered(self, document: Conversation) -> Rendered | RecordError:
         if document.assembled and not self._templates:
             change = "is missing, so the columns are written as a script"
             return Rendered(document.plain(), place=document.place, changes=(change,))
@@ -82,12 +99,16 @@ class Renderer:
             raise TextError(f"{document.place}: {error}.") from None
 
     def skip(self, fault: RecordError) -> None:
+        if isinstance(fault, MediaError) and not self._skips_media:
+            raise fault.refusal()
         self.report.skipped += 1
         self._count(self.report.skipped_because, fault.cause, f"Skipping a record: {fault}")
 
     def requests(self, document: Rendered | RecordError) -> list[Request]:
         """What `tokens` is likely to ask of the tokenizer."""
         if isinstance(document, RecordError) or not isinstance(document.text, str):
+            return []
+        if document.projections:
             return []
         if not document.templated:
             return [(document.text, self._parse_special)]
@@ -108,12 +129,26 @@ class Renderer:
         for change in document.changes:
             change = f"the chat template {change}"
             self._count(report.changed, change, f"{document.place}: {change}.")
-        if not (document.templated and isinstance(text, str)):
-            return self._tokenizer.stream(text, self._parse_special, known)
-        rationed = self._template.rationed(text, document.preamble)
-        if rationed != text:
+        if not isinstance(text, str):
+            return self._tokenizer.stream(text, self._parse_special)
+        if document.templated:
+            text = self._template.rationed(text, document.preamble)
+        if text != document.text:
             self._count(report.changed, "the chat template's long system prompt is left out", "")
-        return self._tokenizer.stream_guarded(rationed, known)
+        return self._around_clips(text, document, known)
+
+    def _around_clips(
+        self, text: str, document: Rendered, known: Mapping[Request, Tokens] | None
+    ) -> Iterator[Tokens]:
+        """As in llama.cpp, the words on each side of an image or a sound go alone."""
+        stretches = MARKER.split(text)[::2] if document.projections else [text]
+        for words, projection in itertools.zip_longest(stretches, document.projections):
+            if document.templated:
+                yield from self._tokenizer.stream_guarded(words, known)
+            else:
+                yield from self._tokenizer.stream(words, self._parse_special, known)
+            if projection:
+                yield projection.placeholders
 
     @cached_property
     def _template(self) -> "ChatTemplate":
@@ -165,6 +200,7 @@ class Cutter:
         self.waiting: Tokens = np.empty(0, np.int32)
         self._end: Tokens = self.waiting  # The last two that were added.
         self._after_file = False
+        self._referents = deque[Referent]()  # Of the placeholders that no chunk has taken yet.
 
     def chunk(self, passage: Tokens) -> Tokens:
         if self._framed:
@@ -172,7 +208,19 @@ class Cutter:
         chunk = passage.copy()
         if self._tokenizer.bos is not None:
             chunk[0] = self._tokenizer.bos
+        elif chunk[0] < 0:  # A batch without any token would take another way through the graph.
+            chunk[0] = self._separator[0]
         return chunk
+
+    def referents(self, passage: Tokens) -> list[Referent]:
+        """Takes those of its placeholders. Ask once for each passage, in their order."""
+        count = np.count_nonzero(passage < 0) if self._referents else 0
+        return [self._referents.popleft() for _ in range(count)]
+
+    def discard(self) -> None:
+        """Drops all that waits."""
+        self.waiting = self.waiting[:0]
+        self._referents.clear()
 
     def add(self, tokens: Tokens) -> Iterator[Tokens]:
         """Adds them at once. Gives the passages that are then whole."""
@@ -185,6 +233,8 @@ class Cutter:
         last = None
         templated = document.templated
         enclosed = not self._framed
+        for projection in document.projections:
+            self._referents.extend((projection, n) for n in range(len(projection.placeholders)))
         for tokens in filter(len, parts):
             if last is None:
                 is_file = not isinstance(document.text, str)
@@ -202,6 +252,7 @@ class Cutter:
         """Adds what waits in another cutter, which mostly starts inside a document."""
         if len(other.waiting) and len(self.waiting):
             yield from self._separate(other.waiting[0], other._after_file)
+        self._referents += other.referents(other.waiting)
         yield from self.add(other.waiting)
 
     def _separate(self, following: int, is_file: bool) -> Iterator[Tokens]:
@@ -241,10 +292,13 @@ class Feed(Cutter):
         template = read_template(options.chat_template_file)
         self._renderer = Renderer("the added records", tokenizer, options, template)
         self._notices = Notices("the added records")
+        self._options = TextOptions(mmproj=options.mmproj)
+        #: Of the latest chunk.
+        self.media: Media | None = None
 
     def add_text(self, text: Any) -> Iterator[Tokens]:
         """Adds a string, a list of messages or a record. If it cannot be used, that is an error."""
-        documents = RecordReader(TextOptions(), self._notices).documents([("The text", text)])
+        documents = RecordReader(self._options, self._notices).documents([("The text", text)])
         prepared = []
         for document in map(self._renderer.prepare, documents):
             if isinstance(document, RecordError):
@@ -252,11 +306,16 @@ class Feed(Cutter):
             prepared.append(document)
         self._notices.tell_fields()
         passages = (p for d in prepared for p in self.add_document(d, self._renderer.tokens(d)))
-        return map(self.chunk, passages)
+        return map(self._chunk_with_media, passages)
 
     def add_tokens(self, ids: Iterable[int]) -> Iterator[Tokens]:
         """Adds token ids as they are. If any is invalid, none is added."""
-        return map(self.chunk, self.add(_valid_tokens(ids, self._tokenizer.size)))
+        return map(self._chunk_with_media, self.add(_valid_tokens(ids, self._tokenizer.size)))
+
+    def _chunk_with_media(self, passage: Tokens) -> Tokens:
+        chunk = self.chunk(passage)
+        self.media = Media.of(chunk, self.referents(passage))
+        return chunk
 
 
 def _valid_tokens(ids: Any, size: int) -> Tokens:

@@ -35,6 +35,15 @@ class RecordError(TextError):
         return f"{self.place} {self.cause}; {self.remedy}."
 
 
+class MediaError(RecordError):
+    """What is wrong with an image or a sound. Its record is skipped only if the user says so."""
+
+    def refusal(self) -> TextError:
+        return TextError(
+            f"{self.place} {self.cause}; {self.remedy}, or skip such records with --max-faulty 1."
+        )
+
+
 class FaultCount:
     """Judges a source by its first records."""
 
@@ -57,6 +66,9 @@ class FaultCount:
     def require_few(self, share: float | None, error: type[TextError] = TextError) -> None:
         """Raises `error` if nothing is usable, and TextError if over `share` have a fault."""
         count = len(self._faults)
+        for fault in self._faults:
+            if share is None and isinstance(fault, MediaError):
+                raise fault.refusal()
         if self.skipped and self.skipped == self._total and share != 1:
             raise error(str(self._faults[0]))
         allowed = (

@@ -20,8 +20,8 @@ from typing import Any
 from imatrix.errors import TextError
 from imatrix.formats import provenance
 from imatrix.options.text import LOCATING, TextOptions, TextSource
-from imatrix.text import hub_datasets
-from imatrix.text.chat.conversations import is_conversation
+from imatrix.text import clips, hub_datasets
+from imatrix.text.chat.conversations import Conversation, is_conversation
 from imatrix.text.faults import NoTextError, Notices
 from imatrix.text.readers.files import TextFile, read_template
 from imatrix.text.readers.records import Document, Lookahead, RecordReader, plain_text
@@ -41,6 +41,7 @@ _LARGE_FILE = 16384
 _MOST_LANES = 32
 _REMOTE_LANES = 4  # Each costs a download before the run starts.
 _DIGESTED_FILES = 8
+_DIGESTED_RECORDS = 256
 _ABOUT_THE_FOLDER = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?", re.IGNORECASE)
 _ABOUT_A_DATASET = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 # An output may lie among the text, which must be the same when the command is run again.
@@ -94,6 +95,17 @@ class Source:
     def opening_text(self) -> list[str]:
         text = plain_text(self.opening()) if self.opening else iter(())
         return list(Lookahead(text, len, _OPENING, _LEAST).items)
+
+    @cached_property
+    def clip_digests(self) -> list[str]:
+        """Of the images and sounds in its first records. The tokens tell of the others."""
+        found: list[str] = []
+        for part in [self.opening] if self.opening else self.parts:
+            with contextlib.suppress(TextError):
+                for document in itertools.islice(part(), _DIGESTED_RECORDS):
+                    if isinstance(document, Conversation):
+                        found += (clip.digest() for clip in document.clips)
+        return found
 
     @property
     def characters(self) -> float | None:
@@ -153,6 +165,7 @@ def from_texts(texts: Any, options: TextOptions, reread: bool) -> Source:
     kept = itertools.tee(texts, 1)[0] if reread and isinstance(texts, Iterator) else None
     notices = Notices("texts", options)
     begun: list[Iterator[Document]] = []
+    least = _OPENING // _DIGESTED_RECORDS if options.mmproj else _LEAST  # Each may hold an image.
 
     def from_the_top() -> Iterator[Document]:
         items = copy.copy(kept) if kept else texts
@@ -164,7 +177,7 @@ def from_texts(texts: Any, options: TextOptions, reread: bool) -> Source:
 
     def opening() -> Iterator[Document]:
         rest = documents()
-        ahead = Lookahead(rest, lambda each: sum(map(len, plain_text([each]))), _OPENING, _LEAST)
+        ahead = Lookahead(rest, lambda each: sum(map(len, plain_text([each]))), _OPENING, least)
         begun.append(itertools.chain(ahead, rest))
         return iter(ahead.items)
 
@@ -210,7 +223,8 @@ def _file(path: Path, options: TextOptions, budget: int) -> Source:
         pipe = Pipe(stream)
         weakref.finalize(pipe, stream.close)
         return _pipe(pipe, _name(path), str(path), options, [path])
-    file = TextFile(Disk(path), str(path), options, Notices(str(path), options))
+    folder = clips.Folder(path.parent, path.parent)
+    file = TextFile(Disk(path), str(path), options, Notices(str(path), options), folder)
     file.check(budget)
     lane = partial(file.documents, options.shuffle)
     return Source(_name(path), options, [lane], file.notices, [file], [path])
@@ -224,13 +238,14 @@ def _pipe(pipe: Pipe, name: str, label: str, options: TextOptions, paths: list[P
 
 
 def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None:
-    wanted = _text_files(folder)
+    wanted = _text_files(folder, clips.SUFFIXES if options.mmproj else ())
     fresh = {}
     notices = Notices(str(folder), options)
     for path, identity in wanted.items():
         if identity not in seen:
             seen.add(identity)
-            fresh[path] = TextFile(Disk(path), str(path), options, notices)
+            within = clips.Folder(path.parent, folder)
+            fresh[path] = TextFile(Disk(path), str(path), options, notices, within)
     if wanted and not fresh:
         return None
 
@@ -245,10 +260,13 @@ def _folder(folder: Path, options: TextOptions, seen: set[str]) -> Source | None
     return Source(_name(folder), options, lanes, notices, files, paths, alias=alias)
 
 
-def _text_files(folder: Path) -> dict[Path, str]:
+def _text_files(folder: Path, other_suffixes: tuple[str, ...]) -> dict[Path, str]:
     """Each with its real path, in the order of their names."""
     found = dict(_walk(folder, os.path.realpath(folder), set()))
     paths = {path.relative_to(folder).as_posix(): path for path in found}
+    paths = {
+        name: path for name, path in paths.items() if not name.lower().endswith(other_suffixes)
+    }
     names = [
         name
         for name, path in paths.items()

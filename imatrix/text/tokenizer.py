@@ -25,6 +25,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.errors import SpellingError
+from imatrix.media import Projection
+from imatrix.text.clips import Clip
 
 Tokens = NDArray[np.int32]
 #: A text, and whether special tokens are read in it.
@@ -63,6 +65,8 @@ class Tokenizer:
     token_names: Mapping[str, str] = field(default_factory=dict)
     #: Where each call costs more than a short text's tokens do, this takes many in one.
     tokenize_all: Callable[[Sequence[Request]], list[Tokens]] | None = None
+    #: Takes a clip, and the number of those before it in its record.
+    project: Callable[[Clip, int], Projection] | None = None
     _characters: int = field(default=0, init=False, repr=False)
     _tokens: int = field(default=0, init=False, repr=False)
 

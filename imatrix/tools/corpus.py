@@ -5,6 +5,7 @@ import itertools
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Unpack
@@ -14,11 +15,13 @@ import numpy as np
 from imatrix.errors import TextError, doing
 from imatrix.formats import file_kinds
 from imatrix.formats.model import read_model
+from imatrix.media import Media
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import CorpusKeywords
 from imatrix.options.run import RunOptions
 from imatrix.options.values import FilePath, as_paths
 from imatrix.pipeline.model import advise_on_size, chunk_size
+from imatrix.pipeline.projector import Projector
 from imatrix.progress import Progress
 from imatrix.store.outputs import claiming, replacing, spare_inputs
 from imatrix.text.chunks import ChunkText, Corpus
@@ -64,12 +67,18 @@ def write_corpus(
         path = header.paths[0]
         advise_on_size(header, asked.ctx_size)
         engine: Remote[Inspector] = Remote("imatrix.engine.inspector:Inspector", asked.launch)
-        with engine, replacing(output) as temporary, temporary.open("wb") as file:
+        with ExitStack() as stack:
+            stack.enter_context(engine)
+            temporary = stack.enter_context(replacing(output))
+            file = stack.enter_context(temporary.open("wb"))
             with doing(f"opening {path}"):
                 facts, framed = engine.call(lambda it: it.open_vocabulary(path))
             tokenizer = Tokenizer.remote(
                 lambda requests: engine.call(lambda it: it.tokenize_all(requests)), **facts
             )
+            if projector := Projector.of(path, asked):
+                stack.callback(projector.close)
+                tokenizer.project = projector.project
             first = asked.from_chunk
             count = asked.chunks
             passages = corpus.passages(tokenizer, size, framed, whole=not (first or count))
@@ -101,7 +110,8 @@ class _Lanes:
 
     def add(self, source: int, passage: ChunkText) -> None:
         self._places[source, passage.lane].append((self._scratch.tell(), passage.tokens.nbytes))
-        self._scratch.write(passage.tokens.tobytes())
+        media = Media.of(passage.tokens, passage.referents)
+        self._scratch.write((media.layout().tokens if media else passage.tokens).tobytes())
         self.tokens[source] += len(passage.tokens)
 
     def __iter__(self) -> Iterator[Iterator[Tokens]]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from imatrix.engine.abi.library import llama, metadata, token_piece
 from imatrix.errors import EngineError, ModelError, SpellingError
+from imatrix.media import EMBEDDED
 
 T = TypeVar("T")
 
@@ -75,8 +76,13 @@ class Vocabulary:
         whole = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
         pieces = []
         for token in tokens.tolist():
+            if token == EMBEDDED:
+                pieces.append(b"" if before == EMBEDDED else b"<__media__>")
+                before = token
+                continue
             piece = self.piece(token)
-            starts = self._adds_blank and (before is None or self._attributes[before] & whole)
+            is_first = before is None or before == EMBEDDED
+            starts = self._adds_blank and (is_first or self._attributes[before] & whole)
             pieces.append(piece.removeprefix(b" ") if starts else piece)
             before = token
         return b"".join(pieces)

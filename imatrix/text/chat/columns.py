@@ -16,6 +16,7 @@ from imatrix.text.chat.conversations import (
     read_conversation,
 )
 from imatrix.text.chat.serialized import parsed, to_json
+from imatrix.text.clips import Clips
 from imatrix.text.faults import RecordError
 
 #: For each role, the columns that fill it.
@@ -58,7 +59,9 @@ def layout(record: Mapping[Any, Any], named: Iterable[tuple[str, str]] = ()) -> 
     return found if taken or {"user", "assistant"} <= found.keys() else None
 
 
-def conversation(record: Mapping[Any, Any], columns: Layout, place: str) -> Conversation | None:
+def conversation(
+    record: Mapping[Any, Any], columns: Layout, place: str, clips: Clips | None = None
+) -> Conversation | None:
     """None if its turns are all blank."""
     values = {
         role: [record[key] for key in keys if _filled(record.get(key))]
@@ -77,7 +80,15 @@ def conversation(record: Mapping[Any, Any], columns: Layout, place: str) -> Conv
         answer.append({**last, "reasoning_content": thought} if isinstance(last, Mapping) else last)
     # A chosen answer often repeats the conversation that leads to it.
     turns = answer if len(answer) > 1 and _speaker(answer[0]) != "assistant" else turns + answer
-    return replace(read_conversation(turns, beside, place), assembled=True) if turns else None
+    if not turns:
+        return None
+    return replace(read_conversation(turns, beside, place, clips), assembled=True)
+
+
+def captioned(caption: str, place: str, clips: Clips) -> Conversation:
+    """A text beside images or sounds is what the assistant says of them."""
+    turns = [{"role": "user", "content": ""}, {"role": "assistant", "content": caption}]
+    return replace(read_conversation(turns, {}, place, clips), assembled=True)
 
 
 def with_chosen(turns: Any, record: Mapping[Any, Any]) -> Any:

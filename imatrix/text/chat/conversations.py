@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from imatrix.media import Projection
 from imatrix.text.chat import tools
 from imatrix.text.chat.serialized import objects, to_json
+from imatrix.text.clips import Clip, Clips, is_clip
 from imatrix.text.faults import RecordError
 
 Message = dict[str, Any]
@@ -49,6 +51,8 @@ class Conversation:
     loss: RecordError | None = None
     #: Whether it was put together from columns, which a model without a template can read too.
     assembled: bool = False
+    #: Its images and sounds, by the numbers of their markers in its messages.
+    clips: Sequence[Clip] = ()
 
     def plain(self) -> str:
         """The conversation as a script, for a model that has no form of its own for it."""
@@ -71,6 +75,8 @@ class Rendered(NamedTuple):
     preamble: str = ""
     place: str = ""
     loss: RecordError | None = None
+    #: One for each marker of a clip in the text.
+    projections: Sequence[Projection] = ()
 
 
 def in_words(message: Message) -> str:
@@ -89,15 +95,20 @@ def is_conversation(value: Any) -> bool:
     )
 
 
-def read_conversation(turns: Sequence[Any], record: Mapping[str, Any], place: str) -> Conversation:
-    """`record` holds what may stand beside the turns: `tools` and `system`."""
-    reader = _Reader(place)
+def read_conversation(
+    turns: Sequence[Any], record: Mapping[str, Any], place: str, clips: Clips | None = None
+) -> Conversation:
+    """`record` holds what may stand beside the turns: `tools` and `system`.
+
+    Without `clips`, images and sounds are lost.
+    """
+    reader = _Reader(place, clips)
     try:
         messages = [m for n, turn in enumerate(turns, 1) for m in reader.messages(turn, n)]
     except RecursionError:
         raise RecordError(place, "is nested too deeply", "remove it") from None
     if reader.loss and not any(in_words(message).strip() for message in messages):
-        raise RecordError(reader.loss.place, reader.loss.cause, "remove the record")
+        raise RecordError(reader.loss.place, reader.loss.cause, reader.loss.remedy)
     system = next(filter(None, map(record.get, SYSTEM_FIELDS)), None)
     if system and isinstance(system, str | list):
         words = reader.content(system, {})
@@ -110,13 +121,16 @@ def read_conversation(turns: Sequence[Any], record: Mapping[str, Any], place: st
     if defined is None:
         raise RecordError(place, "has tools that are not JSON objects", "mend or remove them")
     messages, defined = _defined_once(messages, defined)
-    return Conversation(messages, defined, place, reader.loss)
+    if clips:
+        clips.place_rest(messages, place)
+    return Conversation(messages, defined, place, reader.loss, clips=clips.found if clips else ())
 
 
 class _Reader:
     """Reads the turns of one record."""
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, place: str, clips: Clips | None) -> None:
+        self._clips = clips
         self._record = self._place = place
         self._calling = False
         self.loss: RecordError | None = None
@@ -179,10 +193,19 @@ class _Reader:
                 words.append(part["text"])
                 filled = {key: value for key, value in part.items() if value is not None}
                 found.setdefault("text", []).append(filled)
+            elif self._clips and is_clip(part):
+                words.append(self._clips.of_part(part, self._place))
+                found.setdefault("text", []).append({"type": "text", "text": words[-1]})
             elif kind != "redacted_thinking":  # That is a cipher, which no model wrote.
-                cause = f"has a part of type {kind[:40]}, and only text can be used"
-                self.loss = self.loss or RecordError(self._place, cause, "remove that part")
+                self.loss = self.loss or self._lost(part)
         return "".join(words)
+
+    def _lost(self, part: Mapping[str, Any]) -> RecordError:
+        cause = f"has a part of type {part['type'][:40]}"
+        if is_clip(part):
+            remedy = "give --mmproj the model's projector, or remove that part"
+            return self._error(f"{cause}, and only text can be used", remedy)
+        return self._error(f"{cause}, which cannot be used", "remove that part")
 
     def _finish_answer(self, message: Message, thoughts: list[str], calls: list[Any]) -> None:
         reasoning, message["content"] = _without_reasoning(message["content"])

@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 
 from imatrix.errors import TextError
 from imatrix.options.text import TextOptions
+from imatrix.text.clips import Folder
 from imatrix.text.faults import FaultCount, NoTextError, Notices, named_fields
 from imatrix.text.readers import csv_rows, json_values, tables
 from imatrix.text.readers.records import Document, RecordReader, plain_text
@@ -41,6 +42,8 @@ class TextFile:
     label: str
     options: TextOptions
     notices: Notices
+    #: Where its records' images and sounds may lie.
+    folder: Folder | None = None
 
     def __post_init__(self) -> None:
         #: About how much text there is; None for a pipe that has not ended.
@@ -48,12 +51,12 @@ class TextFile:
 
     def documents(self, seed: int | None = None) -> Iterator[Document]:
         """With a `seed`, a file that can be read in any order is read in a random one."""
-        return _documents(self._open(seed), RecordReader(self.options, self.notices))
+        return _documents(self._open(seed), RecordReader(self.options, self.notices, self.folder))
 
     def check(self, characters: int) -> None:
         """Read about that much text, so that faults show early, and estimate the rest."""
         file = self._open(None)
-        reader = RecordReader(self.options, self.notices)
+        reader = RecordReader(self.options, self.notices, self.folder)
         faults = FaultCount()
         seen = 0
         blank = True

@@ -11,7 +11,8 @@ from imatrix.options.text import TextOptions
 from imatrix.text.chat import columns
 from imatrix.text.chat.conversations import Conversation, is_conversation, read_conversation
 from imatrix.text.chat.serialized import parsed
-from imatrix.text.faults import NoTextError, Notices, RecordError, quoted
+from imatrix.text.clips import MARKER, Clips, Column, Folder, media_columns
+from imatrix.text.faults import NoTextError, Notices, RecordError, named_fields, quoted
 from imatrix.text.readers.fields import (
     COMPANIONS,
     CONVERSATION_FIELDS,
@@ -64,7 +65,13 @@ class Lookahead(Generic[T]):
 class RecordReader:
     """Finds the documents in the records of one file, and leaves their fields in `notices`."""
 
-    def __init__(self, options: TextOptions, notices: Notices) -> None:
+    def __init__(
+        self, options: TextOptions, notices: Notices, folder: Folder | None = None
+    ) -> None:
+        """A record may name the images and sounds in `folder`."""
+        self._mmproj = options.mmproj
+        self._folder = folder
+        self._spared = named_fields(options)
         self._named = options.fields
         self._columns = options.columns
         self._borrowed = options.borrowed
@@ -76,7 +83,7 @@ class RecordReader:
         self.waiting: Sequence[Any] = ()
 
     def documents(self, records: Iterable[tuple[str, Any]]) -> Iterator[Document]:
-        records = iter(records)
+        records = ((place, self._with_columns(record, place)) for place, record in records)
         for first in records:
             batch: Iterable[tuple[str, Any]] = [first]
             if self._in_doubt(first[1]):
@@ -87,6 +94,22 @@ class RecordReader:
                 except RecordError as error:
                     yield error.with_traceback(None)  # Its frames would keep the record in memory.
 
+    def _with_columns(self, record: Any, place: str) -> Any:
+        """With a `Column` for each that holds images or sounds, if they can be used."""
+        found = media_columns(record, self._spared) if isinstance(record, Mapping) else None
+        if found and not self._mmproj:
+            detail = f"{place} has some in {quoted(found)}; give --mmproj the model's projector."
+            self._notices.warn("Leaving out images and sound.", detail)
+        return {**record, **found} if found and self._mmproj else record
+
+    def _clips(self, record: Record) -> Clips | None:
+        return Clips(record, self._folder) if self._mmproj else None
+
+    def _text(self, text: str, record: Record, place: str) -> Document:
+        if self._mmproj and any(isinstance(value, Column) for value in record.values()):
+            return columns.captioned(text, place, Clips(record, self._folder))
+        return text
+
     def _record(self, record: Any, place: str) -> Iterator[Document]:
         if isinstance(record, RecordError):
             yield record
@@ -94,7 +117,7 @@ class RecordReader:
             yield from self._read(record, {}, place)
         elif layout := self._layout(record):
             self._started = True
-            if conversation := columns.conversation(record, layout, place):
+            if conversation := columns.conversation(record, layout, place, self._clips(record)):
                 for name in itertools.chain(*layout.values()):
                     if not _is_blank(record.get(name)):
                         self._notices.fields.setdefault(name, False)
@@ -201,18 +224,20 @@ class RecordReader:
             self._notices.fields.setdefault(field, False)
         if _is_table(value) and not is_conversation(value) and not usual({field: value}):
             self._started = True
-            return RecordReader(TextOptions(), self._notices).documents(_items(value, place))
+            inner = RecordReader(TextOptions(mmproj=self._mmproj), self._notices, self._folder)
+            return inner.documents(_items(value, place))
         return self._read(value, record, place)
 
     def _read(self, value: Any, record: Record, place: str) -> Iterator[Document]:
         if _is_null(value):
             return
         if is_conversation(value):
-            yield read_conversation(columns.with_chosen(value, record), record, place)
+            turns = columns.with_chosen(value, record)
+            yield read_conversation(turns, record, place, self._clips(record))
         elif isinstance(value, str):
-            yield value
+            yield self._text(value, record, place)
         elif isinstance(value, list) and all(isinstance(item, str) for item in value):
-            yield from value
+            yield from (self._text(text, record, place) for text in value)
         else:
             raise RecordError(
                 place,
@@ -238,7 +263,7 @@ def plain_text(documents: Iterable[Document]) -> Iterator[str]:
         if isinstance(document, RecordError):
             yield ""
         elif isinstance(document, Conversation):
-            yield document.plain()
+            yield MARKER.sub("", document.plain())
         else:
             yield from pieces(document)
 
