@@ -34,7 +34,7 @@ _PAYLOADS = (
     "image", "image_url", "audio", "audio_url", "input_audio",
 )  # fmt: skip
 _ADDRESS = re.compile(r"[a-z][-+.\w]*://|[/\\]{2}", re.IGNORECASE)
-_BASE64 = re.compile(r"[\w+/\s]{48,}=?=?\s*", re.ASCII)
+_BASE64 = re.compile(r"[-\w+/\s]{48,}+=?=?\s*", re.ASCII)
 _STARTS = {
     IMAGE: re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|BM"),
     SOUND: re.compile(rb"RIFF....WAVE|ID3|\xff[\xe0-\xff]|fLaC", re.DOTALL),
@@ -114,6 +114,14 @@ class Column:
     is_sound: bool
     values: list[Any]
 
+    @property
+    def rank(self) -> int:
+        """0 for bytes, 1 for names and 2 for addresses."""
+        first = self.values[0]
+        if not isinstance(first, str):
+            return 0
+        return 2 if _ADDRESS.match(first.removeprefix("file://")) else 1
+
 
 def is_clip(part: Mapping[str, Any]) -> bool:
     return bool(_PART_TYPE.fullmatch(part["type"]))
@@ -121,7 +129,7 @@ def is_clip(part: Mapping[str, Any]) -> bool:
 
 def media_columns(record: Mapping[Any, Any], spared: Collection[str]) -> dict[Any, Column]:
     """By their names, or by the form that the datasets library gives them."""
-    found = {}
+    found: dict[Any, Column] = {}
     for key, value in record.items():
         name = str(key)
         if isinstance(value, str) and not (_COLUMN.fullmatch(name) or name == "file_name"):
@@ -135,7 +143,12 @@ def media_columns(record: Mapping[Any, Any], spared: Collection[str]) -> dict[An
         listed = name == "file_name" and str(first).lower().endswith(SUFFIXES)
         if stored or listed or _COLUMN.fullmatch(name):
             found[key] = Column("audio" in name.lower(), values)
-    return found
+    # Many datasets also say which file or address their bytes came from.
+    return {
+        key: column
+        for key, column in found.items()
+        if not any(o.is_sound == column.is_sound and o.rank < column.rank for o in found.values())
+    }
 
 
 class Clips:

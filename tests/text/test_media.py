@@ -15,10 +15,13 @@ from imatrix.media import EMBEDDED
 from imatrix.options.run import RunOptions
 from imatrix.pipeline.projector import Projector
 from imatrix.text.chunks import Corpus, TextOptions
-from tests.support import llama_tools, projectors, random_models as models
+from imatrix.text.clips import Clips
+from tests.support import llama_tools, projectors, random_models as models, rpc
 from tests.support.projectors import png, wav
 from tests.support.runs import smallest_budget
 from tests.text.shapes import answer, text, user
+
+rpc_server = rpc.rpc_server
 
 PNG = png()
 ENCODED = base64.b64encode(PNG).decode()
@@ -141,6 +144,7 @@ def test_predictions_are_those_of_llama_cpps_own_way(make, ways, tmp_path):
         {"messages": json.dumps(named("pictures/a.png")["messages"])},
         {"image": "pictures/a.png", "conversations": [user("<image>Q"), answer("A")]},
         {"image": ENCODED, "question": "Q", "answer": "A"},
+        {"img": "pictures/a.png", "image_url": "https://a.invalid", "query": "Q", "answer": "A"},
         {"file_name": "pictures/a.png", "question": "Q", "answer": "A"},
     ],
 )
@@ -151,6 +155,18 @@ def test_every_shape_gives_the_same_tokens(record, tokens, write):
     assert found == tokens(file.parent) == tokens(texts=[named(PNG)])
     assert bytes(t for t in found if 0 <= t < 256) == b"user\nQ\nassistant\nA\n"
     assert min(found) < 0
+
+
+def test_a_program_may_give_a_path_or_samples(tmp_path):
+    def source(value):
+        clips = Clips({}, None)
+        clips.of_part({"type": "audio", "audio": value}, "here")
+        return clips.found[0].read()[1]
+
+    (tmp_path / "a.wav").write_bytes(wav())
+    samples = np.frombuffer(wav()[44:], "<i2") / 32767
+    assert source({"array": samples, "sampling_rate": 16_000}) == wav()
+    assert source(tmp_path / "a.wav") == wav()
 
 
 def test_a_tables_image_is_captioned_by_its_text(tokens, tmp_path):
@@ -292,3 +308,17 @@ def test_a_collector_takes_images(model, mmproj):
             collector.add_text(record)
     for name, entry in imatrix.collect(model, texts=records, **how).items():
         assert np.allclose(collector.result()[name].squares, entry.squares, rtol=1e-6)
+
+
+def test_a_device_gives_the_same_sums(rpc_server, tmp_path):
+    model, projector, files = stacked(tmp_path / "m.gguf")
+    records = [{"images": files, "text": "abc " * 40}] * 2
+    how = {"texts": records, "mmproj": projector, "ctx_size": 64, "matmul": "ggml", "threads": 1}
+    expected = imatrix.collect(model, device="none", **how)
+    found = imatrix.collect(model, rpc=rpc_server, device="RPC0", ubatch_size=128, **how)
+    for name, entry in expected.items():
+        assert np.allclose(found[name].squares, entry.squares, rtol=2e-3), name
+    with pytest.raises(imatrix.ImatrixError, match="token embeddings on the CPU"):
+        imatrix.collect(
+            model, rpc=rpc_server, override_tensor=f"token_embd=RPC0[{rpc_server}]", **how
+        )

@@ -195,7 +195,6 @@ class _Reader:
                 found.setdefault("text", []).append(filled)
             elif self._clips and is_clip(part):
                 words.append(self._clips.of_part(part, self._place))
-                found.setdefault("text", []).append({"type": "text", "text": words[-1]})
             elif kind != "redacted_thinking":  # That is a cipher, which no model wrote.
                 self.loss = self.loss or self._lost(part)
         return "".join(words)

@@ -25,6 +25,7 @@ from imatrix.errors import TextError
 from imatrix.text.chat.conversations import PART_KEYS, PARTS, REASONING_FIELDS, Message, Reasoning
 from imatrix.text.chat.marks import CALLS, DEFINITIONS, MARK, REASONING, Marked
 from imatrix.text.chat.serialized import to_json
+from imatrix.text.clips import MARKER
 from imatrix.text.tokenizer import GUARD
 
 _QUESTION: Message = {"role": "user", "content": "Why?"}
@@ -35,7 +36,7 @@ _CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "None.", "tool_call_id": _CALL["id"], "name": "find"}
 _SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "Any"}}}
 _TOOL = {"name": "find", "description": "Finds.", "parameters": _SCHEMA | {"required": ["word"]}}
-_INSERTED = re.compile(f"{MARK.pattern}|{GUARD}")
+_INSERTED = re.compile(f"{MARK.pattern}|{GUARD}|{MARKER.pattern}")
 _TOOLS = [{"type": "function", "function": _TOOL}]
 # Templates print today's date. A fixed one gives the same tokens when a run resumes tomorrow.
 _TODAY = datetime(2025, 1, 15, 12)
