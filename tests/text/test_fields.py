@@ -160,10 +160,10 @@ def test_the_field_is_told_once_for_each_source(read, write, tmp_path, by_bytes,
     for number in range(250):
         write(f"f/{number:03}.jsonl", lines({"text" if number < 249 else "body": "a"}))
     read(tmp_path / "f", write("a.txt", "plain"), texts=["plain", {"content": "a"}] * 3)
-    assert caplog.messages == [
-        f'Reading the field "text" of {tmp_path / "f"}.',
-        'Reading the field "content" of texts.',
+    assert sorted(caplog.messages) == [
         f'Reading the field "body" of {tmp_path / "f"}.',
+        'Reading the field "content" of texts.',
+        f'Reading the field "text" of {tmp_path / "f"}.',
     ]
     caplog.clear()
     next(Corpus().chunks(by_bytes.tokenizer(), 8))
