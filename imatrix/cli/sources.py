@@ -5,7 +5,7 @@ from typing import Any
 
 from imatrix.errors import OptionError
 from imatrix.options.declaring import flag
-from imatrix.options.text import LOCATING, TextOptions, TextSource
+from imatrix.options.text import LOCATING, SHARED, TextOptions, TextSource
 
 #: The key under which a command's context keeps its words, since typer forgets their order.
 WORDS = "imatrix.words"
@@ -13,7 +13,7 @@ WORDS = "imatrix.words"
 PER_SOURCE = {
     declared.flags[0]: name
     for name, declared in TextOptions.declarations().items()
-    if declared.value.cli is not bool
+    if declared.value.cli is not bool and name not in SHARED
 }
 
 

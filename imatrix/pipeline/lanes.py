@@ -36,7 +36,7 @@ class Lanes:
         def lane(place: int) -> tuple[int, bytes]:
             chunk = chunks[place]
             threads = max(1, (self._threads + place) // len(chunks))
-            output = self._predictors[place].run(chunk.tokens, threads)
+            output = self._predictors[place].run(chunk.tokens, threads, chunk.media)
             return chunk.position, read(reader, chunk, output)
 
         return dict(self._pool.map(lane, range(len(chunks))))

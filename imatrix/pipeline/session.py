@@ -23,9 +23,10 @@ from imatrix.options.run import RunOptions
 from imatrix.pipeline import memory
 from imatrix.pipeline.messages import Effect, Outcome, Purpose, Reader, Replay, Survey, Task, Trial
 from imatrix.pipeline.model import ModelSpec
+from imatrix.pipeline.projector import Projector
 from imatrix.pipeline.stats import Chunk, numbered
 from imatrix.text.chunks import Corpus
-from imatrix.text.tokenizer import Tokenizer, Tokens
+from imatrix.text.tokenizer import Request, Tokenizer, Tokens
 from imatrix.units import format_size
 from imatrix.workers.group import Handle, WorkerGroup
 from imatrix.workers.launchers import Launcher, Local
@@ -64,6 +65,7 @@ class Session:
         self.group: WorkerGroup[Worker] = WorkerGroup([])
         self._machines: list[tuple[Machine, Sequence[Handle[Worker]]]] = []
         self._said: set[str] = set()
+        self._projector: Projector | None = None
         self._launcher = launcher or Local(options.launch)
         self._exits = contextlib.ExitStack()
         try:
@@ -84,6 +86,8 @@ class Session:
     def close(self) -> None:
         self.group.close()
         self._launcher.close()
+        if self._projector:
+            self._projector.close()
 
     def _start(self) -> None:
         """All start now, since that takes as long as what the first has to do meanwhile."""
@@ -105,13 +109,16 @@ class Session:
         if engine.n_gpu_layers is None and self.settings.get("offload"):
             engine = EngineOptions(**self.settings["offload"] | engine.given())
         self.setup = dataclasses.replace(model.setup, engine=engine)
+        # Before the survey, which asks how much of a GPU is free.
+        self._projector = self._projector or Projector.of(model.paths[0], self.options)
         self.survey = survey or self._ask("opening", lambda worker: worker.survey(self.setup))
-        self.tokenizer = Tokenizer(self._tokenize, **self.survey.vocabulary)
+        self.tokenizer = Tokenizer.remote(self._tokenize_all, **self.survey.vocabulary)
+        self.tokenizer.project = self._projector.project if self._projector else None
 
-    def _tokenize(self, text: str, parse_special: bool) -> Tokens:
+    def _tokenize_all(self, requests: Sequence[Request]) -> list[Tokens]:
         # Until they load, only the worker that surveyed has the vocabulary.
         prepare = None if self._loaded else lambda worker: worker.survey(self.setup)
-        return self.group.call(lambda worker: worker.tokenize(text, parse_special), prepare)
+        return self.group.call(lambda worker: worker.tokenize_all(requests), prepare)
 
     def traits(self) -> Traits:
         return self._ask("opening", lambda worker: worker.traits())
@@ -126,7 +133,7 @@ class Session:
         numbers = self.options.chunk_numbers()
         text = corpus.chunks(self.tokenizer, self.model.size, framed=self.survey.encoder)
         taken = itertools.islice(enumerate(text), numbers.start, numbers.stop, numbers.step)
-        chunks = numbered(taken)
+        chunks = (chunk._replace(media=corpus.media) for chunk in numbered(taken))
         if (first := next(chunks, None)) is None:
             sharded = numbers.step > 1
             culprit = "--shard and --from-chunk leave" if sharded else "--from-chunk leaves"
@@ -269,7 +276,8 @@ class Session:
         self.settings["builds"] = self.builds
 
     def needs(self, carried: int | None = None) -> Needs:
-        return memory.needs(self.model, self.survey, self._stage_bytes, carried)
+        projector = self._projector.header.nbytes if self._projector else 0
+        return memory.needs(self.model, self.survey, self._stage_bytes + projector, carried)
 
     def allow_for(self, carried: int) -> None:
         """Lets workers go if a chunk proves to carry so many bytes that they no longer fit."""

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.matrix import Imatrix
+from imatrix.media import Media
 
 
 class Chunk(NamedTuple):
@@ -18,6 +19,7 @@ class Chunk(NamedTuple):
     number: int  # In the text, as --from-chunk counts.
     tokens: NDArray[np.int32]
     digest: str  # Of this run's tokens up to here.
+    media: Media | None = None  # What its negative tokens stand for.
 
 
 def numbered(chunks: Iterable[tuple[int, NDArray[np.int32]]], position: int = 0) -> Iterator[Chunk]:

@@ -12,6 +12,7 @@ from imatrix.engine.graph.plan import NodeAction, NodePlan
 from imatrix.engine.model.stages import Stages
 from imatrix.errors import EngineError
 from imatrix.matrix import Imatrix
+from imatrix.media import is_scorable
 from imatrix.pipeline.accumulators import Squares
 from imatrix.pipeline.device_sums import DeviceSums
 from imatrix.pipeline.lanes import read
@@ -129,7 +130,8 @@ class Sums:
             if device:
                 forward.on_device = functools.partial(device.add, turn % 2)
             with self._hook.following(forward):
-                stages.run(np.stack([chunk.tokens for chunk in batch]), stop=task.window.stop)
+                tokens = np.stack([chunk.tokens for chunk in batch])
+                stages.run(tokens, stop=task.window.stop, media=[chunk.media for chunk in batch])
             if culprit := sums.end_batch(turn):
                 # With a device, an earlier chunk or weight may have been the first.
                 raise _NotFinite(() if device else batch, culprit)
@@ -171,7 +173,10 @@ def unpacked(data: bytes, sizes: Mapping[int, int]) -> dict[int, np.typing.NDArr
 def _score(stages: Stages, place: int, chunk: Chunk, stats: ChunkStats) -> None:
     """The second half only, as in llama.cpp: there each token has some context."""
     tokens = chunk.tokens
+    scorable = is_scorable(tokens)
     for index in range(len(tokens) // 2, len(tokens) - 1):
+        if not scorable[index]:
+            continue
         logits = stages.logits(place * len(tokens) + index)[0]
         shifted = logits - logits.max()
         stats.loss += float(np.log(np.exp(shifted).sum(dtype=float)) - shifted[tokens[index + 1]])

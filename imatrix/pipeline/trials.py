@@ -20,6 +20,7 @@ from imatrix.engine.graph.plan import NodeAction, NodePlan
 from imatrix.engine.graph.record import Role
 from imatrix.engine.model.stages import Stages
 from imatrix.ggml_types import F16
+from imatrix.media import is_scorable
 from imatrix.pipeline import observations
 from imatrix.pipeline.messages import Copy, Effect, Replay, Setup, Site, Trial
 from imatrix.pipeline.observations import Floats, shortening
@@ -76,8 +77,10 @@ class Trials:
             if self._plan.scored and self._plan.scored[-1] in trial.nodes:
                 size = len(replay.chunk.tokens)
                 logits = stages.logits(size // 2, size - size // 2)  # As `evaluate` scores them.
+                if replay.chunk.media:
+                    logits = logits[:-1][is_scorable(replay.chunk.tokens[size // 2 :])]
                 base = logits.copy() if base is None else base
-                divergence = _divergence(base, logits)
+                divergence = _divergence(base, logits) if len(base) else 0.0
             effects.append(Effect(drift, divergence))
         return effects
 
@@ -92,7 +95,9 @@ class Trials:
         watches = {node: self._watch(steps, node, trial, original) for node in trial.watched}
         forward = ForwardPass(steps, lambda *_: None, self._multiplier, carried)
         with self._hook.following(forward):
-            stages.run(replay.chunk.tokens[None], stop=trial.nodes.stop + 1)
+            stages.run(
+                replay.chunk.tokens[None], stop=trial.nodes.stop + 1, media=[replay.chunk.media]
+            )
         for node, watch in watches.items():
             with on_disk(trial.watched[node].parent):
                 observations.write(trial.watched[node], place, replay.places, watch.record)

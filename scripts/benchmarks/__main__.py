@@ -11,6 +11,7 @@ from pathlib import Path
 from scripts.benchmarks import (
     collect,
     evaluate,
+    images,
     merge,
     plan,
     plan_gain,
@@ -37,6 +38,7 @@ BENCHMARKS = {
     "evaluate": evaluate,
     "refine-gain": refine_gain,
     "plan-gain": plan_gain,
+    "images": images,
     "same": same,
 }
 

@@ -15,6 +15,7 @@ _GROWING = (
     "llama_context_params",
     "llama_model_quantize_params",
     "ggml_backend_dev_props",
+    "mtmd_context_params",
 )
 _SPARE = ("_spare", ctypes.c_uint64 * 64)
 # No command can do without these. The first lets us skip a node.
@@ -27,14 +28,14 @@ class Binding:
     Asking for a name that the build lacks raises EngineError.
     """
 
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: Build, library: str = "llama") -> None:
         self.build = build
         self._types: dict[str, Any] = {}
-        self.declared = headers.read(build)
+        self.declared = headers.read(build, library)
         for name in _ESSENTIAL:  # Before any of its code runs.
             if not self._declares(name):
                 raise build.unusable(f"is too old, or a fork with another ABI: it lacks {name}")
-        self.libraries = linking.load(build)
+        self.libraries = linking.load(build, library)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

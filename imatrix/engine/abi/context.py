@@ -1,15 +1,17 @@
 """A llama_context: the caches and buffers with which a model computes sequences."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import c_float, c_int32
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.engine.abi import log
+from imatrix.engine.abi import log, mtmd
 from imatrix.engine.abi.library import llama
 from imatrix.errors import EngineError
+from imatrix.media import Media
 
 Tokens = NDArray[np.int32]
 
@@ -41,14 +43,15 @@ class Context:
         encode: bool = False,
         first_output: int = 0,
         trunk: "Context | None" = None,
+        media: Sequence[Media | None] = (),
     ) -> None:
         """Takes one sequence, or a row of tokens for each of several.
 
         With a `trunk`, tokens start at position 1, each beside its state for the one before.
         """
         tokens = np.atleast_2d(tokens)
-        if trunk or not llama.has("llama_decode"):
-            failed = self._process(tokens, encode, first_output, trunk)
+        if trunk or any(media) or not llama.has("llama_decode"):
+            failed = self._process(tokens, encode, first_output, trunk, media)
         else:
             failed = self._process_plain_batch(tokens, encode, first_output)
         if failed:
@@ -71,16 +74,24 @@ class Context:
         return np.asarray((c_float * size).from_address(start))
 
     def _process(
-        self, tokens: Tokens, encode: bool, first_output: int, trunk: "Context | None"
+        self,
+        tokens: Tokens,
+        encode: bool,
+        first_output: int,
+        trunk: "Context | None",
+        media: Sequence[Media | None],
     ) -> int:
         kind = llama.LLAMA_PROCESS_TYPE_ENCODE if encode else llama.LLAMA_PROCESS_TYPE_DECODE
         batch = llama.llama_batch_ext_init(self.pointer)
         try:
             for index, token in enumerate(tokens.ravel().tolist()):
                 sequence, place = divmod(index, tokens.shape[1])
-                position = c_int32(place + 1 if trunk else place)
-                llama.llama_batch_ext_add_token(batch, sequence, token)
-                llama.llama_batch_ext_set_pos(batch, index, ctypes.byref(position))
+                if media and (its := media[sequence]):
+                    mtmd.add_entry(batch, sequence, its.inputs, place)
+                else:
+                    position = c_int32(place + 1 if trunk else place)
+                    llama.llama_batch_ext_add_token(batch, sequence, token)
+                    llama.llama_batch_ext_set_pos(batch, index, ctypes.byref(position))
                 llama.llama_batch_ext_set_output_logits(batch, index, index >= first_output)
                 if trunk:
                     llama.llama_batch_ext_set_embd_state(batch, index, trunk._state(index))

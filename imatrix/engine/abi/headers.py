@@ -15,6 +15,7 @@ from imatrix.builds import Build
 from imatrix.store import cache
 
 _PARSER = Path(__file__).with_name("parsing.py")
+_FIRST = {"llama": "llama.h", "mtmd": "mtmd-helper.h"}  # Each includes all that its library has.
 
 
 class Declarations(NamedTuple):
@@ -23,15 +24,15 @@ class Declarations(NamedTuple):
     functions: dict[str, Any]
 
 
-def read(build: Build) -> Declarations:
+def read(build: Build, library: str = "llama") -> Declarations:
     """Parsed once for each set of headers, since that takes half a second."""
     texts = {
         path.name: path.read_text(encoding="utf-8", errors="replace")
-        for folder in build.headers
-        for pattern in ("llama*.h", "gg*.h")
+        for folder in build.headers_of(library)
+        for pattern in ("llama*.h", "gg*.h", f"{library}*.h")
         for path in sorted(folder.glob(pattern))
     }
-    digest = hashlib.sha256("".join(texts.values()).encode() + _PARSER.read_bytes())
+    digest = hashlib.sha256("".join([library, *texts.values()]).encode() + _PARSER.read_bytes())
     path = cache.entry("headers", digest.hexdigest())
     with contextlib.suppress(OSError, ValueError, TypeError):
         return Declarations(**json.loads(path.read_bytes()))
@@ -39,7 +40,7 @@ def read(build: Build) -> Declarations:
     from imatrix.engine.abi import parsing  # Its libraries are slow to import.
 
     try:
-        declared = Declarations(*parsing.parse(texts, "llama.h"))
+        declared = Declarations(*parsing.parse(texts, _FIRST[library]))
     except LookupError as missing:
         raise build.unusable(
             f"lacks the header {missing}", f"put that release's own in {build.headers[-1]}"

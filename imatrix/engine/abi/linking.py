@@ -23,11 +23,11 @@ def _away(build: Build) -> contextlib.AbstractContextManager[None]:
     return contextlib.chdir(build.libraries)
 
 
-def load(build: Build) -> list[ctypes.CDLL]:
+def load(build: Build, library: str = "llama") -> list[ctypes.CDLL]:
     """The libraries in which to look a name up, in order."""
     # Except on Windows, llama answers for the libraries that it links to. Opening those by name
     # could load second copies, with tables that nobody has filled.
-    names = ("ggml-base", "ggml", "llama") if sys.platform == "win32" else ("llama",)
+    names = ("ggml-base", "ggml", library) if sys.platform == "win32" else (library,)
     try:
         with _away(build):
             return [_open(path) for path in map(build.library, names) if path]

@@ -15,6 +15,7 @@ from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.graph import routing
 from imatrix.engine.graph.plan import NodeAction
 from imatrix.engine.graph.record import WeightUse
+from imatrix.engine.graph.splice import Splice
 from imatrix.errors import EngineError
 from imatrix.ggml_types import I32
 
@@ -132,7 +133,8 @@ class Hook:
 
     @contextlib.contextmanager
     def following(self, forward: ForwardPass) -> Iterator[None]:
-        with self.calling(forward.ask, forward.visit):
+        splice = Splice(forward.ask, forward.visit)
+        with self.calling(splice.ask, splice.visit):
             yield
         if forward.index != len(forward.steps) - 1:
             raise EngineError(_CHANGED)

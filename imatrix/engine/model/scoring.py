@@ -17,6 +17,7 @@ from imatrix.engine.graph.record import Recorder
 from imatrix.engine.model.loading import Model
 from imatrix.engine.model.stages import Stages, pooling
 from imatrix.engine.placed import Traits
+from imatrix.media import Media
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -69,14 +70,14 @@ class Predictor:
             planner = NodePlan(recorder.nodes, lambda name, stage: False, 0)
             self._steps = planner.steps(range(len(recorder.nodes)), backends, {})
 
-    def run(self, tokens: Tokens, threads: int) -> NDArray[np.float32]:
+    def run(self, tokens: Tokens, threads: int, media: Media | None = None) -> NDArray[np.float32]:
         """The chunk's embedding, or the logits that llama-perplexity scores.
 
         Either is the engine's own memory, and holds until the next call.
         """
         self._stages.use_threads(threads)
         with self._hooked(self._multipliers.setdefault(threads, Multiplier(threads))):
-            self._stages.run(tokens[None])
+            self._stages.run(tokens[None], media=[media])
         return self._stages.output()
 
     def _hooked(self, multiplier: Multiplier) -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,6 @@
 """Takes chunks through a model: its encoder, its decoder and its NextN layer, as it has them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from imatrix.engine.abi.context import Tokens
 from imatrix.engine.abi.library import llama
 from imatrix.engine.model.loading import Model
 from imatrix.errors import ModelError
+from imatrix.media import Media
 
 _EMBEDDING_POOLS = ("1", "2", "3")  # Mean, first token and last token, as a header has them.
 _MOST_SEQUENCES = 64
@@ -110,7 +111,11 @@ class Stages:
         return sum(each.cache + sum(each.compute.values()) for each in buffers)
 
     def run(
-        self, tokens: Tokens, between: Callable[[], None] = lambda: None, stop: int | None = None
+        self,
+        tokens: Tokens,
+        between: Callable[[], None] = lambda: None,
+        stop: int | None = None,
+        media: Sequence[Media | None] = (),
     ) -> None:
         """Takes a row of tokens for each chunk of the batch. No node from `stop` on is wanted."""
         for context in self._contexts:
@@ -126,7 +131,7 @@ class Stages:
         if stop is not None and stop <= self.same_until:
             first = tokens.size - 1
         encode = not llama.llama_model_has_decoder(self._model)
-        self._context.process(tokens, encode=encode, first_output=first)
+        self._context.process(tokens, encode=encode, first_output=first, media=media)
         if self._nextn:
             between()
             self._nextn.process(tokens[:, 1:], trunk=self._context)

@@ -111,6 +111,7 @@ class Collector:
         state = self._state
         session = self._loaded()
         chunks = numbered(enumerate(tokens, state.total.taken), state.total.taken)
+        chunks = (chunk._replace(media=self._cutter.media) for chunk in chunks)
         state.pending = None
         try:
             with (
@@ -123,7 +124,7 @@ class Collector:
             raise
         except BaseException:
             self._unload()  # Stops the workers at once. The next call starts new ones.
-            self._cutter.waiting = self._cutter.waiting[:0]
+            self._cutter.discard()
             raise
 
     def _unload(self) -> None:

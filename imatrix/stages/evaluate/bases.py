@@ -53,7 +53,7 @@ def scored(size: int) -> int:
 
 
 def targets(tokens: Tokens) -> Tokens:
-    return tokens[len(tokens) // 2 + 1 :]
+    return tokens[len(tokens) // 2 + 1 :].clip(0)  # A placeholder is never counted.
 
 
 def record_bytes(facts: Facts, size: int) -> int:
@@ -150,7 +150,7 @@ def _described(file: Records) -> tuple[Facts, Passages]:
     table = np.frombuffer(file.table, "<i4").reshape(-1, size + 1)
     origins = table[:, 0]
     tokens = table[:, 1:]
-    if table.min() < 0 or origins.max() >= len(sources) or tokens.max() >= facts.vocabulary_size:
+    if origins.min() < 0 or origins.max() >= len(sources) or tokens.max() >= facts.vocabulary_size:
         raise ValueError
     return facts, Passages(tokens, origins, sources, header["first_chunk"], contents)
 

@@ -34,30 +34,35 @@ def score(blank: Score, values: Values, own: Values, passages: Passages, embeds:
         by_chunk = np.vstack([neighbours.cosines(own, vectors), neighbours.agreement(own, vectors)])
 
     def over(some: NDArray[np.bool_], **fields: Any) -> Score:
-        found = _embedding(*by_chunk[:, some]) if embeds else _predicting(values[some], own[some])
+        if embeds:
+            found = _embedding(*by_chunk[:, some])
+        else:
+            found = _predicting(values[some], own[some], passages.counted[some])
         return replace(blank, chunks=int(some.sum()), **found, **fields)
 
     sources = [over(some, source=name) for name, some in passages.by_source().items()]
     return over(np.ones(len(values), bool), sources=sources)
 
 
-def _predicting(values: Values, base_surprises: Values) -> dict[str, Any]:
-    kld = values[:, KLD].astype(float)
-    surprises = values[:, SURPRISE].astype(float)
-    base_surprises = base_surprises.astype(float)
+def _predicting(values: Values, base_surprises: Values, counted: Any) -> dict[str, Any]:
+    if not counted.any():
+        return {}
+    kld = values[:, KLD][counted].astype(float)
+    surprises = values[:, SURPRISE][counted].astype(float)
+    base_surprises = base_surprises[counted].astype(float)
     change = np.exp(-surprises) - np.exp(-base_surprises)
     median, p99, p999, most = np.percentile(kld, [50, 99, 99.9, 100]).tolist()
     perplexity = _exp(surprises.mean())
     error = standard_error(surprises)
     return {
         "kld": float(kld.mean()),
-        "kld_error": standard_error(kld.mean(axis=1)),
+        "kld_error": standard_error(chunk_means(values, counted)),
         "kld_token_error": standard_error(kld),
         "kld_median": median,
         "kld_p99": p99,
         "kld_p999": p999,
         "kld_max": most,
-        "same_top": float(values[:, SAME_TOP].mean(dtype=float)),
+        "same_top": float(values[:, SAME_TOP][counted].mean(dtype=float)),
         "perplexity": perplexity,
         "perplexity_error": error and perplexity * error,
         "perplexity_ratio": _exp(surprises.mean() - base_surprises.mean()),
@@ -65,6 +70,11 @@ def _predicting(values: Values, base_surprises: Values) -> dict[str, Any]:
         "delta_p_error": standard_error(change),
         "delta_p_rms": math.sqrt(np.square(change).mean()),
     }
+
+
+def chunk_means(values: Values, counted: Any) -> Values:
+    some = counted.any(axis=1)
+    return np.asarray(values[some, KLD].mean(axis=1, dtype=float, where=counted[some]))
 
 
 def _embedding(cosines: Values, same: Values, kept: Values, ranks: Values) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.errors import TextError
+from imatrix.errors import OptionError, TextError
+from imatrix.media import Media, is_scorable
 from imatrix.options.text import TextOptions
 from imatrix.options.values import FilePath
 from imatrix.text.chunks import Corpus
@@ -39,6 +40,11 @@ class Passages:
     def size(self) -> int:
         return int(self.tokens.shape[1])
 
+    @property
+    def counted(self) -> NDArray[np.bool_]:
+        """The predictions of each chunk's second half that go into the figures."""
+        return is_scorable(self.tokens[:, self.size // 2 :])
+
     def part(self, start: int, stop: int | None) -> "Passages":
         some = slice(start, stop)
         tokens = self.tokens[some]
@@ -61,10 +67,14 @@ class Text:
         self, files: Sequence[FilePath], texts: Iterable[Any] | None, options: TextOptions
     ) -> None:
         self.given = bool(files) or texts is not None
+        if options.mmproj and not self.given:
+            raise OptionError("--mmproj needs a text with images or sound; give it with -f.")
         if not self.given:
             files = [str(resources.files("imatrix.data") / "evaluation.txt")]
             options = TextOptions()
         self.corpus = Corpus(files, texts, options)
+        #: Of the chunks that have been cut, by the bytes of their tokens after the first.
+        self.media: dict[bytes, Media] = {}
 
     def cut(
         self, tokenizer: Tokenizer, size: int, framed: bool, first: int, count: int | None
@@ -78,6 +88,8 @@ class Text:
         origins = []
         for chunk in itertools.islice(stream, first, count and first + count):
             chunks.append(chunk)
+            if corpus.media:
+                self.media[chunk[1:].tobytes()] = corpus.media
             origins.append(corpus.source_index)
             expected = max(len(chunks), (corpus.estimate_chunks() or 0) - first)
             if min(expected, count or expected) > most:
@@ -87,6 +99,8 @@ class Text:
                 )
         if not chunks:
             raise TextError(f"The text ends before chunk {first + 1}; lower --from-chunk.")
+        if not framed and not is_scorable(np.stack(chunks)[:, size // 2 :]).any():
+            raise TextError("Only images or sound are where text is scored; raise --ctx-size.")
         corpus.tell_losses()
         names = _distinct(corpus.names) if self.given else [BUILT_IN]
         contents = [record["content"] for record in corpus.records()]

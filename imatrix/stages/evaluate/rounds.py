@@ -192,7 +192,7 @@ class Rounds:
         if score.error:
             candidate.error = ModelError(score.error)
         elif not math.isnan(score.kld):
-            means = values[:, figures.KLD].mean(axis=1, dtype=float)
+            means = figures.chunk_means(values, self.reference.passages.counted)
             self.chunk_divergences.append((candidate.name, means))
 
     def _report(self, score: Score, values: Values | None) -> Score:

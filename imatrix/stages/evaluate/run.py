@@ -106,6 +106,7 @@ def run_evaluation(
 
     with ExitStack() as stack:
         scorer = stack.enter_context(Scorer(asked))
+        scorer.media = text.media
         header = None if file else read_model(path)
         candidates = [Candidate.named(other, asked.progress) for other in others]
         headers = filter(None, (header, *(candidate.header for candidate in candidates)))
@@ -145,7 +146,7 @@ def run_evaluation(
             differences=figures.differences(rounds.chunk_divergences),
             chunks=len(passages),
             chunk_size=passages.size,
-            tokens=len(passages) * (passages.size if facts.embeds else bases.scored(passages.size)),
+            tokens=passages.tokens.size if facts.embeds else int(passages.counted.sum()),
             seconds=time.monotonic() - started,
             base_name=facts.name,
             texts=list(passages.by_source()),

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from imatrix.engine.placed import Traits
-from imatrix.errors import ModelError
+from imatrix.errors import ModelError, TextError
 from imatrix.formats.model import ModelHeader
 from imatrix.ggml_types import BF16, F16, F32
+from imatrix.media import Media
 from imatrix.options.engine import EngineOptions
 from imatrix.options.run import RunOptions
 from imatrix.pipeline.checkpoint import Checkpoint
@@ -76,6 +77,8 @@ class Scorer(Stage):
         super().__init__(Progress(options.progress, "Evaluating"))
         #: Of llama.cpp, once a model has been opened.
         self.build = ""
+        #: As `Text.media`.
+        self.media: Mapping[bytes, Media] = {}
         self._options = options
         self._session: Session | None = None
         self._surveys: dict[tuple[EngineOptions, int], Survey] = {}
@@ -130,6 +133,12 @@ class Scorer(Stage):
         """Appends to `records` for these of the base's chunks, if the loaded model is accepted."""
         self._records = records
         tokens = base.passages.tokens[list(indices)]
+        media = [self.media.get(row[1:].tobytes()) for row in tokens]
+        if any(row.min() < 0 and not its for row, its in zip(tokens, media, strict=True)):
+            raise TextError(
+                f"{base.path} was saved from a text with images or sound, which it does not "
+                "hold; give that text and --mmproj again."
+            )
         with self._running(model) as session:
             session.load_to_score(reader, backends, len(indices))
             if accept:
@@ -137,6 +146,7 @@ class Scorer(Stage):
                 if traits.bos is not None and not traits.embeds:
                     tokens[:, 0] = traits.bos  # llama-perplexity's files lack it.
             chunks = numbered(zip(indices, tokens, strict=True))
+            chunks = (chunk._replace(media=media[chunk.position]) for chunk in chunks)
             drive(session, Checkpoint(work, Key(""), resume=False), self, chunks)
         if session.setup.streaming:  # A device may still hold its last window.
             self.__exit__()
