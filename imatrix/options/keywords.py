@@ -56,6 +56,7 @@ class _Chunk(_Context, total=False):
 class _Token(TypedDict, total=False):
     parse_special: bool | None
     chat_template_file: FilePath | None
+    mmproj: FilePath | None
 
 
 class _Text(_Token, total=False):

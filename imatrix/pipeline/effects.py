@@ -30,7 +30,7 @@ class Predictions:
         self._chances = logits - logits.max(axis=1, keepdims=True)
         np.exp(self._chances, out=self._chances)
         self._chances /= self._chances.sum(axis=1, keepdims=True)
-        self._is_masked = bool(np.isneginf(logits.min()))
+        self._is_masked = bool(np.isneginf(logits.min(initial=0)))
 
     @np.errstate(all="ignore")
     def divergence(self, logits: Floats) -> float:
@@ -48,4 +48,4 @@ class Predictions:
             excess -= 1
             excess -= gaps
             terms.append(chances @ excess)
-        return float(np.log1p(np.maximum(terms, 0), dtype=float).mean())
+        return float(np.log1p(np.maximum(terms, 0), dtype=float).sum() / max(len(terms), 1))

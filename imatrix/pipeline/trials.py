@@ -1,5 +1,6 @@
 """In a worker: runs chunks through parts of a window, with some weights quantized or none."""
 
+from imatrix.media import is_scorable
 import functools
 import math
 from collections.abc import Mapping
@@ -29,6 +30,8 @@ from imatrix.pipeline.watchers import Watcher
 from imatrix.store.outputs import on_disk
 
 Carried = dict[int, NDArray[np.uint8]]
+
+_COARSE_BYTES = 192  # For 256 weights, which is 6 bits each.
 
 
 class Trials:
@@ -150,7 +153,7 @@ class Trials:
         # On the host only the caches that were written are cleared, whatever the depth.
         clears = self._setup.offloading
         with self._hook.following(forward):
-            stages.run(chunk.tokens[None], stop=trial.nodes.stop + 1, clears=clears)
+            stages.run(chunk.tokens[None], stop=trial.nodes.stop + 1, clears=clears, media=[chunk.media])
         for cache in () if clears else forward.caches:
             memory(cache).fill(0)
         cut = trial.nodes.stop if trial.cut is None else trial.cut
@@ -175,11 +178,7 @@ class Trials:
         shape = self._setup.shapes[use.weight]
         is_head = use.weight in (OUTPUT, *EMBEDDINGS) and index <= self._logits
         if use.replaceable and (copy or (is_head and step.backend)):
-            # As exactly as the original is multiplied, so that only the weights make a difference.
-            backend = step.backend
-            if copy or not backend:
-                is_blas = "blas" in self._setup.backends.values()
-                backend = "blas" if is_blas else matmul.narrowest(F16)
+            backend = self._backend(copy) if copy or not step.backend else step.backend
             step.compute = False
             step.backend = None
             step.extras = (functools.partial(self._multiply, backend, use, copy, is_head),)
@@ -191,6 +190,17 @@ class Trials:
             )
             step.extras = (self.stand_ins.take_out,)
             step.visit = True
+
+    def _backend(self, copy: Copy | None) -> str:
+        """A measurement must show the weights' error alone.
+
+        Otherwise 8 bits do for a coarse type, since llama.cpp rounds its inputs to those anyway.
+        """
+        if "blas" in self._setup.backends.values():
+            return "blas"
+        if copy and self._logits < 0 and blocks.row_bytes(copy.type, 256) <= _COARSE_BYTES:
+            return matmul.narrowest(copy.type)
+        return matmul.narrowest(F16)
 
     def _multiply(
         self, backend: str, use: WeightUse, copy: Copy | None, is_head: bool, node: Tensor
@@ -228,7 +238,10 @@ class Trials:
 
 def _judged(chunk: Chunk, stages: Stages) -> Floats:
     tokens = judged_tokens(len(chunk.tokens))
-    return stages.logits(tokens.start, tokens.stop - tokens.start)[:: tokens.step]
+    logits = stages.logits(tokens.start, tokens.stop - tokens.start)[:: tokens.step]
+    if chunk.media:
+        return logits[np.append(is_scorable(chunk.tokens), False)[tokens]]
+    return logits
 
 
 def _mapped(copy: Copy, shape: tuple[int, ...]) -> NDArray[np.uint8]:

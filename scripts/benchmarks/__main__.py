@@ -13,6 +13,7 @@ from scripts.benchmarks import (
     collect,
     estimate,
     evaluate,
+    images,
     merge,
     plan,
     plan_gain,
@@ -45,6 +46,7 @@ BENCHMARKS = {
     "plan-gain": plan_gain,
     "plan-speed": plan_speed,
     "scaling": scaling,
+    "images": images,
     "same": same,
 }
 

@@ -16,6 +16,7 @@ from imatrix.engine.compute.matmul import Multiplier
 from imatrix.engine.graph import routing
 from imatrix.engine.graph.plan import Steps
 from imatrix.engine.graph.record import WeightUse
+from imatrix.engine.graph.splice import Splice
 from imatrix.errors import EngineError
 from imatrix.ggml_types import I32
 
@@ -156,7 +157,8 @@ class Hook:
         walk = self._walk
         wanted = np.zeros(len(forward.steps), np.uint8)
         wanted[list(forward.steps.own)] = 1
-        with self.calling(lambda node: forward.ask(walk.index, node), forward.visit):
+        splice = Splice(lambda node: forward.ask(walk.index, node), forward.visit)
+        with self.calling(splice.ask, splice.visit):
             walk.wanted = wanted.ctypes.data
             walk.count = len(wanted)
             yield

@@ -76,6 +76,8 @@ class NodePlan:
         """Sums the weights that are `wanted` in a stage. `scored_stage` must yield its logits."""
         self.nodes = nodes
         self._skipping = [NodeAction(node.op) for node in nodes]
+        # Images and sound come in before the first multiplication, so every pass sees those nodes.
+        self._opening = range(next((i for i, node in enumerate(nodes) if node.use), 0))
         self.summed = {
             index: node.use
             for index, node in enumerate(nodes)
@@ -166,7 +168,7 @@ class NodePlan:
         computed = change.nodes if change else window
         restored = change.inputs if change else self.carried(window.start)
         saved = self.carried(window.stop if cut is None else cut)
-        steps = Steps(self._skipping, {*computed, *restored, *saved})
+        steps = Steps(self._skipping, {*self._opening, *computed, *restored, *saved})
         for index in computed:
             step = steps[index]
             node = self.nodes[index]
