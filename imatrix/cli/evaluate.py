@@ -1,4 +1,3 @@
-import itertools
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -52,7 +51,8 @@ def evaluate(
             "--file",
             metavar="TEXT",
             help="Text that took no part in calibrating: a file, a folder, - or "
-            "hf://datasets/OWNER/REPO[/FILE]; repeatable. Default: a built-in text.",
+            "hf://datasets/OWNER/REPO[/FILE]; repeatable. Default: built-in prose, code, languages "
+            "and conversations.",
             show_default=False,
         ),
     ] = None,
@@ -136,21 +136,48 @@ def _finish(result: "Evaluation", outputs: dict[str, Path | None], as_json: bool
     chunks = counted(result.chunks, "chunk")
     say(f"Scored {result.tokens} tokens in {chunks} of {', '.join(result.texts)}.", indent=2)
     _print_differences(result)
+    if result.base.answers:
+        _print_answers(result)
     for output in filter(None, outputs.values()):
         say(f"Wrote {output}.")
 
 
 def _print_differences(result: "Evaluation") -> None:
     """Of each model and the next best, which says all that the other pairs would."""
+    from imatrix.evaluation import noise
     from imatrix.evaluation.columns import plain, with_error
 
-    pairs = {frozenset((each.first, each.second)): each for each in result.differences}
-    measured = (score for score in result.models if score.kld_max is not None)
-    for better, worse in itertools.pairwise(sorted(measured, key=lambda score: score.kld)):
-        pair = pairs[frozenset((better.path, worse.path))]
+    for better, worse in noise.neighbours(result.models):
+        pair = noise.difference(better, worse)
         share = f" ({abs(pair.kld) / worse.kld:.0%})" if worse.kld > 0 else ""
-        verdict = "within the noise" if pair.within_noise else "beyond the noise"
-        if pair.kld_error is None:
-            verdict = "and one chunk cannot tell that from noise"
-        by = with_error(plain(abs(pair.kld)), pair.kld_error)
-        say(f"{better.path} diverges less than {worse.path} by {by}{share}, {verdict}.", indent=2)
+        by = with_error(plain(abs(pair.kld)), pair.kld_error) + share
+        if not pair.within_noise:
+            line = f"{better.path} diverges less than {worse.path} by {by}, beyond the noise."
+        else:
+            why = "within the noise"
+            if pair.kld_error is None:
+                why = "and one chunk cannot tell that from noise"
+            line = f"{better.path} and {worse.path} count as equal: they differ by {by}, {why}."
+        say(line, indent=2)
+
+
+def _print_answers(result: "Evaluation") -> None:
+    from imatrix.evaluation import report
+    from imatrix.evaluation.columns import ANSWER_HEADERS, answer_cells
+
+    base = result.base.answers
+    assert base
+    ended = sum(answer.ended for answer in base.each)
+    say(
+        f"The base answered {counted(base.count, 'prompt')} in {base.followed:.1f} tokens on "
+        f"average, ended its turn in {ended}, and made {counted(base.calls, 'tool call')}.",
+        indent=2,
+    )
+    if result.models:
+        rows = [[score.path, *answer_cells(score)] for score in result.models]
+        table = Table(["Model", *ANSWER_HEADERS], rows)
+        layout = TerminalLayout(table, [0] * len(table.headers), terminal_width())
+        for row in (table.headers, *table.rows):
+            print(layout.line(row))
+    for fault in report.faults(result):
+        say(fault, indent=2)

@@ -70,6 +70,24 @@ def columns(embeddings: bool, comparing: bool) -> list[Column]:
     return [column for column in every if comparing or not column.comparing]
 
 
+ANSWER_HEADERS = "Follows for", "Agreement", "Same calls", "Loops", "Unended", "Verdict"
+
+
+def answer_cells(score: Score) -> list[str]:
+    """Under `ANSWER_HEADERS`."""
+    found = score.answers
+    if not found:
+        return [MISSING] * (len(ANSWER_HEADERS) - 1) + ["broken" if score.broken else MISSING]
+    return [
+        f"{found.followed:.1f} tokens",
+        f"{found.agreement:.1%}",
+        f"{found.same_calls} of {found.calls}" if found.calls else MISSING,
+        str(found.loops),
+        str(found.unended),
+        "broken" if score.broken else "passed",
+    ]
+
+
 def parts(score: Score) -> list[Score]:
     """The rows that go under a model's own: one for each source, if there are several."""
     return score.sources if len(score.sources) > 1 else []

@@ -7,8 +7,8 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from imatrix.evaluation.columns import columns, parts
-from imatrix.evaluation.scores import Evaluation, Score
+from imatrix.evaluation.columns import ANSWER_HEADERS, MISSING, answer_cells, columns, parts
+from imatrix.evaluation.scores import Answers, Evaluation, Score
 from imatrix.report import page as pages
 from imatrix.report.labels import file_names, labels
 from imatrix.report.scatter import Point, Scatter
@@ -18,19 +18,29 @@ from imatrix.report.tables import Table, markdown_text
 def markdown_table(result: Evaluation) -> str:
     """The table, and under it a sentence on how it was measured."""
     headers, rows, _ = _table(result)
-    table = Table(headers, [[markdown_text(str(name)), *cells] for name, *cells in rows])
-    return f"{table.markdown()}\n\n{markdown_text(method(result))}\n"
+    named = [header in ("Model", "Equal to") for header in headers]
+    rows = [
+        [markdown_text(str(cell)) if name else cell for cell, name in zip(row, named, strict=True)]
+        for row in rows
+    ]
+    table = Table(headers, rows)
+    notes = " ".join([method(result), *faults(result)])
+    return f"{table.markdown()}\n\n{markdown_text(notes)}\n"
 
 
 def csv_table(result: Evaluation) -> str:
     """Every figure in full, under its key in `--json`. An empty `source` is the whole text."""
-    apart = "path", "source", "sources", "error", "calibrated_on"
+    apart = "path", "source", "sources", "error", "calibrated_on", "chunk_klds", "answers"
     keys = [each.name for each in dataclasses.fields(Score) if each.name not in apart]
-    rows = [
-        [name, role, score.source, *(getattr(score, key) for key in keys)]
-        for name, role, score in _rows(result)
-    ]
-    return Table(["model", "role", "source", *keys], rows).csv()
+    of_answers = []
+    if result.base.answers:
+        of_answers = [each.name for each in dataclasses.fields(Answers) if each.name != "each"]
+    rows = []
+    for name, role, score in _rows(result):
+        row = [name, role, score.source, *(getattr(score, key) for key in keys)]
+        rows.append(row + [getattr(score.answers, key, None) for key in of_answers])
+    headers = ["model", "role", "source", *keys, *(f"answers_{key}" for key in of_answers)]
+    return Table(headers, rows).csv()
 
 
 def chart_svg(result: Evaluation) -> str:
@@ -48,6 +58,7 @@ def page(result: Evaluation) -> str:
         "Tokens scored": f"{result.tokens:,}",
         "Cache": _cache(result),
         "llama.cpp": result.build,
+        "Broken": " ".join(faults(result)),
     }
     title = f"Evaluation of {facts['Base']}"
     return pages.page(title, facts, [_chart(result)], _table(result), "Figures")
@@ -60,7 +71,15 @@ def method(result: Evaluation) -> str:
     cache = f" The cache had {_cache(result)}." if _cache(result) else ""
     texts = ", ".join(result.texts)
     scored = f"{result.tokens:,} tokens scored in {chunks} of {result.chunk_size:,}"
-    return f"Measured{against} on {texts}; {scored}.{cache}{_flattery(result)}"
+    answers = result.base.answers
+    checked = f" Prompts answered: {answers.count}." if answers else ""
+    return f"Measured{against} on {texts}; {scored}.{checked}{cache}{_flattery(result)}"
+
+
+def faults(result: Evaluation) -> list[str]:
+    """A sentence for each model that its answers show to be broken."""
+    named = zip(file_names([score.path for score in result.models]), result.models, strict=True)
+    return [f"{name} is broken: {score.broken}." for name, score in named if score.broken]
 
 
 def _chart(result: Evaluation) -> Scatter:
@@ -102,11 +121,26 @@ def _rows(result: Evaluation) -> Iterator[tuple[str, str, Score]]:
 
 def _table(result: Evaluation) -> Table:
     shown = columns(result.embeddings, bool(result.models))
+    headers = ["Model", *(column.header for column in shown)]
+    if result.ties:
+        headers.append("Equal to")
+    answered = bool(result.base.answers and result.models)
+    if answered:
+        headers += ANSWER_HEADERS
+    paths = [score.path for score in result.models]
+    short = dict(zip(paths, labels(paths), strict=True))
     rows = []
     for name, role, score in _rows(result):
+        is_model = role != "base" and score.source is None
         if score.source is not None:
             name += f" on {score.source}"
         elif role != "model" and result.models:
             name += f" ({role})"
-        rows.append([name, *(column.cell(score, role == "base") for column in shown)])
-    return Table(["Model", *(column.header for column in shown)], rows)
+        row = [name, *(column.cell(score, role == "base") for column in shown)]
+        if result.ties:
+            equals = [short[path] for path in result.equal_to(score.path)] if is_model else []
+            row.append(", ".join(equals) or MISSING)
+        if answered:
+            row += answer_cells(score) if is_model else [MISSING] * len(ANSWER_HEADERS)
+        rows.append(row)
+    return Table(headers, rows)

@@ -8,6 +8,50 @@ from typing import Any, Self
 
 
 @dataclass(frozen=True)
+class Answer:
+    """A model's greedy answer to one prompt."""
+
+    question: str
+    text: str
+    base_tokens: int
+    """The length of the base's answer."""
+    followed: int
+    """The tokens with which both answers begin."""
+    agreed: int
+    """The tokens of the base's answer that the model would choose, if given those before them."""
+    call: str | None
+    """Where the base called a tool: "same", "other" but well-formed, "malformed" or "none"."""
+    ended: bool
+    loops: bool
+
+
+@dataclass(frozen=True)
+class Answers:
+    """How a model's answers compare with the base's."""
+
+    count: int
+    followed: float
+    """The mean number of tokens before an answer leaves the base's."""
+    identical: int
+    agreement: float
+    """The share of the tokens in the base's answers that the model would choose."""
+    calls: int
+    """The base's tool calls."""
+    same_calls: int
+    failed_calls: int
+    """Those for which the model makes a malformed call, or none."""
+    loops: int
+    """Answers that loop, where the base's does not."""
+    unended: int
+    """Answers that do not end, where the base's does."""
+    each: list[Answer]
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        return cls(**{**values, "each": [Answer(**each) for each in values["each"]]})
+
+
+@dataclass(frozen=True)
 class Score:
     """One model's figures. Those that it lacks are None, or NaN where the type is plain float."""
 
@@ -52,11 +96,20 @@ class Score:
     source: str | None = None
     """The one text that these figures are for, in the members of `sources`."""
     sources: list["Score"] = field(default_factory=list)
+    tokens: int = 0
+    """Those scored."""
+    chunk_klds: list[float] = field(default_factory=list, repr=False)
+    """Each chunk's divergence, by which two models are paired. Their mean is `kld`."""
+    answers: Answers | None = None
+    """With `generate`."""
+    broken: str | None = None
+    """Why the check of answers finds the model unfit for use, as a clause: "it loops in ..."."""
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:
         sources = [cls.from_json(each) for each in values.get("sources", ())]
-        return cls(**_known(cls, {**values, "sources": sources}))
+        answers = Answers.from_json(values["answers"]) if values.get("answers") else None
+        return cls(**_known(cls, {**values, "sources": sources, "answers": answers}))
 
 
 @dataclass(frozen=True)
@@ -93,6 +146,12 @@ class Evaluation:
     cache_type_v: str = "f16"
     build: str = ""
     """The llama.cpp that ran the models."""
+    ties: list[list[str]] = field(default_factory=list)
+    """The paths of each two models, next by divergence, that the text cannot tell apart."""
+
+    def equal_to(self, path: str) -> list[str]:
+        """The paths of the models with which this one ties."""
+        return [b if a == path else a for a, b in self.ties if path in (a, b)]
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Self:

@@ -171,12 +171,12 @@ def test_the_figures_are_printed_though_the_page_fails_in_the_end(
     assert repr(result.models[0].kld) in (tmp_path / "table.csv").read_text()
 
 
-def test_a_model_alone_gives_its_perplexity_on_the_built_in_text(peer, quantized):
-    alone = evaluate(quantized[0], cache_type_k="q4_0", **SMALL)
+def test_a_model_alone_gives_its_perplexity(peer, quantized):
+    alone = evaluate(quantized[0], files=DATA / "evaluation.txt", cache_type_k="q4_0", **SMALL)
     options = "-t", 1, "-c", 64, "-b", 64, "--chunks", 5, "-ctk", "q4_0"
     theirs = peer.measure_perplexity(quantized[0], DATA / "evaluation.txt", *options)
     assert alone.base.perplexity == pytest.approx(theirs, rel=1e-5)
-    assert (alone.models, alone.texts) == ([], ["built-in evaluation text"])
+    assert (alone.models, alone.texts) == ([], ["evaluation.txt"])
 
 
 def test_each_source_has_the_figures_that_it_has_alone(dense_model, quantized, tmp_path):

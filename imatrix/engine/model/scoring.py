@@ -2,11 +2,12 @@
 
 import contextlib
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
+from imatrix.engine import logit_steps
 from imatrix.engine.abi.context import Tokens
 from imatrix.engine.abi.library import llama, metadata
 from imatrix.engine.compute.matmul import Multiplier
@@ -19,6 +20,8 @@ from imatrix.engine.model.stages import Stages, pooling
 from imatrix.engine.placed import Traits
 
 Shapes = Mapping[str, tuple[int, ...]]
+#: Gets the engine's own memory, which holds only until it returns.
+Take = Callable[[NDArray[np.float32]], None]
 
 
 def traits(model: Model) -> Traits:
@@ -39,6 +42,22 @@ def traits(model: Model) -> Traits:
     )
 
 
+def predict(model: Model, stages: Stages, tokens: Tokens, wanted: range, take: Take) -> None:
+    """Hands `take` the logits of the `wanted` tokens, a batch at a time.
+
+    The logits of later tokens are computed too. Leaving them out would change how the engine groups
+    the others, and so its rounding.
+    """
+    options = model.options
+    batch = min(options.ubatch_size or logit_steps.BATCH, options.batch_size or len(tokens))
+    for part in logit_steps.batches(len(tokens), wanted.start, stages.most_outputs, batch):
+        start = max(part.start, wanted.start)
+        count = min(part.stop, wanted.stop) - start
+        stages.extend(tokens[part.start : part.stop], part.start, start - part.start)
+        if count > 0:
+            take(stages.logits(start - part.start, count))
+
+
 class Predictor:
     """A context of `model`. Several may run side by side, each called from a thread.
 
@@ -50,11 +69,15 @@ class Predictor:
         self,
         model: Model,
         size: int,
+        first: int,
         threads: int,
         backends: Mapping[str, str],
         shapes: Shapes,
         originals: Originals | None = None,
     ) -> None:
+        """The predictions are scored from the token at `first` on."""
+        self._model = model
+        self._first = first
         planned = set(backends.values()) - {"ggml"}
         self._originals = originals
         self._hook = Hook() if planned or originals is not None else None
@@ -65,19 +88,25 @@ class Predictor:
         if self._hook and planned:
             recorder = Recorder(shapes)
             with self._hook.recording(recorder.record, compute=False):
-                self._stages.run(np.zeros((1, size), np.int32))
+                self._compute(np.zeros(size, np.int32), lambda output: None)
             planner = NodePlan(recorder.nodes, lambda name, stage: False, 0)
             self._steps = planner.steps(range(len(recorder.nodes)), backends, {})
 
-    def run(self, tokens: Tokens, threads: int) -> NDArray[np.float32]:
-        """The chunk's embedding, or the logits that llama-perplexity scores.
+    def multiplier(self, threads: int) -> Multiplier:
+        return self._multipliers.setdefault(threads, Multiplier(threads))
 
-        Either is the engine's own memory, and holds until the next call.
-        """
+    def run(self, tokens: Tokens, threads: int, take: Take) -> None:
+        """`take` gets the chunk's embedding, or else its scored logits, some rows at a time."""
         self._stages.use_threads(threads)
-        with self._hooked(self._multipliers.setdefault(threads, Multiplier(threads))):
+        with self._hooked(self.multiplier(threads)):
+            self._compute(tokens, take)
+
+    def _compute(self, tokens: Tokens, take: Take) -> None:
+        if self._stages.has_logits:
+            predict(self._model, self._stages, tokens, range(self._first, len(tokens) - 1), take)
+        else:
             self._stages.run(tokens[None])
-        return self._stages.output()
+            take(self._stages.embedding())
 
     def _hooked(self, multiplier: Multiplier) -> contextlib.AbstractContextManager[None]:
         if not self._hook:

@@ -52,8 +52,8 @@ def layout(kept: int, vocabulary: int) -> np.dtype[Any]:
     )
 
 
-def sketch(base: "Softmax", targets: Tokens, kept: int) -> Sketches:
-    """With `kept` at 0 it holds only what a perplexity needs."""
+def sketch(base: "Softmax", targets: Tokens, kept: int, first_row: int = 0) -> Sketches:
+    """Of a chunk's rows from `first_row` on. With `kept` at 0, only what a perplexity needs."""
     vocabulary = base.logits.shape[1]
     sketches = np.zeros(len(targets), layout(kept, vocabulary))
     sketches["surprise"] = surprises(base, targets)
@@ -65,7 +65,7 @@ def sketch(base: "Softmax", targets: Tokens, kept: int) -> Sketches:
             sketches["cut"][row] = _LAST_CODE
             continue
         # Each prediction gets its own draw, which depends on the text alone.
-        offset = (7919 * row + int(targets[row])) % vocabulary
+        offset = (7919 * (first_row + row) + int(targets[row])) % vocabulary
         ranks = depths + _draws(vocabulary)[offset : offset + vocabulary]
         order = np.argpartition(ranks, kept)
         ids = np.sort(order[:kept])

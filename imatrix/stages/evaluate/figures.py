@@ -1,15 +1,14 @@
 """From what was measured at each token or chunk to a model's figures, and how sure those are."""
 
-import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.evaluation.scores import Difference, Score
+from imatrix.evaluation.noise import standard_error
+from imatrix.evaluation.scores import Score
 from imatrix.stages.evaluate import neighbours
 from imatrix.stages.evaluate.passages import Passages
 
@@ -32,32 +31,39 @@ def score(blank: Score, values: Values, own: Values, passages: Passages, embeds:
     if embeds:
         vectors = values[:, 0]
         by_chunk = np.vstack([neighbours.cosines(own, vectors), neighbours.agreement(own, vectors)])
+    counted = passages.counted
 
     def over(some: NDArray[np.bool_], **fields: Any) -> Score:
-        found = _embedding(*by_chunk[:, some]) if embeds else _predicting(values[some], own[some])
+        if embeds:
+            found = _embedding(*by_chunk[:, some]) | {"tokens": int(some.sum()) * passages.size}
+        else:
+            found = _predicting(values[some], own[some], counted[some])
         return replace(blank, chunks=int(some.sum()), **found, **fields)
 
     sources = [over(some, source=name) for name, some in passages.by_source().items()]
     return over(np.ones(len(values), bool), sources=sources)
 
 
-def _predicting(values: Values, base_surprises: Values) -> dict[str, Any]:
-    kld = values[:, KLD].astype(float)
-    surprises = values[:, SURPRISE].astype(float)
-    base_surprises = base_surprises.astype(float)
+def _predicting(values: Values, own: Values, counted: NDArray[np.bool_]) -> dict[str, Any]:
+    kld = values[:, KLD][counted].astype(float)
+    surprises = values[:, SURPRISE][counted].astype(float)
+    base_surprises = own[counted].astype(float)
+    by_chunk = _chunk_means(values[:, KLD], counted)
     change = np.exp(-surprises) - np.exp(-base_surprises)
     median, p99, p999, most = np.percentile(kld, [50, 99, 99.9, 100]).tolist()
     perplexity = _exp(surprises.mean())
     error = standard_error(surprises)
     return {
         "kld": float(kld.mean()),
-        "kld_error": standard_error(kld.mean(axis=1)),
+        "kld_error": standard_error(by_chunk),
+        "chunk_klds": by_chunk.tolist(),
+        "tokens": len(kld),
         "kld_token_error": standard_error(kld),
         "kld_median": median,
         "kld_p99": p99,
         "kld_p999": p999,
         "kld_max": most,
-        "same_top": float(values[:, SAME_TOP].mean(dtype=float)),
+        "same_top": float(values[:, SAME_TOP][counted].mean(dtype=float)),
         "perplexity": perplexity,
         "perplexity_error": error and perplexity * error,
         "perplexity_ratio": _exp(surprises.mean() - base_surprises.mean()),
@@ -65,6 +71,17 @@ def _predicting(values: Values, base_surprises: Values) -> dict[str, Any]:
         "delta_p_error": standard_error(change),
         "delta_p_rms": math.sqrt(np.square(change).mean()),
     }
+
+
+def _chunk_means(values: Values, counted: NDArray[np.bool_]) -> Values:
+    """A chunk with fewer tokens is moved towards the whole text's mean, in proportion.
+
+    The plain mean of the results, and its standard error, are then those of the whole text.
+    """
+    sums = np.sum(values, axis=1, dtype=float, where=counted)
+    counts = counted.sum(axis=1)
+    mean = sums.sum() / counts.sum()
+    return np.asarray(mean + (sums - mean * counts) / counts.mean())
 
 
 def _embedding(cosines: Values, same: Values, kept: Values, ranks: Values) -> dict[str, Any]:
@@ -75,36 +92,6 @@ def _embedding(cosines: Values, same: Values, kept: Values, ranks: Values) -> di
     }
     means = {"same_top": same, "same_neighbours": kept, "rank_correlation": ranks}
     return found | {name: float(row.mean()) for name, row in means.items() if np.isfinite(row[0])}
-
-
-def differences(measured: Sequence[tuple[str, Values]]) -> list[Difference]:
-    """Takes each model's path and its mean divergence in each chunk."""
-    found = []
-    for (first, of_first), (second, of_second) in itertools.combinations(measured, 2):
-        paired = of_second - of_first
-        error = standard_error(paired)
-        unsure = within_noise(paired)
-        found.append(Difference(first, second, float(paired.mean()), error, unsure))
-    return found
-
-
-def standard_error(values: Values) -> float | None:
-    """Of the mean, as if the values were independent."""
-    return float(values.std(ddof=1) / math.sqrt(values.size)) if values.size > 1 else None
-
-
-def within_noise(chunk_differences: Values) -> bool:
-    """Whether a paired t-test at 95% leaves open which model is the better."""
-    error = standard_error(chunk_differences)
-    if error is None:
-        return True
-    return bool(abs(chunk_differences.mean()) <= _student(len(chunk_differences) - 1) * error)
-
-
-def _student(freedom: int) -> float:
-    """The t distribution's 97.5th percentile: its series in 1/n, which is off below n = 3."""
-    series = 1.96 + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3 + 1.59 / freedom**4
-    return {1: 12.706, 2: 4.303}.get(freedom, series)
 
 
 def _exp(power: float) -> float:

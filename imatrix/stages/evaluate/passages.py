@@ -4,7 +4,6 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from importlib import resources
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,17 @@ from numpy.typing import NDArray
 from imatrix.errors import TextError
 from imatrix.options.text import TextOptions
 from imatrix.options.values import FilePath
+from imatrix.stages.evaluate import built_in
 from imatrix.text.chunks import Corpus
+from imatrix.text.readers.files import read_template
 from imatrix.text.tokenizer import Tokenizer
 
-BUILT_IN = "built-in evaluation text"
 MOST_TOKENS = 1 << 26
+
+
+def second_half(size: int) -> int:
+    """The tokens of a chunk's second half that another follows, which llama-perplexity scores."""
+    return size - size // 2 - 1
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Passages:
     """How many of the text's chunks come before these."""
     contents: Sequence[list[str]] = ()
     """For each source, the digests by which a model's calibration text is recognized."""
+    marks: NDArray[np.bool_] | None = None
+    """For each chunk, which of its last tokens count. Without them, its second half does."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -39,11 +46,27 @@ class Passages:
     def size(self) -> int:
         return int(self.tokens.shape[1])
 
+    @property
+    def scored(self) -> int:
+        """The predictions that are computed for each chunk."""
+        return second_half(self.size) if self.marks is None else int(self.marks.shape[1])
+
+    @property
+    def first_scored(self) -> int:
+        """The token that makes the first of them."""
+        return self.size - 1 - self.scored
+
+    @property
+    def counted(self) -> NDArray[np.bool_]:
+        """Those of them that go into the figures."""
+        return np.ones((len(self), self.scored), bool) if self.marks is None else self.marks
+
     def part(self, start: int, stop: int | None) -> "Passages":
         some = slice(start, stop)
         tokens = self.tokens[some]
         origins = self.origins[some]
-        return replace(self, tokens=tokens, origins=origins, first=self.first + start)
+        marks = None if self.marks is None else self.marks[some]
+        return replace(self, tokens=tokens, origins=origins, marks=marks, first=self.first + start)
 
     def by_source(self) -> dict[str, NDArray[np.bool_]]:
         """Which chunks each source has, if it has any."""
@@ -51,6 +74,8 @@ class Passages:
 
     def digest(self) -> str:
         facts = ascii((self.size, self.first, list(self.sources))).encode()
+        if self.marks is not None:
+            facts += self.marks.tobytes()
         return hashlib.sha256(facts + self.origins.tobytes() + self.tokens.tobytes()).hexdigest()
 
 
@@ -61,19 +86,42 @@ class Text:
         self, files: Sequence[FilePath], texts: Iterable[Any] | None, options: TextOptions
     ) -> None:
         self.given = bool(files) or texts is not None
+        #: What takes the place of the base's chat template, if anything does.
+        self.template = read_template(options.chat_template_file)
         if not self.given:
-            files = [str(resources.files("imatrix.data") / "evaluation.txt")]
-            options = TextOptions()
+            files = built_in.paths()
+            options = TextOptions(chat_template_file=options.chat_template_file)
         self.corpus = Corpus(files, texts, options)
 
     def cut(
         self, tokenizer: Tokenizer, size: int, framed: bool, first: int, count: int | None
     ) -> Passages:
+        """`count` chunks from the one at `first`, or all."""
+        if self.given:
+            passages = self._cut_given(tokenizer, size, framed, first, count)
+        else:
+            passages = self._cut_built_in(tokenizer, size, framed)
+            passages = passages.part(first, count and first + count)
+        if not len(passages):
+            raise TextError(f"The text ends before chunk {first + 1}; lower --from-chunk.")
+        return passages
+
+    def _cut_built_in(self, tokenizer: Tokenizer, size: int, framed: bool) -> Passages:
+        chunks = built_in.cut(tokenizer, size, framed, self.template)
+        tokens = np.stack([chunk.tokens for _, chunk in chunks])
+        origins = np.array([kind for kind, _ in chunks], np.int32)
+        marks = None if framed else np.stack([chunk.marks for _, chunk in chunks])
+        return Passages(tokens, origins, list(built_in.KINDS), 0, self._contents(), marks)
+
+    def _contents(self) -> list[list[str]]:
+        return [record["content"] for record in self.corpus.records()]
+
+    def _cut_given(
+        self, tokenizer: Tokenizer, size: int, framed: bool, first: int, count: int | None
+    ) -> Passages:
         corpus = self.corpus
         most = MOST_TOKENS // size
-        stream = corpus.chunks(
-            tokenizer if self.given else tokenizer.forgiving(), size, framed=framed
-        )
+        stream = corpus.chunks(tokenizer, size, framed=framed)
         chunks = []
         origins = []
         for chunk in itertools.islice(stream, first, count and first + count):
@@ -85,12 +133,10 @@ class Text:
                     f"The text has more than the {MOST_TOKENS:,} tokens that one evaluation "
                     f"takes; give --chunks {most} or fewer."
                 )
-        if not chunks:
-            raise TextError(f"The text ends before chunk {first + 1}; lower --from-chunk.")
         corpus.tell_losses()
-        names = _distinct(corpus.names) if self.given else [BUILT_IN]
-        contents = [record["content"] for record in corpus.records()]
-        return Passages(np.stack(chunks), np.array(origins, np.int32), names, first, contents)
+        tokens = np.array(chunks, np.int32).reshape(-1, size)
+        names = _distinct(corpus.names)
+        return Passages(tokens, np.array(origins, np.int32), names, first, self._contents())
 
 
 def _distinct(names: Iterable[str]) -> list[str]:

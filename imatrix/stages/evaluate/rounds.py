@@ -9,7 +9,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +20,13 @@ from imatrix.options.run import RunOptions
 from imatrix.pipeline.model import ModelSpec
 from imatrix.stages.evaluate import bases, figures, subjects
 from imatrix.stages.evaluate.bases import Base, SavedBase
+from imatrix.stages.evaluate.examiner import Examiner
 from imatrix.stages.evaluate.figures import Values
 from imatrix.stages.evaluate.passages import Passages
 from imatrix.stages.evaluate.records import Records
 from imatrix.stages.evaluate.scorer import Comparing, Scorer, Sketching
 from imatrix.stages.evaluate.subjects import Candidate, Reference
+from imatrix.stages.evaluate.transcripts import Transcript
 from imatrix.stages.evaluate.workspace import Workspace
 from imatrix.store import migrations
 from imatrix.store.keys import Key
@@ -42,14 +44,14 @@ class Rounds:
     on_score: Callable[[Score], object]
     save_base: Path | None
     scratch_bytes: int | None
+    examiner: Examiner | None
     scores: list[Score] = field(default_factory=list)
     """The base's, and then each model's."""
-    chunk_divergences: list[tuple[str, Values]] = field(default_factory=list)
 
     def run(self, candidates: Sequence[Candidate]) -> None:
         facts = self.reference.facts
         passages = self.reference.passages
-        columns = facts.width if facts.embeds else bases.scored(passages.size)
+        columns = facts.width if facts.embeds else passages.scored
         self._shape = 1 if facts.embeds else len(figures.ROWS), columns
         self._own = self.space.journal(Key("own figures"), 4 * columns)
         for candidate in candidates:
@@ -117,7 +119,8 @@ class Rounds:
         # An interrupted run may have got so far.
         if self.asked.resume is not False and bases.is_sound(target):
             base = SavedBase.open(target)
-            if base.facts == facts and base.passages.digest() == passages.digest():
+            same_text = base.passages.digest() == passages.digest()
+            if same_text and (base.facts, base.transcript) == (facts, self._transcript):
                 self._expect(self._own.count - len(passages))
                 return base
         partial = beside(target, ".partial")
@@ -131,7 +134,8 @@ class Rounds:
     def _filled(self, path: Path, passages: Passages) -> SavedBase:
         """Runs the base model on those of the passages that the file still lacks."""
         reference = self.reference
-        base = SavedBase.resume(path, reference.facts, passages)
+        transcript = self._transcript if self.save_base else None
+        base = SavedBase.resume(path, reference.facts, passages, transcript)
         expected = passages.first - reference.passages.first + len(passages) - self._own.count
         left = len(passages) - base.file.count
         self._expect(left - max(expected, 0))
@@ -140,7 +144,9 @@ class Rounds:
             remedy = f"choose another {'--save-base' if self.save_base else '--scratch-dir'}"
             require_room(path.parent, left * self._chunk_bytes, "Keeping the predictions", remedy)
             self.scorer.bar.show("base")
-            reader = Sketching(reference.model.paths[0], reference.facts.width)
+            file = replace(base.file, header={}, table=b"")  # The worker needs only its layout.
+            width = reference.facts.width
+            reader = Sketching(passages.first_scored, reference.model.paths[0], width, file)
             indices = range(base.file.count, len(passages))
             self.scorer.score(
                 reference.model,
@@ -148,7 +154,7 @@ class Rounds:
                 reader,
                 base,
                 indices,
-                base.file,
+                lambda record: base.file.seal(),
                 self.space.work,
             )
         return base
@@ -160,10 +166,16 @@ class Rounds:
         reference = self.reference
         model = self.scorer.model(candidate.header, self.asked.engine, base.passages.size)
         backends = self._backends(candidate, model)
-        reader = Comparing(base.path, isinstance(base, SavedBase))
+        reader = Comparing(base.passages.first_scored, base.path, isinstance(base, SavedBase))
         indices = range(journal.count - offset, stop - offset)
         accept = functools.partial(candidate.require, reference.facts, reference.name)
-        self.scorer.score(model, backends, reader, base, indices, journal, self.space.work, accept)
+
+        def keep(record: bytes) -> None:
+            base.verify(journal.count - offset)
+            by_token = np.frombuffer(record, "<f4").reshape(self._shape[::-1])
+            journal.append(by_token.T.tobytes())
+
+        self.scorer.score(model, backends, reader, base, indices, keep, self.space.work, accept)
 
     def _backends(self, candidate: Candidate, model: ModelSpec) -> Mapping[str, str]:
         """The base itself runs as it did, so that only the options under test set the two apart."""
@@ -180,35 +192,46 @@ class Rounds:
         reference = self.reference
         self._own_values = _values(self._own)
         values = figures.of_base(self._own_values, reference.facts.embeds)
-        self._report(Score(reference.name, reference.facts.bytes), values)
+        score = self._figures(Score(reference.name, reference.facts.bytes), values)
+        self._report(replace(score, answers=self.examiner.of_base() if self.examiner else None))
 
     def _finish(self, candidate: Candidate, journal: Records | None) -> None:
         if candidate.error or not journal:
-            self._report(Score(candidate.name, candidate.bytes, error=str(candidate.error)), None)
+            self._report(Score(candidate.name, candidate.bytes, error=str(candidate.error)))
             return
         values = _values(journal).reshape(-1, *self._shape)
         blank = Score(candidate.name, candidate.bytes, calibrated_on=candidate.calibrated_on)
-        score = self._report(blank, values)
+        score = self._figures(blank, values)
         if score.error:
             candidate.error = ModelError(score.error)
-        elif not math.isnan(score.kld):
-            means = values[:, figures.KLD].mean(axis=1, dtype=float)
-            self.chunk_divergences.append((candidate.name, means))
+        elif self.examiner:
+            assert candidate.header
+            size = self.reference.passages.size
+            with candidate.failing_alone():
+                model = self.scorer.model(candidate.header, self.asked.engine, size)
+                answers, broken = self.examiner.judge(model)
+                score = replace(score, answers=answers, broken=broken)
+        self._report(score)
+        if candidate.error:
+            log.warning("%s", candidate.error)
 
-    def _report(self, score: Score, values: Values | None) -> Score:
-        if values is not None:
-            passages = self.reference.passages
-            embeds = self.reference.facts.embeds
-            score = figures.score(score, values, self._own_values, passages, embeds)
+    def _figures(self, blank: Score, values: Values) -> Score:
+        reference = self.reference
+        embeds = reference.facts.embeds
+        return figures.score(blank, values, self._own_values, reference.passages, embeds)
+
+    def _report(self, score: Score) -> None:
         self.scores.append(score)
         self.on_score(score)
-        if score.error and values is not None:
-            log.warning("%s", score.error)
-        return score
+
+    @property
+    def _transcript(self) -> Transcript | None:
+        return self.examiner.transcript if self.examiner else None
 
     @property
     def _chunk_bytes(self) -> int:
-        return bases.record_bytes(self.reference.facts, self.reference.passages.size)
+        passages = self.reference.passages
+        return bases.record_bytes(self.reference.facts, passages.size, passages.scored)
 
     def _expect(self, chunks: int) -> None:
         self.scorer.bar.total = (self.scorer.bar.total or 0) + chunks * self.reference.passages.size

@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
 from imatrix.errors import ImatrixError, OptionError, OutputError
-from imatrix.evaluation import report
+from imatrix.evaluation import noise, report
 from imatrix.evaluation.scores import Evaluation, Score
 from imatrix.formats import file_kinds, hub
 from imatrix.formats.model import read_model
+from imatrix.options.answers import AnswerOptions
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.keywords import EvaluateKeywords
 from imatrix.options.run import RunOptions
 from imatrix.options.text import TextOptions
 from imatrix.options.values import FilePath, as_paths
-from imatrix.stages.evaluate import bases, figures
+from imatrix.stages.evaluate import bases
+from imatrix.stages.evaluate.examiner import Examiner, count_of
 from imatrix.stages.evaluate.passages import Text
 from imatrix.stages.evaluate.rounds import Rounds
 from imatrix.stages.evaluate.scorer import Scorer
@@ -53,7 +55,7 @@ def evaluate(
     scratch_bytes: int | None = None,
     **options: Unpack[EvaluateKeywords],
 ) -> Evaluation:
-    """Compares each of `models` with `base`, over the second half of each chunk of the text.
+    """Compares each of `models` with `base` on a text, and with `generate` by their answers too.
 
     `base` is a model, a file from `save_base`, or llama-perplexity's --kl-divergence-base file.
     `on_score` is called with the base's Score and then with each model's, as soon as it is done.
@@ -62,7 +64,8 @@ def evaluate(
     If a model or an output fails, the rest are still done. The first error is then raised, and has
     the result as its `evaluation`.
     """
-    asked = RunOptions.of(accepted(options, "evaluate"))
+    given = accepted(options, "evaluate")
+    asked = RunOptions.of(given)
     named = [(html, file_kinds.PAGE, report.page), (svg, file_kinds.CHART, report.chart_svg)]
     named.append((markdown, file_kinds.MARKDOWN, report.markdown_table))
     named.append((csv, file_kinds.CSV, report.csv_table))
@@ -71,6 +74,7 @@ def evaluate(
         Text(as_paths(files), texts, asked.text),
         asked,
         reports=[Report(path, kind, render) for path, kind, render in named if path is not None],
+        generate=AnswerOptions.of(given).generate,
         save_base=save_base,
         on_score=on_score,
         scratch_dir=scratch_dir,
@@ -90,6 +94,7 @@ def run_evaluation(
     asked: RunOptions,
     *,
     reports: Sequence[Report] = (),
+    generate: int | None = None,
     save_base: FilePath | None = None,
     on_score: Callable[[Score], object] | None = None,
     scratch_dir: FilePath | None = None,
@@ -103,9 +108,12 @@ def run_evaluation(
     file = bases.open_base(path)
     if file and save_base is not None:
         raise OptionError(f"{name} is a saved base already; leave out --save-base.")
+    if file:
+        generate = count_of(name, file.transcript, generate)
 
     with ExitStack() as stack:
         scorer = stack.enter_context(Scorer(asked))
+        scorer.will_speak = bool(generate)
         header = None if file else read_model(path)
         candidates = [Candidate.named(other, asked.progress) for other in others]
         headers = filter(None, (header, *(candidate.header for candidate in candidates)))
@@ -136,16 +144,20 @@ def run_evaluation(
         space = stack.enter_context(workspace(root, key, asked.resume is not False))
         target = None if save_base is None else Path(save_base)
         tell = on_score or (lambda score: None)
-        rounds = Rounds(reference, scorer, space, asked, tell, target, scratch_bytes)
         with scorer.bar:
+            examiner = None
+            if generate:
+                examiner = Examiner(reference, scorer, space, generate, text.template)
+            rounds = Rounds(reference, scorer, space, asked, tell, target, scratch_bytes, examiner)
             rounds.run(candidates)
         result = Evaluation(
             base=rounds.scores[0],
             models=rounds.scores[1:],
-            differences=figures.differences(rounds.chunk_divergences),
+            differences=noise.differences(rounds.scores[1:]),
+            ties=noise.ties(rounds.scores[1:]),
             chunks=len(passages),
             chunk_size=passages.size,
-            tokens=len(passages) * (passages.size if facts.embeds else bases.scored(passages.size)),
+            tokens=rounds.scores[0].tokens,
             seconds=time.monotonic() - started,
             base_name=facts.name,
             texts=list(passages.by_source()),

@@ -23,7 +23,7 @@ from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.session import Session
 from imatrix.pipeline.stats import Chunk, numbered
 from imatrix.progress import Progress
-from imatrix.stages.evaluate import bases, divergence
+from imatrix.stages.evaluate import divergence
 from imatrix.stages.evaluate.bases import Base, PerplexityBase, SavedBase
 from imatrix.stages.evaluate.records import Records
 from imatrix.store.keys import Key
@@ -34,25 +34,36 @@ if TYPE_CHECKING:
     from imatrix.engine.compute.softmax import Softmax
 
 
+class TooLargeToAnswer(ModelError):
+    """A model that is streamed can be scored, but cannot write."""
+
+
 @dataclass
 class Sketching:
-    """A `Reader` that makes the records of a saved base."""
+    """A `Reader` that writes the records of a saved base. They are too large to be sent back."""
 
+    first: int
     model: Path
     width: int
+    file: Records
 
-    def __call__(self, chunk: Chunk, output: "Softmax | NDArray[np.float32]") -> bytes:
+    def __call__(self, chunk: Chunk, output: "Softmax | NDArray[np.float32]", row: int) -> bytes:
         if not np.isfinite(output if isinstance(output, np.ndarray) else output.log_totals).all():
             raise ModelError(f"{self.model} predicts NaN or infinity, so it cannot be the base.")
         if isinstance(output, np.ndarray):
-            return output.astype("<f4").tobytes()
-        return divergence.sketch(output, bases.targets(chunk.tokens), self.width).tobytes()
+            self.file.write_part(chunk.number, 0, output.astype("<f4").tobytes())
+        else:
+            targets = _targets(chunk, self.first + row, output)
+            sketches = divergence.sketch(output, targets, self.width, row)
+            self.file.write_part(chunk.number, row * sketches.itemsize, sketches.tobytes())
+        return b""
 
 
 @dataclass
 class Comparing:
-    """A `Reader` that gives a model's values as `figures` takes them, against a base's file."""
+    """A `Reader` that gives a model's values at each token in turn, against a base's file."""
 
+    first: int
     path: Path
     is_ours: bool
 
@@ -60,13 +71,27 @@ class Comparing:
     def _base(self) -> Base:
         return SavedBase.open(self.path) if self.is_ours else PerplexityBase(self.path)
 
-    def __call__(self, chunk: Chunk, output: "Softmax | NDArray[np.float32]") -> bytes:
+    def __call__(self, chunk: Chunk, output: "Softmax | NDArray[np.float32]", row: int) -> bytes:
         if isinstance(output, np.ndarray):
             return output.astype("<f4").tobytes()
         with np.errstate(all="ignore"):  # A broken model's NaN is reported by name.
-            kld, tops = self._base.compare(chunk.number, output)
-            surprises = divergence.surprises(output, bases.targets(chunk.tokens))
-            return np.array([kld, surprises, tops == output.tops], "<f4").tobytes()
+            kld, tops = self._base.compare(chunk.number, row, output)
+            surprises = divergence.surprises(output, _targets(chunk, self.first + row, output))
+            return np.array([kld, surprises, tops == output.tops], "<f4").T.tobytes()
+
+
+class _Idle:
+    """The `Reader` of a model that is loaded only to answer."""
+
+    first = 0
+
+    def __call__(self, chunk: Chunk, output: object, row: int) -> bytes:
+        return b""
+
+
+def _targets(chunk: Chunk, start: int, output: "Softmax") -> divergence.Tokens:
+    """The tokens that follow those from `start` on."""
+    return chunk.tokens[start + 1 : start + 1 + len(output.logits)]
 
 
 class Scorer(Stage):
@@ -76,7 +101,10 @@ class Scorer(Stage):
         super().__init__(Progress(options.progress, "Evaluating"))
         #: Of llama.cpp, once a model has been opened.
         self.build = ""
+        #: Whether models will answer, for which each needs its own tokenizer and template.
+        self.will_speak = False
         self._options = options
+        self._loaded: ModelSpec | None = None
         self._session: Session | None = None
         self._surveys: dict[tuple[EngineOptions, int], Survey] = {}
 
@@ -88,6 +116,7 @@ class Scorer(Stage):
         if self._session:
             self._session.close()
         self._session = None
+        self._loaded = None
 
     def model(self, header: ModelHeader, engine: EngineOptions, size: int | None) -> ModelSpec:
         return ModelSpec(
@@ -97,6 +126,7 @@ class Scorer(Stage):
     def open(self, model: ModelSpec) -> tuple[Session, Traits]:
         """The session then has its tokenizer."""
         with self._failing_alone() as session:
+            self._loaded = None
             session.open(model)
             self.build = session.survey.build
             # On the CPU, the survey holds for every quantization of the model.
@@ -123,12 +153,12 @@ class Scorer(Stage):
         reader: Reader,
         base: Base,
         indices: Sequence[int],
-        records: Records,
+        keep: Callable[[bytes], None],
         work: WorkDir,
         accept: Callable[[Traits], None] | None = None,
     ) -> None:
-        """Appends to `records` for these of the base's chunks, if the loaded model is accepted."""
-        self._records = records
+        """Calls `keep` with the record of each of these chunks, if the model is accepted."""
+        self._keep = keep
         tokens = base.passages.tokens[list(indices)]
         with self._running(model) as session:
             session.load_to_score(reader, backends, len(indices))
@@ -138,12 +168,28 @@ class Scorer(Stage):
                     tokens[:, 0] = traits.bos  # llama-perplexity's files lack it.
             chunks = numbered(zip(indices, tokens, strict=True))
             drive(session, Checkpoint(work, Key(""), resume=False), self, chunks)
+        self._loaded = model
         if session.setup.streaming:  # A device may still hold its last window.
             self.__exit__()
 
     def take_records(self, records: Iterable[bytes]) -> None:
         for record in records:
-            self._records.append(record)
+            self._keep(record)
+
+    @contextlib.contextmanager
+    def speaking(self, model: ModelSpec) -> Iterator[Session]:
+        """The session with this model loaded whole, as it may still be from being scored."""
+        loaded = self._loaded
+        if not loaded or (loaded.paths, loaded.options) != (model.paths, model.options):
+            with self._running(model) as session:
+                session.load_to_score(_Idle(), {}, 1)
+        with self._failing_alone() as session:
+            if session.setup.streaming:
+                raise TooLargeToAnswer(
+                    f"{model.paths[0]} does not fit in memory, so it would be read again for each "
+                    "token of an answer; allow more memory, or give --generate 0."
+                )
+            yield session
 
     def _started(self) -> Session:
         if not self._session:
@@ -154,7 +200,9 @@ class Scorer(Stage):
     @contextlib.contextmanager
     def _running(self, model: ModelSpec) -> Iterator[Session]:
         with self._failing_alone() as session:
-            session.open(model, self._surveys.get((model.options.engine, model.size)))
+            self._loaded = None
+            known = self._surveys.get((model.options.engine, model.size))
+            session.open(model, None if self.will_speak else known)
             yield session
 
     @contextlib.contextmanager
