@@ -14,6 +14,11 @@ RECORDS = [json.loads(line) for path in FILES for line in path.read_bytes().spli
 CONVERSATIONS = [record for record in RECORDS if record["kind"] == "conversation"]
 TRACES = [json.loads(line) for line in (DATA / "reasoning.jsonl").read_bytes().splitlines()]
 EVALUATION = (DATA / "evaluation.txt").read_text(encoding="utf-8")
+HELD_OUT = [
+    json.loads(line)
+    for path in [*DATA.glob("evaluation-*.jsonl"), DATA / "prompts.jsonl"]
+    for line in path.read_bytes().splitlines()
+]
 
 # Percent of UTF-8 bytes, which need no tokenizer. English has more bytes to a token than the
 # rest, so its share here is above its share of tokens.
@@ -95,7 +100,7 @@ def test_each_record_is_a_text_or_a_conversation_of_a_known_kind():
 
 
 def test_texts_hold_no_control_codes_or_damaged_characters():
-    for text in [*map(text_of, RECORDS + TRACES), EVALUATION]:
+    for text in [*map(text_of, RECORDS + TRACES + HELD_OUT), EVALUATION]:
         assert not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff\ufffd]", text), text[:60]
 
 
@@ -169,5 +174,6 @@ def test_each_part_has_every_kind_in_about_its_share(start, end):
 
 def test_the_evaluation_text_shares_no_passage_with_the_corpus():
     held_out = set(passages(EVALUATION))
-    assert len(held_out) > 3_500
+    held_out.update(p for record in HELD_OUT for p in passages(text_of({**record, "tools": []})))
+    assert len(held_out) > 7_000
     assert held_out & {p for record in RECORDS + TRACES for p in passages(text_of(record))} == set()

@@ -14,6 +14,7 @@ from imatrix.report.tables import Table, TerminalLayout
 if TYPE_CHECKING:
     from imatrix.evaluation.scores import Evaluation, Score
 
+_CHUNKS = "At most N chunks. Default: all, or 8 of the 16 that the built-in text has."
 _MATMUL = (
     "Who multiplies the base's weights on the CPU: ggml, as in llama-perplexity, or our own blas, "
     "kernel or narrow (the quickest). Default: auto, which is ggml unless the base is alone. "
@@ -25,7 +26,7 @@ def _output(flag: str, metavar: str, help: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=help, rich_help_panel="Outputs")
 
 
-@with_options("evaluate", threads={"min": 1}, matmul={"help": _MATMUL})
+@with_options("evaluate", threads={"min": 1}, chunks={"help": _CHUNKS}, matmul={"help": _MATMUL})
 def evaluate(
     base: Annotated[
         str,

@@ -12,6 +12,7 @@ from imatrix.options.engine import EngineOptions
 from imatrix.workflows.quantize import quantize
 from tests.collect.test_architectures import add_nextn
 from tests.support import random_models as models
+from tests.support.logits import scored_logits
 
 TOKENS = np.arange(5, 37, dtype=np.int32)
 
@@ -19,7 +20,7 @@ TOKENS = np.arange(5, 37, dtype=np.int32)
 def logits(path):
     library.start()
     with Model(path, EngineOptions()) as model:
-        return Predictor(model, len(TOKENS), 1, {}, {}, None).run(TOKENS, 1).copy()
+        return scored_logits(Predictor(model, len(TOKENS), len(TOKENS) // 2, 1, {}, {}), TOKENS, 1)
 
 
 def silencing(layers, alter=None):

@@ -32,7 +32,8 @@ KINDS = {
     "built-in languages": "evaluation-languages.jsonl",
     "built-in conversations": "evaluation-conversations.jsonl",
 }
-KIND_TOKENS = 2048
+_KIND_TOKENS = 2048
+_USUAL_TOKENS = 4096  # Of all kinds together. A release computes them for each of its files.
 _CONTEXT = 32  # Tokens at a chunk's start that are only read.
 _LEAST_SHARE = 0.25  # Of a chunk of conversations that must be the assistant's.
 
@@ -56,6 +57,11 @@ def _path(name: str) -> Path:
     return Path(str(resources.files("imatrix.data") / name))
 
 
+def usual_chunks(size: int) -> int:
+    """How many are scored unless --chunks says otherwise."""
+    return max(len(KINDS), _USUAL_TOKENS // size)
+
+
 def cut(
     tokenizer: Tokenizer, size: int, framed: bool, template: str | None
 ) -> list[tuple[int, Piece]]:
@@ -66,7 +72,7 @@ def cut(
     prose, code, languages, conversations = KINDS.values()
     documents = [[_path(prose).read_text(encoding="utf-8")]]
     documents += [[record["text"] for record in records(name)] for name in (code, languages)]
-    count = max(1, KIND_TOKENS // size)
+    count = max(1, _KIND_TOKENS // size)
     kinds = [_of_documents(texts, tokenizer, size, framed, count) for texts in documents]
     if tokenizer.templates and not framed:
         kinds.append(_of_conversations(records(conversations), tokenizer, size))

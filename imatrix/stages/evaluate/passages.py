@@ -88,20 +88,23 @@ class Text:
         self.given = bool(files) or texts is not None
         #: What takes the place of the base's chat template, if anything does.
         self.template = read_template(options.chat_template_file)
-        if not self.given:
-            files = built_in.paths()
-            options = TextOptions(chat_template_file=options.chat_template_file)
-        self.corpus = Corpus(files, texts, options)
+        if self.given:
+            self.corpus = Corpus(files, texts, options)
+            return
+        prose, *others = built_in.paths()
+        own = TextOptions(chat_template_file=options.chat_template_file)
+        self.corpus = Corpus([prose], None, own)
+        self.corpus.paths += others  # `built_in` reads them, and work is known by them too.
 
     def cut(
         self, tokenizer: Tokenizer, size: int, framed: bool, first: int, count: int | None
     ) -> Passages:
-        """`count` chunks from the one at `first`, or all."""
+        """`count` chunks from the one at `first`. By default, all of a given text."""
         if self.given:
             passages = self._cut_given(tokenizer, size, framed, first, count)
         else:
             passages = self._cut_built_in(tokenizer, size, framed)
-            passages = passages.part(first, count and first + count)
+            passages = passages.part(first, first + (count or built_in.usual_chunks(size)))
         if not len(passages):
             raise TextError(f"The text ends before chunk {first + 1}; lower --from-chunk.")
         return passages

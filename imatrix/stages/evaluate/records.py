@@ -66,7 +66,14 @@ class Records:
             return cls(path, header, table, sizes[2], source.position, count, version)
 
     @classmethod
-    def resume(cls, path: Path, header: Mapping[str, Any], table: bytes, record_bytes: int, version: int = 1) -> Self:
+    def resume(
+        cls,
+        path: Path,
+        header: Mapping[str, Any],
+        table: bytes,
+        record_bytes: int,
+        version: int = 1,
+    ) -> Self:
         """The file with its sound records, if it has this very opening. Otherwise a new one."""
         text = json.dumps(header, sort_keys=True).encode()
         opening = MAGIC + _SIZES.pack(version, len(text), len(table), record_bytes) + text + table

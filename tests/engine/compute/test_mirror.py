@@ -16,6 +16,7 @@ from imatrix.options.engine import EngineOptions
 from imatrix.stages.evaluate.run import evaluate
 from tests.evaluate.results import SMALL
 from tests.support import random_models as models
+from tests.support.logits import scored_logits
 
 TYPES = "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q4_0", "Q5_0", "Q8_0", "IQ4_NL"
 TOKENS = np.random.default_rng(0).integers(0, 256, 64, np.int32)
@@ -64,9 +65,9 @@ def logits(path, mirrored, repack=True, threads=1, tokens=TOKENS, originals=None
     if mirrored and originals is None:
         originals = {tensor.name: tensor.data for tensor in GGUFReader(path).tensors}
     with Model(path, EngineOptions(), repack=repack) as model:
-        predictor = Predictor(model, len(tokens), threads, {}, {}, originals)
-        predictor.run(tokens[::-1].copy(), threads)  # After which the head is proven too.
-        return predictor.run(tokens, threads).copy()
+        predictor = Predictor(model, len(tokens), len(tokens) // 2, threads, {}, {}, originals)
+        scored_logits(predictor, tokens[::-1].copy(), threads)  # Then the head is proven too.
+        return scored_logits(predictor, tokens, threads)
 
 
 @pytest.mark.parametrize("repack", [False, True])
