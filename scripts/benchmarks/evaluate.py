@@ -4,7 +4,7 @@ Each contender runs the base, saves its predictions, and scores the models. The 
 of any of our figures from the contender's, beyond the rounding of its print.
 
 `--case long` takes the peak memory of long chunks instead, on a random model with a large
-vocabulary. `--case release` makes a default release, and finds the default evaluation's share of it.
+vocabulary. `--case release` makes a default release, and finds the evaluation's share of it.
 """
 
 import argparse

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -139,13 +140,14 @@ def test_saved_answers_that_make_no_sense_are_refused_or_harmless(folder, data, 
 
 
 JSON_CALL = '<tool_call>\n{"name": "find", "arguments": {"a": 1, "b": "x y"}}\n</tool_call>'
+REORDERED = 'Sure.<tool_call>{"arguments":{"b":"x y","a":1},"name":"find"}</tool_call>'
 XML_CALL = "<function=find>\n<parameter=a>\n1\n</parameter>\n</function>"
 
 
 @pytest.mark.parametrize(
     ("base", "other", "outcome"),
     [
-        (JSON_CALL, 'Sure.<tool_call>{"arguments":{"b":"x y","a":1},"name":"find"}</tool_call>', "same"),
+        (JSON_CALL, REORDERED, "same"),
         (JSON_CALL, JSON_CALL.replace("x y", "xy"), "other"),
         (JSON_CALL, JSON_CALL.replace("}}", "}"), "malformed"),
         (JSON_CALL, JSON_CALL.replace("arguments", "args"), "malformed"),
@@ -165,8 +167,8 @@ def test_a_call_is_judged_by_the_bases(base, other, outcome):
 @pytest.mark.parametrize(
     ("odd", "reason"),
     [
-        (Reply([1, 2], "No.", True), "makes no well-formed call for 3 of the base's 4"),
-        (Reply(list(range(99)), JSON_CALL, False), "does not end its turn in 3 of the 4"),
+        (Reply([1, 2], "No.", True), "malforms or omits 3 of the base's 4"),
+        (Reply(list(range(99)), JSON_CALL, False), "does not end 3 of the 4 turns"),
     ],
 )
 def test_a_verdict_takes_most_of_the_answers(odd, reason):
@@ -186,3 +188,11 @@ def test_there_are_as_many_prompts_as_may_be_asked_for():
     questions = list(prompts.questions())
     assert len({question.words for question in questions}) == MOST_PROMPTS
     assert sum(bool(question.tools) for question in questions[:4]) == 2
+
+
+def test_a_streamed_model_is_refused_before_any_chunk(dense_model):
+    with pytest.raises(OptionError, match="smallest --max-memory") as refusal:
+        evaluate(dense_model, generate=1, max_memory="1M", **HOW)
+    least = re.search(r"works is (\w+)", str(refusal.value))[1]
+    with pytest.raises(ModelError, match="does not fit in memory"):
+        evaluate(dense_model, generate=1, max_memory=least, on_score=pytest.fail, **HOW)

@@ -84,7 +84,7 @@ def test_tokens_that_do_not_count_are_in_no_figure():
     values[:, figures.KLD] = [[1, 2, 3], [99, 99, 6]]
     score = figures.score(Score("m", 1), values, np.ones((2, 3)), passages, False)
     assert (score.kld, score.kld_max, score.tokens) == (3, 6, 4)
-    # The error of a ratio: the sums miss 3 a token by -3 and 3, and a chunk has 2 tokens on average.
+    # The error of a ratio: the sums miss 3 a token by -3 and 3, and the mean chunk has 2 tokens.
     assert score.kld_error == pytest.approx(np.std([-3, 3], ddof=1) / np.sqrt(2) / 2)
 
 

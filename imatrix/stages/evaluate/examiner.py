@@ -93,7 +93,7 @@ class Examiner:
             if template:
                 tokenizer = dataclasses.replace(tokenizer, templates={"default": template})
             exchanges = []
-            used = set()
+            used: set[int] = set()
             for question, prompt in _base_prompts(reference.name, tokenizer, count):
                 tokens = built_in.templated_tokens(tokenizer, prompt)
                 reply = self._reply(session, tokens, LONGEST_ANSWER)
@@ -134,7 +134,7 @@ class Examiner:
         declared = session.speak(lambda speaker: speaker.declared_ends())
         if lost := [token for token in self.transcript.used_ends if token not in declared]:
             expected = _spelled(session, lost[:1])
-            return f"its header does not give {expected!r} as its end-of-turn token, as the base's does"
+            return f"its header does not give {expected!r} as an end-of-turn token"
         known = session.tokenizer.special.union(self.transcript.declared_ends)
         if ordinary := [token for token in declared if token not in known]:
             text = _spelled(session, ordinary[:1])

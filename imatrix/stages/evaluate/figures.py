@@ -35,7 +35,8 @@ def score(blank: Score, values: Values, own: Values, passages: Passages, embeds:
 
     def over(some: NDArray[np.bool_], **fields: Any) -> Score:
         if embeds:
-            found = _embedding(*by_chunk[:, some]) | {"tokens": int(some.sum()) * passages.size}
+            found = _embedding(*by_chunk[:, some])
+            found["tokens"] = int(some.sum()) * passages.size
         else:
             found = _predicting(values[some], own[some], counted[some])
         return replace(blank, chunks=int(some.sum()), **found, **fields)

@@ -80,9 +80,7 @@ def of_answers(found: Answers, exchanges: Sequence[Exchange]) -> str | None:
     if found.loops >= max(2, found.count / 2):
         return f"it loops in {found.loops} of {found.count} answers"
     if found.unended >= 2 and found.unended > ended / 2:
-        return (
-            f"it does not end its turn in {found.unended} of the {ended} answers that the base ends"
-        )
+        return f"it does not end {found.unended} of the {ended} turns that the base ends"
     if found.failed_calls >= 2 and found.failed_calls > found.calls / 2:
-        return f"it makes no well-formed call for {found.failed_calls} of the base's {found.calls} tool calls"
+        return f"it malforms or omits {found.failed_calls} of the base's {found.calls} tool calls"
     return None
