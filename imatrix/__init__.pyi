@@ -14,6 +14,8 @@ from .errors import (
     TextError as TextError,
 )
 from .evaluation.scores import (
+    Answer as Answer,
+    Answers as Answers,
     Difference as Difference,
     Evaluation as Evaluation,
     Score as Score,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from imatrix.errors import OptionError
+from imatrix.options.answers import AnswerOptions
 from imatrix.options.collect import LengthOptions, OutputOptions, SumOptions
 from imatrix.options.declaring import Function, Group, Option, document
 from imatrix.options.engine import EngineOptions
@@ -32,7 +33,7 @@ GROUPS: dict[str, tuple[type[Group], ...]] = {
     "check": (TensorOptions, MixtureOptions, CommonOptions),
     "plan": (PlanOptions, TensorOptions, CalibrationOptions, *_RUN),
     "quantize": (*_RECIPE, PlanOptions, CalibrationOptions, *_RUN),
-    "evaluate": _RUN,
+    "evaluate": (AnswerOptions, *_RUN),
     "release": (ReleaseOptions, *_RECIPE, PlanOptions, *_COLLECTING, *_RUN),
     "doctor": (CommonOptions,),
 }

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Container
 from typing import TYPE_CHECKING
 
+from imatrix.engine import logit_steps
 from imatrix.engine.placed import Placement
 from imatrix.errors import OptionError
 from imatrix.matrix import Place
@@ -51,8 +52,8 @@ def needs(model: "ModelSpec", survey: Survey, stage: int = 0, carried: int | Non
     summed = set() if purpose is Purpose.SCORE else model.matrices
     vocabulary = survey.vocabulary["size"]
     logits = 4 * model.size * vocabulary if survey.has_logits else 0
-    if purpose is Purpose.SCORE:  # Only those of a chunk's second half.
-        logits //= 2
+    if purpose is Purpose.SCORE:
+        logits = min(logits, 4 * logit_steps.most_rows(vocabulary) * vocabulary)
     caller = PROCESS + stage
     worker = PROCESS + _PER_TOKEN * vocabulary + survey.buffers + logits
     each = costs(model, summed).values()

@@ -3,9 +3,9 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,8 +25,13 @@ class Purpose(enum.Enum):
     SCORE = enum.auto()  # Nothing is summed, and a `Reader` gets each chunk's output.
 
 
-#: In a worker: makes a record of a chunk's predictions, or of its embedding.
-Reader = Callable[[Chunk, "Softmax | NDArray[np.float32]"], bytes]
+class Reader(Protocol):
+    """In a worker: makes a record of a chunk's predictions, or of its embedding."""
+
+    first: int  # The token whose prediction is the first to be scored.
+
+    def __call__(self, chunk: Chunk, output: "Softmax | NDArray[np.float32]", row: int) -> bytes:
+        """The piece for the scored predictions from `row` on. Threads call it side by side."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,9 +30,11 @@ from imatrix.units import format_size
 from imatrix.workers.group import Handle, WorkerGroup
 from imatrix.workers.launchers import Launcher, Local
 from imatrix.workers.machine import Machine
+from imatrix.workers.messages import Call
 from imatrix.workers.resources import Needs, Share, wanted_workers
 
 if TYPE_CHECKING:
+    from imatrix.engine.model.speaker import Speaker
     from imatrix.pipeline.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -305,6 +307,12 @@ class Session:
         replays = (Replay(chunk, n, len(chunks), window, trials) for n, chunk in enumerate(chunks))
         with doing(f"running {self.model.paths[0]}"):
             return list(self.group.map(lambda worker, replay: worker.replay(replay), replays))
+
+    def speak(self, request: Callable[["Speaker"], T]) -> T:
+        """With a model that is loaded whole. It scores no more chunks until it is loaded again."""
+        call = Call.of(request)
+        result: T = self._ask("running", lambda worker: worker.speak(call))
+        return result
 
     def _ask(self, verb: str, request: Callable[["Worker"], T]) -> T:
         with doing(f"{verb} {self.model.paths[0]}"):

@@ -14,7 +14,6 @@ from imatrix.errors import EngineError
 from imatrix.matrix import Imatrix
 from imatrix.pipeline.accumulators import Squares
 from imatrix.pipeline.device_sums import DeviceSums
-from imatrix.pipeline.lanes import read
 from imatrix.pipeline.memory import DEVICE_TASK_CHUNKS
 from imatrix.pipeline.messages import Setup, Task
 from imatrix.pipeline.stats import Chunk, ChunkStats
@@ -44,7 +43,7 @@ class Sums:
         self._hook = hook
         self._multiplier = multiplier
         self._steps = functools.lru_cache(2)(self._plan_steps)
-        on_device = setup.offloading and setup.sums != "host" and not setup.reader
+        on_device = setup.offloading and setup.sums != "host"
         self._device = DeviceSums() if on_device else None
         self.notes: list[str] = []
 
@@ -136,9 +135,7 @@ class Sums:
             leaving = b"".join(arriving[index].data for index in handed_on)
             for index, chunk in enumerate(batch):
                 carried[chunk.position] = leaving
-                if self._setup.reader and task.window.stop == len(plan.nodes):
-                    carried[chunk.position] = read(self._setup.reader, chunk, stages.output())
-                elif not self._setup.reader and plan.scored and plan.scored[-1] in task.window:
+                if plan.scored and plan.scored[-1] in task.window:
                     _score(stages, index, chunk, sums.stats())
         if device and (culprit := device.drain(sums)):
             raise _NotFinite((), culprit)

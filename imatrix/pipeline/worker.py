@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +20,12 @@ from imatrix.engine.inspector import Inspector
 from imatrix.engine.model import placement, scoring
 from imatrix.engine.model.footprint import Demand
 from imatrix.engine.model.loading import Model
+from imatrix.engine.model.speaker import Speaker
 from imatrix.engine.model.stages import Stages
 from imatrix.engine.model.vocabulary import Vocabulary
 from imatrix.engine.placed import Traits
 from imatrix.formats.model import EMBEDDINGS, OUTPUT
-from imatrix.pipeline.lanes import Lanes
+from imatrix.pipeline.lanes import Lanes, WindowLane
 from imatrix.pipeline.messages import Effect, Graph, Outcome, Purpose, Replay, Setup, Survey, Task
 from imatrix.pipeline.stats import ChunkStats
 from imatrix.pipeline.sums import Sums
@@ -35,6 +37,7 @@ class Worker(Inspector):
 
     _residence: Residence | None
     _lanes: Lanes | None
+    _speaker: Speaker | None
     _nextn: Model | None
     _stages: Stages
     _recorder: Recorder
@@ -108,6 +111,8 @@ class Worker(Inspector):
         shared = tables, self._hook, Multiplier(threads)
         self._summing = Sums(setup, plans, *shared)
         self._replaying = Trials(setup, self._planner, *shared, self._residence)
+        if setup.reader:
+            self._window_lane = WindowLane(setup, self._planner, *shared)
         if len(plans) > 1:
             self._summing.prove_batches(self._stages, self._vocabulary.facts()["size"])
         outline = [(tensor.op_name(node.op), node.size) for node in recorder.nodes]
@@ -135,16 +140,21 @@ class Worker(Inspector):
         """Each window from `start` on, with the bytes that a chunk carries out of it."""
         ends = set(self._replaying.joins) if self._setup.purpose is Purpose.REPLAY else ()
         windows = self._planner.windows(costs, room, start, ends)
+        if self._setup.reader:
+            return self._window_lane.windows(windows, self._stages)
         return [
             (window, sum(self._planner.carried_sizes(window.stop).values())) for window in windows
         ]
 
     def run(self, task: Task) -> Outcome:
         started = time.perf_counter()
-        if self._lanes and self._setup.reader:
-            stats = ChunkStats()
-            carried = self._lanes.run(task.chunks, self._setup.reader)
-            notes = []
+        stats = ChunkStats()
+        notes = []
+        if self._lanes:
+            carried = self._lanes.run(task.chunks)
+        elif self._setup.reader:
+            self._enter(task.window)
+            carried = self._window_lane.run(task, self._stages)
         else:
             self._enter(task.window)
             started = time.perf_counter()
@@ -157,6 +167,14 @@ class Worker(Inspector):
         seconds = (time.perf_counter() - started) / len(task.chunks)
         return Outcome(stats, carried, seconds, tensor.read_back.pop("bytes", 0), notes)
 
+    def speak(self, request: Callable[[Speaker], Any]) -> Any:
+        """The speaker takes the place of the loaded model's other contexts."""
+        self._lanes = None
+        if not self._speaker:
+            self._model.free_contexts()
+            self._speaker = Speaker(self._model, self._threads)
+        return request(self._speaker)
+
     def replay(self, replay: Replay) -> list[Effect]:
         self._enter(replay.window)
         return self._replaying.run(replay, self._stages)
@@ -168,6 +186,7 @@ class Worker(Inspector):
         self._window: range | None = None
         self._residence = None
         self._lanes = None
+        self._speaker = None
         self._same_until = -1
         self._model = Model(setup.model, setup.engine, nextn=setup.own_nextn, **how)
         self._open.enter_context(self._model)
@@ -187,6 +206,7 @@ class Worker(Inspector):
             nextn=self._nextn,
             head=setup.logits or setup.head,
             scored=setup.purpose is Purpose.SCORE,
+            first_scored=setup.reader.first if setup.reader else 0,
         )
         self._stages.same_until = self._same_until
 

@@ -40,17 +40,21 @@ class Context:
         *,
         encode: bool = False,
         first_output: int = 0,
+        most_outputs: int | None = None,
+        start: int = 0,
         trunk: "Context | None" = None,
     ) -> None:
         """Takes one sequence, or a row of tokens for each of several.
 
+        They begin at the position `start`.
         With a `trunk`, tokens start at position 1, each beside its state for the one before.
         """
         tokens = np.atleast_2d(tokens)
+        outputs = range(first_output, tokens.size)[:most_outputs]
         if trunk or not llama.has("llama_decode"):
-            failed = self._process(tokens, encode, first_output, trunk)
+            failed = self._process(tokens, encode, outputs, start, trunk)
         else:
-            failed = self._process_plain_batch(tokens, encode, first_output)
+            failed = self._process_plain_batch(tokens, encode, outputs, start)
         if failed:
             raise EngineError(f"llama.cpp could not run a chunk: {log.last_errors()}")
         llama.llama_synchronize(self.pointer)
@@ -71,32 +75,32 @@ class Context:
         return np.asarray((c_float * size).from_address(start))
 
     def _process(
-        self, tokens: Tokens, encode: bool, first_output: int, trunk: "Context | None"
+        self, tokens: Tokens, encode: bool, outputs: range, start: int, trunk: "Context | None"
     ) -> int:
         kind = llama.LLAMA_PROCESS_TYPE_ENCODE if encode else llama.LLAMA_PROCESS_TYPE_DECODE
         batch = llama.llama_batch_ext_init(self.pointer)
         try:
             for index, token in enumerate(tokens.ravel().tolist()):
                 sequence, place = divmod(index, tokens.shape[1])
-                position = c_int32(place + 1 if trunk else place)
+                position = c_int32(place + 1 if trunk else start + place)
                 llama.llama_batch_ext_add_token(batch, sequence, token)
                 llama.llama_batch_ext_set_pos(batch, index, ctypes.byref(position))
-                llama.llama_batch_ext_set_output_logits(batch, index, index >= first_output)
+                llama.llama_batch_ext_set_output_logits(batch, index, index in outputs)
                 if trunk:
                     llama.llama_batch_ext_set_embd_state(batch, index, trunk._state(index))
             return int(llama.llama_process(self.pointer, kind, batch))
         finally:
             llama.llama_batch_ext_free(batch)
 
-    def _process_plain_batch(self, tokens: Tokens, encode: bool, first_output: int) -> int:
+    def _process_plain_batch(self, tokens: Tokens, encode: bool, outputs: range, start: int) -> int:
         """llama.cpp has deprecated this way, but it takes one call and not three for each token."""
         sequences, positions = np.indices(tokens.shape, np.int32).reshape(2, -1)
         arrays: dict[str, NDArray[Any]] = {
             "token": np.ascontiguousarray(tokens, np.int32),
-            "pos": positions,
+            "pos": positions + start,
             "n_seq_id": np.ones(tokens.size, np.int32),
             "seq_id": sequences.ctypes.data + 4 * np.arange(tokens.size, dtype=np.uintp),
-            "logits": (np.arange(tokens.size) >= first_output).astype(np.int8),
+            "logits": np.isin(np.arange(tokens.size), outputs).astype(np.int8),
         }
         addresses = {name: array.ctypes.data for name, array in arrays.items()}
         batch = llama.llama_batch(n_tokens=tokens.size, **addresses)

@@ -39,6 +39,8 @@ def measure(path: str, options: EngineOptions, demand: Demand) -> Footprint:
             blocks += llama.llama_model_n_layer_nextn(model.pointer)
         count = stages.sequences(model, demand.size, demand.nextn) if demand.summing else 1
         fields = stages.without_logits(model, demand.nextn, demand.head)
+        if not demand.summing and not model.setting("pooling_type"):
+            fields = fields or stages.few_logits(model)
         buffers = model.new_context(demand.size, 1, count, **fields).buffers()
         return Footprint(blocks + 1, buffers.cache, buffers.compute, count)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from imatrix.engine import logit_steps
 from imatrix.engine.abi.context import Tokens
 from imatrix.engine.abi.library import llama
 from imatrix.engine.model.loading import Model
@@ -38,6 +39,18 @@ def without_logits(model: Model, nextn: bool, head: bool) -> dict[str, Any]:
     return {"embeddings": True, "pooling_type": pooling}
 
 
+def few_logits(model: Model) -> dict[str, Any]:
+    """The fields of a context that reserves room for only one step's logits, if the build can."""
+    if model.is_causal() and llama.has("llama_context_params.n_outputs_max"):
+        return {"n_outputs_max": _most_outputs(model)}
+    return {}
+
+
+def _most_outputs(model: Model) -> int:
+    vocabulary = llama.llama_model_get_vocab(model.pointer)
+    return logit_steps.most_rows(llama.llama_vocab_n_tokens(vocabulary))
+
+
 def pooling(model: Model) -> int | None:
     """How an embedding model pools a chunk's tokens. None for a model that predicts them."""
     declared = model.setting("pooling_type")
@@ -67,6 +80,7 @@ class Stages:
         nextn: Model | None = None,
         head: bool = True,
         scored: bool = False,
+        first_scored: int = 0,
     ) -> None:
         """Without `head` the graph leaves the logits out, where the model allows that.
 
@@ -81,9 +95,13 @@ class Stages:
         if scored and (pooled := pooling(model)) is not None:
             fields = {"embeddings": True, "pooling_type": pooled}
         self.has_logits = not fields
-        # The last token's logits are not scored. Leaving them out would change how the engine
-        # groups the others, and so its rounding.
-        self._first_output = size // 2 if scored and self.has_logits else 0
+        self.most_outputs = _most_outputs(model)
+        self.output_steps = [range(size * self.sequences)]
+        if scored and self.has_logits:
+            fields = few_logits(model)
+            self.output_steps = logit_steps.outputs(size, first_scored, self.most_outputs)
+        #: The tokens whose logits `run` asks for.
+        self.outputs = self.output_steps[0]
         #: Up to this node, the graph is the same if only the last token's logits are asked for.
         #: The engine copies all that are asked for, even if the head was skipped.
         self.same_until = -1
@@ -122,22 +140,26 @@ class Stages:
             if start < 0:
                 start = llama.llama_vocab_bos(llama.llama_model_get_vocab(self._model))
             tokens = np.insert(tokens[:, :-1], 0, max(start, 0), axis=1)
-        first = self._first_output
+        first = self.outputs.start
         if stop is not None and stop <= self.same_until:
             first = tokens.size - 1
         encode = not llama.llama_model_has_decoder(self._model)
-        self._context.process(tokens, encode=encode, first_output=first)
+        self._context.process(
+            tokens, encode=encode, first_output=first, most_outputs=len(self.outputs)
+        )
         if self._nextn:
             between()
             self._nextn.process(tokens[:, 1:], trunk=self._context)
+
+    def extend(self, tokens: Tokens, start: int, first_output: int) -> None:
+        """Takes the tokens of a lone decoder's sequence that follow its first `start`."""
+        if not start:
+            self._context.clear()
+        self._context.process(tokens, first_output=first_output, start=start)
 
     def logits(self, first: int, count: int = 1) -> NDArray[np.float32]:
         """A row for each of these tokens of the last run: a view that the next run overwrites."""
         return self._context.logits(first, count)
 
-    def output(self) -> NDArray[np.float32]:
-        """Such a view of the logits that are scored, or else of the embedding."""
-        if not self.has_logits:
-            return self._context.embedding()
-        half = self._size // 2
-        return self.logits(half, self._size - half - 1)
+    def embedding(self) -> NDArray[np.float32]:
+        return self._context.embedding()
