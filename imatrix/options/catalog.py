@@ -5,6 +5,7 @@ from typing import Any
 
 from imatrix.errors import OptionError
 from imatrix.options.activations import FilterOptions
+from imatrix.options.answers import AnswerOptions
 from imatrix.options.collect import (
     LengthOptions,
     OutputOptions,
@@ -41,7 +42,7 @@ GROUPS: dict[str, tuple[type[Group], ...]] = {
     "check": (TensorOptions, MixtureOptions, CommonOptions),
     "plan": (PlanOptions, TensorOptions, CalibrationOptions, *_RUN),
     "quantize": (*_RECIPE, PlanOptions, CalibrationOptions, *_RUN),
-    "evaluate": _RUN,
+    "evaluate": (AnswerOptions, *_RUN),
     "release": (ReleaseOptions, *_RECIPE, PlanOptions, *_COLLECTING, *_RUN),
     "doctor": (CommonOptions,),
 }

@@ -150,6 +150,10 @@ class _File(TypedDict, total=False):
     max_buffer_size: int | None
 
 
+class _Answer(TypedDict, total=False):
+    generate: int | None
+
+
 class _Release(TypedDict, total=False):
     config: FilePath | None
     sizes: str | int | Iterable[str | int] | None
@@ -201,7 +205,7 @@ class QuantizeKeywords(_Tensor, _Mixture, _File, _Plan, _Calibration, _Resume, _
     pass
 
 
-class EvaluateKeywords(_Resume, _Chunk, _Text, _Common, _Machine, _Engine):
+class EvaluateKeywords(_Answer, _Resume, _Chunk, _Text, _Common, _Machine, _Engine):
     pass
 
 
