@@ -233,7 +233,7 @@ def _judged(chunk: Chunk, stages: Stages) -> Floats:
     tokens = judged_tokens(len(chunk.tokens))
     logits = stages.logits(tokens.start, tokens.stop - tokens.start)[:: tokens.step]
     if chunk.media:
-        return logits[np.append(is_scorable(chunk.tokens), False)[tokens]]
+        logits = logits[np.append(is_scorable(chunk.tokens), False)[tokens]]
     return logits
 
 

@@ -70,5 +70,5 @@ class Speaker:
         if tokens > self._size:
             self._model.free_contexts()
             self._size = -(-tokens // _CONTEXT_STEP) * _CONTEXT_STEP
-            self._stages = Stages(self._model, self._size, self._threads, None, scored=True)
+            self._stages = Stages(self._model, self._size, self._threads, {}, scored=True)
         return self._stages
