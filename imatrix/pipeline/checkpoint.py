@@ -92,7 +92,7 @@ def _is_carried(name: str) -> bool:
     return name.startswith(("carry-", "inputs-"))
 
 
-class Pace:
+class SaveTimer:
     """Spaces a run's saves by how long they take."""
 
     def __init__(self) -> None:

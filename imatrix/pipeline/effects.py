@@ -4,12 +4,12 @@ import numpy as np
 
 from imatrix.pipeline.observations import Floats, lengths_of
 
-_JUDGED = 128  # The head is much of a small model's work, and more tokens change no plan.
+JUDGED_TOKENS = 128  # The head is much of a small model's work, and more tokens change no plan.
 
 
 def judged_tokens(size: int) -> slice:
     """Evenly from a chunk's second half, where each has some context."""
-    return slice(size // 2, size, -(-(size - size // 2) // _JUDGED))
+    return slice(size // 2, size, -(-(size - size // 2) // JUDGED_TOKENS))
 
 
 @np.errstate(all="ignore")

@@ -18,7 +18,7 @@ from imatrix.workers.machine import Machine
 from imatrix.workers.process import Remote
 
 if TYPE_CHECKING:
-    from imatrix.engine.model.encoder import Encoder
+    from imatrix.engine.model.media_encoder import MediaEncoder
 
 _REMEMBERED = 8  # Datasets often ask several questions in a row about one image.
 
@@ -30,7 +30,7 @@ class Projector:
         self.header = header
         self._model = model
         self._options = options
-        self._remote: Remote[Encoder] | None = None
+        self._remote: Remote[MediaEncoder] | None = None
         self._recent = collections.OrderedDict[str, Projection]()
 
     @classmethod
@@ -88,13 +88,15 @@ class Projector:
             )
         return rows
 
-    def _started(self) -> "Remote[Encoder]":
+    def _started(self) -> "Remote[MediaEncoder]":
         if self._remote:
             return self._remote
         options = self._options
         path = str(self.header.paths[0])
         threads = options.threads or Machine.here().cores
-        remote: Remote[Encoder] = Remote("imatrix.engine.model.encoder:Encoder", options.launch)
+        remote: Remote[MediaEncoder] = Remote(
+            "imatrix.engine.model.media_encoder:MediaEncoder", options.launch
+        )
         try:
             with doing(f"loading {path}"):
                 remote.call(lambda it: it.open(path, str(self._model), options.engine, threads))

@@ -38,6 +38,8 @@ class Scratch(contextlib.ExitStack):
             descriptor = os.memfd_create("imatrix")
             self.callback(os.close, descriptor)
             path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
-            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+            # A process that has changed its user keeps its files from its own workers.
+            is_open = path.parent.stat().st_uid == os.geteuid()
+            if is_open and os.path.samestat(path.stat(), os.fstat(descriptor)):
                 return path
         return None

@@ -11,7 +11,7 @@ from imatrix.formats.gguf_file import MAX_NAME_BYTES
 from imatrix.formats.imatrices import format_of
 from imatrix.matrix import Imatrix
 from imatrix.options.collect import CollectOptions
-from imatrix.pipeline.checkpoint import Checkpoint, Pace
+from imatrix.pipeline.checkpoint import Checkpoint, SaveTimer
 from imatrix.stages.collect.earlier import adds_to_own_output
 from imatrix.store.outputs import beside, scratch_folder
 
@@ -42,7 +42,7 @@ class Saver:
         if self._format == "gguf" and len(name.encode()) > MAX_NAME_BYTES:
             raise OutputError(f"{name} is too long a name for a GGUF imatrix; write a .dat file.")
         self._saved_at = self._copied_at = self._state.total.taken
-        self._pace = Pace()
+        self._saves = SaveTimer()
 
     def if_due(self) -> None:
         """A failure is only a warning: the sums are still here, and the next save may work."""
@@ -53,8 +53,8 @@ class Saver:
                 self._copied_at = taken
                 self._write(beside(self._output, f".at_{taken}"))
             due = self._state.pending or _passed(self._saved_at, taken, options.output_frequency)
-            if due and self._pace.is_due():
-                with self._pace.saving():
+            if due and self._saves.is_due():
+                with self._saves.saving():
                     self._save()
         except ImatrixError as error:
             log.warning("%s The run goes on, and will try again.", error)

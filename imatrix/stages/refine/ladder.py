@@ -1,9 +1,8 @@
 """One pass over the text, in which any number of models are refined side by side.
 
 Each is a stream which follows the original through each window. It stops before each weight, so
-that this is encoded before it is used. While the encoder works for one model, the next
-one's stream runs. Each has the same bytes in any company. The first one's checkpoint holds
-the pass.
+that this is encoded before it is used. While the encoder works for one model, the next one's stream
+runs. Each has the same bytes in any company. The first one's checkpoint holds the pass.
 """
 
 import collections
@@ -19,7 +18,7 @@ from imatrix.encode.tensor_types import at_the_ends
 from imatrix.encode.writer import Writer, importances_of
 from imatrix.errors import EngineError
 from imatrix.matrix import Entry, Imatrix
-from imatrix.pipeline.checkpoint import Pace
+from imatrix.pipeline.checkpoint import SaveTimer
 from imatrix.pipeline.drivers import Stage, drive
 from imatrix.pipeline.messages import Copy, Site, Watch
 from imatrix.pipeline.observations import Observations
@@ -56,7 +55,7 @@ class Ladder(Stage):
         self._checkpoint = models[0].checkpoint
         self._streams = [_CARRY]
         self._streams += [f"{_CARRY} {model.checkpoint.key.digest()}" for model in models[1:]]
-        self._pace = Pace()
+        self._saves = SaveTimer()
         self._cuts = [window.stop for window, _ in session.windows()]
         self._sharing = collections.defaultdict[str, list[str]](list)
         for name, owner in session.graph.owners.items():
@@ -118,9 +117,9 @@ class Ladder(Stage):
 
     def state_changed(self) -> None:
         state = self._checkpoint.state
-        if state.pending and not self._pace.is_due():
+        if state.pending and not self._saves.is_due():
             return
-        with self._pace.saving():
+        with self._saves.saving():
             # The first is last, so that no model is behind the pass.
             for model in self._models[1:]:
                 own = model.checkpoint.state

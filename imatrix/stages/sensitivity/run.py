@@ -26,7 +26,7 @@ from imatrix.ggml_types import TENSOR_TYPES
 from imatrix.matrix import Place
 from imatrix.options.run import Launch, RunOptions
 from imatrix.pipeline import memory
-from imatrix.pipeline.checkpoint import Checkpoint, Pace
+from imatrix.pipeline.checkpoint import Checkpoint, SaveTimer
 from imatrix.pipeline.drivers import Stage, drive
 from imatrix.pipeline.messages import Copy, Purpose, Watch
 from imatrix.pipeline.model import ModelSpec
@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 METHOD = "measure 1"
 CHUNKS = 16
 _BANDS = 4  # Beside the first and the last layer, which are unlike the others.
-_SAMPLED_LAYERS = 6  # In the others, only a tensor that is unlike the one before tries every type.
+SAMPLED_LAYERS = 6  # In the others, only a tensor that is unlike the one before tries every type.
 
 
 def measuring_key(header: ModelHeader, corpus: Corpus, options: RunOptions) -> Key:
@@ -97,7 +97,7 @@ class Measuring(Stage):
         self._corpus = corpus
         self._checkpoint = checkpoint
         self._notes = checkpoint.notes(_Notes)
-        self._pace = Pace()
+        self._saves = SaveTimer()
         #: Once it has run: the sums of its chunks, with which collecting can begin.
         self.sums: ChunkStats | None = None
         self._layers = max((Place.of(name).layer or 0 for name in names), default=0) + 1
@@ -152,8 +152,8 @@ class Measuring(Stage):
         self._notes.uses = []
 
     def state_changed(self) -> None:
-        if self._pace.is_due() or not self._checkpoint.state.pending:
-            with self._pace.saving():
+        if self._saves.is_due() or not self._checkpoint.state.pending:
+            with self._saves.saving():
                 self._checkpoint.save()
 
     def take_window(self, visit: Visit) -> ChunkStats:
@@ -269,7 +269,7 @@ class Measuring(Stage):
     def _like(self, use: Use) -> Errors | None:
         """The errors of the last tensor of its kind and shape."""
         place = Place.of(use["name"])
-        if not (place.layer or 0) % -(-self._layers // _SAMPLED_LAYERS):
+        if not (place.layer or 0) % -(-self._layers // SAMPLED_LAYERS):
             return None
         tensors = self._model.tensors
         for other in reversed(self._notes.uses):

@@ -19,7 +19,7 @@ MOST_SECONDS = 600
 Fault = tuple[str, str]
 
 
-class Encoder:
+class MediaEncoder:
     def __init__(self) -> None:
         library.start()
 
