@@ -62,7 +62,6 @@ def test_a_release_has_every_flag_of_its_steps(step):
     assert {flag for flag in own - release if flag[0] == "-"} <= {
         *for_one_output.split(),
         "--list-devices",
-        "--generate",
     }
 
 

@@ -111,8 +111,10 @@ def _print_summary(result: "Release") -> None:
     kept = sum(file.done for file in result.schedule.files if file.kind == "model")
     made = counted(len(result.models) - kept, "model") + (f" and kept {kept}" if kept else "")
     say(f"Made {made}. The card is {result.card}.", indent=2)
+    if broken := [model.tag for model in result.models if model.broken]:
+        say(f"Broken, and left out of the card and the upload: {', '.join(broken)}.", indent=2)
     if result.uploaded_to:
-        say(f"All of it is in {result.uploaded_to}.", indent=2)
+        say(f"{'The rest' if broken else 'All of it'} is in {result.uploaded_to}.", indent=2)
         return
     say("Nothing was uploaded. To publish the folder, run:")
     print(f"  {result.upload}")  # It is quoted for a terminal already.

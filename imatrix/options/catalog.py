@@ -43,7 +43,7 @@ GROUPS: dict[str, tuple[type[Group], ...]] = {
     "plan": (PlanOptions, TensorOptions, CalibrationOptions, *_RUN),
     "quantize": (*_RECIPE, PlanOptions, CalibrationOptions, *_RUN),
     "evaluate": (AnswerOptions, *_RUN),
-    "release": (ReleaseOptions, *_RECIPE, PlanOptions, *_COLLECTING, *_RUN),
+    "release": (ReleaseOptions, AnswerOptions, *_RECIPE, PlanOptions, *_COLLECTING, *_RUN),
     "doctor": (CommonOptions,),
 }
 

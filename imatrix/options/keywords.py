@@ -209,8 +209,8 @@ class EvaluateKeywords(_Answer, _Resume, _Chunk, _Text, _Common, _Machine, _Engi
     pass
 
 
-class ReleaseKeywords(_Release, _Tensor, _Mixture, _File, _Plan, _Sum, _Calibration, _Length,
-    _Resume, _Chunk, _Text, _Common, _Machine, _Engine):
+class ReleaseKeywords(_Release, _Answer, _Tensor, _Mixture, _File, _Plan, _Sum, _Calibration,
+    _Length, _Resume, _Chunk, _Text, _Common, _Machine, _Engine):
     pass
 
 

@@ -3,10 +3,11 @@ import re
 import pytest
 
 import imatrix
-from imatrix.errors import OptionError
+from imatrix.errors import ModelError, OptionError
 from imatrix.formats.model import read_model
 from imatrix.options.run import Launch
 from imatrix.stages.allocate import memory
+from tests.support import projectors
 from tests.support import random_models as models
 from tests.support.llama_tools import perplexity_log
 
@@ -77,11 +78,17 @@ def test_a_memory_that_nothing_fits_is_refused_with_the_least_that_works(measure
         imatrix.plan(model, None, fit_in=f"{least - 1}K", sensitivities=file)
 
 
-def test_a_projector_takes_its_part(measured, dense_model):
-    model = read_model(measured[0])
+def test_a_projector_takes_its_file_and_its_buffers(dense_model, tmp_path):
+    model = read_model(dense_model)
     alone = memory.bytes_beside(model, [512, 1024], Launch())
-    both = memory.bytes_beside(model, [512, 1024], Launch(), projector=dense_model)
-    assert both == {size: nbytes + dense_model.stat().st_size for size, nbytes in alone.items()}
+    # The first cannot be fed. The second holds at least 3,000 frames of 128 floats.
+    for make, least in ((projectors.looking_ahead, 1), (projectors.hearing, 3000 * 128 * 4)):
+        path = make(tmp_path / "mmproj.gguf")
+        both = memory.bytes_beside(model, [512, 1024], Launch(), projector=path)
+        [more] = {both[size] - alone[size] for size in alone}
+        assert more >= path.stat().st_size + least
+    with pytest.raises(ModelError, match="as the projector of"):
+        memory.bytes_beside(model, [512], Launch(), projector=dense_model)
 
 
 def test_buffers_that_grow_with_the_planned_types_shrink_the_file(measured, monkeypatch):

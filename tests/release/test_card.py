@@ -184,13 +184,14 @@ def test_a_memory_gets_the_best_file_that_fits():
     )
     planned = model("5G", 5, 0.02, standard=standard, standard_type="Q4_0")
     given = contents([model("Q2_K", 3, 0.3), model("Q4_0", 4.7, 0.06), refined, planned])
-    _, rows = parsed(card(given))
-    assert [row for row in rows if row[0].endswith("or more")] == [
-        ["3.00 GB or more", "M-Q2_K.gguf"],
-        ["4.70 GB or more", "M-Q4_0_refined.gguf"],
-        ["5.00 GB or more", "M-5G.gguf"],
+    beside = {each.tag: {4096: 10**9, 32768: 16 * 10**8} for each in given.models}
+    _, rows = parsed(card(replace(given, beside=beside)))
+    assert [row for row in rows if row[0].endswith("GiB")] == [
+        ["4 GiB", "Q2_K", "-"],  # 4.29 GB
+        ["6 GiB", "5G", "Q4_0_refined"],  # 6.44 GB
+        ["8 GiB", "5G", "5G"],
     ]
-    assert "This leaves out Q4_0," in card(given)
+    assert "For Q4_0, a file that is no larger" in card(given)
     assert [row[5:7] for row in rows[:5]] == [
         ["KL divergence", "Standard file"],
         ["0.3", "-"],
@@ -199,6 +200,30 @@ def test_a_memory_gets_the_best_file_that_fits():
         ["0.02", "Q4_0 at 4.70 GB: 0.06"],
     ]
     assert ">Q4_0_refined<" in chart(given)
+
+
+@pytest.mark.parametrize(
+    ("of_the_smaller", "equal"),
+    [([0.09, 0.23, 0.29], True), ([0.11, 0.21, 0.31], False), ([0.1, 0.2, 3.0], False)],
+    ids=["noise", "steadily worse", "far worse on a short text"],
+)
+def test_of_two_equal_files_the_smaller_is_taken(of_the_smaller, equal):
+    models = [
+        model(tag, gigabytes, np.mean(chunks), chunk_klds=chunks)
+        for tag, gigabytes, chunks in [("S", 4, of_the_smaller), ("L", 4.1, [0.1, 0.2, 0.3])]
+    ]
+    text = card(contents(models, beside={"S": {512: 0}, "L": {512: 0}}))
+    assert ("take them as equal: L and S." in text) == equal
+    assert [row for row in parsed(text)[1] if "GiB" in row[0]] == [["4 GiB", "S" if equal else "L"]]
+
+
+def test_each_kind_of_text_has_its_column_and_a_broken_file_only_its_reason():
+    kinds = [Score("", 0, 0.25, source="built-in code"), Score("", 0, 0.5, source="a|b.txt")]
+    broken = model("Q2_K", 2, 9, broken=f"it says {MARKUP}")
+    text = card(contents([model("Q4_0", 4, 0.1, sources=kinds)], left_out=[broken]))
+    tokens, rows = parsed(text)
+    assert rows[rows.index(["File", "Code", "a|b.txt"]) + 1] == ["Q4_0", "0.25", "0.5"]
+    assert text.count("Q2_K") == 1 and "html_inline" not in {token.type for token in tokens}
 
 
 def test_a_plan_is_warned_of_only_if_a_stock_file_that_is_no_larger_beats_it(caplog):

@@ -23,6 +23,7 @@ ctx-size = 64
 chunks = 4
 test-chunks = 2
 threads = 1
+generate = 0
 
 [[file]]
 type = "Q4_0"

@@ -30,8 +30,8 @@ from tests.support.repositories import serving
 from tests.support.runs import flip_a_bit
 from tests.support.text import write_text
 
-SMALL = {"ctx_size": 64, "chunks": 4, "test_chunks": 4, "threads": 1}
-SMALL_FLAGS = ("-c", 64, "--chunks", 4, "--test-chunks", 4, "-t", 1)
+SMALL = {"ctx_size": 64, "chunks": 4, "test_chunks": 4, "threads": 1, "generate": 0}
+SMALL_FLAGS = ("-c", 64, "--chunks", 4, "--test-chunks", 4, "-t", 1, "--generate", 0)
 TYPES = ["Q4_0", "Q8_0"]
 Q4_0 = "Tiny-Q4_0.gguf"
 # Kills itself at the second report of a stage, or just before a file of a name takes its place.

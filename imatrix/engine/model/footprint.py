@@ -10,9 +10,10 @@ from imatrix.engine.abi import container, library, log, params
 from imatrix.engine.abi.blocks import row_bytes, type_number
 from imatrix.engine.abi.context import Context
 from imatrix.engine.abi.library import llama
+from imatrix.engine.abi.mtmd import Mtmd
 from imatrix.engine.model import stages
 from imatrix.engine.model.loading import Model
-from imatrix.errors import EngineError
+from imatrix.errors import EngineError, ModelError
 from imatrix.formats.header import padded
 from imatrix.formats.model import read_model
 from imatrix.options.engine import EngineOptions
@@ -96,6 +97,19 @@ class Gauge:
         options = EngineOptions(load_mode="none", override_kv=override_kv).on_cpu()
         with Model(path, options, no_alloc=True) as model:
             return [max(_total(model, size), _total(model, size, **server)) for size in contexts]
+
+    def projector_buffers(self, projector: Path, path: Path) -> int:
+        """What libmtmd reserves when it warms up. Its C interface tells that only by loading."""
+        lines: list[str] = []
+        options = EngineOptions(load_mode="none").on_cpu()
+        with Model(path, options, no_alloc=True) as model, log.listening(lines.append):
+            if not Mtmd(str(projector), model.pointer, 1, None, warmup=True).pointer:
+                cause = " ".join(log.last_errors().partition("hint:")[0].split()).rstrip(". ")
+                raise ModelError(
+                    f"llama.cpp cannot load {projector} as the projector of {path}, so its memory "
+                    f"is unknown: {cause}; use the one that was made with this model."
+                )
+        return log.buffers("".join(lines), has_cache=False).total
 
 
 def _total(model: Model, size: int, **fields: Any) -> int:

@@ -32,24 +32,42 @@ def bytes_beside(
     types: Mapping[str, str] | None = None,
     override_kv: Sequence[tuple[str, Any]] = (),
 ) -> dict[int, int]:
-    """For each context, the bytes of the cache, the buffers and the projector. No weight is read.
+    """For each context, the bytes of the cache, the buffers and the projector with its own.
 
     `types`, by tensor, are those of a file that is still to be made from `model`.
     """
+    [found] = bytes_beside_each(model, [types], contexts, launch, projector, override_kv)
+    return found
+
+
+def bytes_beside_each(
+    model: ModelHeader,
+    files: Sequence[Mapping[str, str] | None],
+    contexts: Sequence[int],
+    launch: Launch,
+    projector: FilePath | None,
+    override_kv: Sequence[tuple[str, Any]],
+) -> list[dict[int, int]]:
+    """As `bytes_beside`, for the types of several files. None of the model's weights is read."""
     path = model.paths[0]
-    extra = 0
-    if projector is not None:
-        extra = sum(part.stat().st_size for part in read_model(projector).paths)
+    parts = read_model(projector).paths if projector is not None else []
+    extra = sum(part.stat().st_size for part in parts)
     gauge: Remote[Gauge] = Remote("imatrix.engine.model.footprint:Gauge", launch)
     with (
         tempfile.TemporaryDirectory(prefix="imatrix-", dir=scratch_folder()) as folder,
         gauge,
         doing(f"counting the memory of {path}"),
     ):
-        counted = path
-        if types:
-            counted = Path(folder) / path.name
-            with on_disk(Path(folder)):
-                gauge.call(lambda it: it.hollow_copy(path, types, counted))
-        found = gauge.call(lambda it: it.buffers(counted, contexts, override_kv))
-    return {size: nbytes + extra for size, nbytes in zip(contexts, found, strict=True)}
+        if parts:
+            extra += gauge.call(lambda it: it.projector_buffers(parts[0], path))
+
+        def count(types: Mapping[str, str] | None) -> dict[int, int]:
+            counted = path
+            if types:
+                counted = Path(folder) / path.name
+                with on_disk(Path(folder)):
+                    gauge.call(lambda it: it.hollow_copy(path, types, counted))
+            found = gauge.call(lambda it: it.buffers(counted, contexts, override_kv))
+            return {size: nbytes + extra for size, nbytes in zip(contexts, found, strict=True)}
+
+        return list(map(count, files))

@@ -6,21 +6,22 @@ Whatever comes from a model or from a file's name is escaped, so it can add no m
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from imatrix.evaluation import report
-from imatrix.evaluation.columns import Column, columns
+from imatrix.evaluation.columns import ANSWER_HEADERS, MISSING, Column, answer_cells, columns, parts
 from imatrix.evaluation.scores import Evaluation
 from imatrix.report import scatter
-from imatrix.report.tables import markdown_text
+from imatrix.report.tables import Table, markdown_text
 from imatrix.report.text import printable
 from imatrix.shell import command_line
+from imatrix.stages.evaluate.built_in import KINDS
 from imatrix.text.sources import BUILT_IN
 from imatrix.units import byte_size
-from imatrix.workflows.release import front_matter
+from imatrix.workflows.release import advice, front_matter
 from imatrix.workflows.release.credits import HUB, Credits
 from imatrix.workflows.release.results import ReleasedModel
 from imatrix.workflows.release.usage import Usage
@@ -52,6 +53,7 @@ class Contents:
     credits: Credits
     usage: Usage
     models: Sequence[ReleasedModel]
+    """Those that are offered."""
     evaluation: Evaluation
     builds: Sequence[str]
     calibration: Calibration
@@ -64,6 +66,9 @@ class Contents:
     chart: str
     extras: Sequence[Extra]
     kept_types: Sequence[str] = ()
+    left_out: Sequence[ReleasedModel] = ()
+    beside: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
+    """The memory that a model takes beside its file, by its tag and the context."""
 
 
 # A template gets the next four. card.md.jinja describes them, and publishers rely on their names.
@@ -116,6 +121,13 @@ class Variables:
     base_size: str
     base_figures: dict[str, str]
     measurement: str
+    equals: list[str]
+    left_out: list[str]
+    by_memory: str
+    by_text: str
+    answers: str
+    prompts: int
+    calls: int
     chart: str
     example: Example
     prompt_format: str
@@ -134,11 +146,6 @@ def figures(embeddings: bool) -> list[Column]:
     """The size, and then the few of an evaluation's columns that a release shows."""
     size, *rest = columns(embeddings, comparing=True)
     return [size, *(column for column in rest if column.key in _FIGURES)]
-
-
-def loss(model: ReleasedModel) -> float:
-    """How far the model is from its base, whether it predicts or embeds."""
-    return model.kld if model.cosine is None else 1 - model.cosine
 
 
 def standard_cell(model: ReleasedModel) -> str:
@@ -175,6 +182,7 @@ def metadata(contents: Contents) -> dict[str, Any]:
 def variables(contents: Contents) -> Variables:
     credits = contents.credits
     evaluation = contents.evaluation
+    answers = evaluation.base.answers
     usage = contents.usage
     size, *rest = figures(evaluation.embeddings)
     tags = {point.label for point in scatter.frontier(_points(contents.models))}
@@ -197,6 +205,13 @@ def variables(contents: Contents) -> Variables:
         base_size=size.cell(evaluation.base),
         base_figures={c.header: c.cell(evaluation.base, is_base=True) for c in rest},
         measurement=markdown_text(report.method(evaluation)),
+        equals=[markdown_text(f"{a.tag} and {b.tag}") for a, b in advice.equals(contents.models)],
+        left_out=[markdown_text(f"{model.tag}: {model.broken}") for model in contents.left_out],
+        by_memory=_by_memory(contents),
+        by_text=_by_text(contents.models, rest[0]),
+        answers=_answers(contents.models),
+        prompts=answers.count if answers else 0,
+        calls=answers.calls if answers else 0,
         chart=quote(os.fsencode(contents.chart)),
         example=_example(best or contents.models, contents),
         prompt_format=_fenced(usage.prompt or "", "text"),
@@ -236,6 +251,41 @@ def _file(model: ReleasedModel, contents: Contents, is_best: bool) -> File:
     )
 
 
+def _by_memory(contents: Contents) -> str:
+    if not contents.beside:
+        return ""
+    rows = []
+    for memory, models in advice.by_memory(contents.models, contents.beside).items():
+        rows.append([f"{memory:,} GiB", *(_tag_link(m) if m else MISSING for m in models)])
+    contexts = contents.beside[contents.models[0].tag]
+    return _table(["Free memory", *(f"Context of {size:,}" for size in contexts)], rows)
+
+
+def _by_text(models: Sequence[ReleasedModel], column: Column) -> str:
+    names = [str(part.source) for part in parts(models[0])]
+    if not names:
+        return ""
+    names = [name.removeprefix("built-in ").title() if name in KINDS else name for name in names]
+    bare = column._replace(error=None)
+    rows = [[markdown_text(model.tag), *map(bare.cell, parts(model))] for model in models]
+    return _table(["File", *map(markdown_text, names)], rows)
+
+
+def _answers(models: Sequence[ReleasedModel]) -> str:
+    if not any(model.answers for model in models):
+        return ""
+    rows = [[markdown_text(model.tag), *answer_cells(model)] for model in models]
+    return _table(["File", *ANSWER_HEADERS], rows)
+
+
+def _table(headers: list[str], rows: list[list[str]]) -> str:
+    return Table(headers, rows).markdown() if rows else ""
+
+
+def _tag_link(model: ReleasedModel) -> str:
+    return _link(model.tag, quote(os.fsencode(Path(model.path).name)))
+
+
 def _example(models: Sequence[ReleasedModel], contents: Contents) -> Example:
     def distance(model: ReleasedModel) -> tuple[bool, float]:
         return model.label != "Q4_K_M", abs((model.bits_per_weight or 0) - _USUAL_BITS)
@@ -255,7 +305,7 @@ def _example(models: Sequence[ReleasedModel], contents: Contents) -> Example:
 def _points(models: Sequence[ReleasedModel]) -> list[scatter.Point]:
     return [
         scatter.Point(
-            model.tag, model.bytes, loss(model), model.kld_error or model.cosine_error or 0
+            model.tag, model.bytes, advice.loss(model), model.kld_error or model.cosine_error or 0
         )
         for model in models
     ]

@@ -7,7 +7,8 @@ A pass takes one token through the model, and costs a multiply-add for each weig
     quantize  each weight once in each of its types, and writing the files
     refine    tokens × a pass of the original, which the files share, and for each file
               tokens × (REFINING_PASSES + correlations + shifts), factoring, and encoding
-    evaluate  for the base and each file, the test's tokens × a pass
+    evaluate  for the base and each file, the test's tokens × a pass, and for each prompt
+              reading it, writing an answer, and reading the base's
     compare   quantizing and evaluating the standard files that are only held against others
 
 `scripts/benchmark estimate` shows how well these constants fit.
@@ -42,7 +43,9 @@ MEASURING_HEADS = 15  # The streams that reach the logits.
 SAMPLED_WEIGHTS = 1 << 15  # Of each tensor, in each type.
 SAMPLING_PRODUCTS = 800  # Multiply-adds for each of those weights.
 PLAN_BITS = 0.6  # A plan takes types within so many bits of those of the nearest stock mixture.
-SCORED_SHARE = 0.5  # Of the test's tokens, those for which there are logits.
+PROMPT_TOKENS = 120  # On average, where some have tools.
+ANSWER_TOKENS = 60
+WRITING_PASSES = 6  # For a token that goes through the model alone.
 
 # In multiply-adds of float32.
 ACTIVATION = 60  # All else that happens to a value that enters or leaves a weight.
@@ -85,10 +88,10 @@ def of_missing_work(order: Order, steps: Steps, workload: Workload) -> dict[Piec
     for model in refined:
         found["refine", model.making.name] = costs.refining(model, len(refined))
     if not steps.is_done(steps.base):
-        found["evaluate", steps.base.name] = costs.evaluating([])
+        found["evaluate", steps.base.name] = costs.evaluating([], workload.prompts)
     for model in steps.models:
         if model in missing or not steps.is_done(model.scoring):
-            found["evaluate", model.making.name] = costs.evaluating(model.tensors)
+            found["evaluate", model.making.name] = costs.evaluating(model.tensors, workload.prompts)
     compared = [model for model in steps.models if steps.lacks_standard(model)]
     for model, seconds in zip(compared, costs.quantizing(compared), strict=True):
         found["compare", model.making.name] = seconds + costs.evaluating(model.tensors)
@@ -180,13 +183,15 @@ class _Costs:
         own = self._tokens * token + self._floats(products) + encoding / self._cores
         return shared / together + own + 2 * model.making.nbytes * self._rates.written_byte
 
-    def evaluating(self, tensors: Sequence[Choice]) -> float:
+    def evaluating(self, tensors: Sequence[Choice], prompts: int = 0) -> float:
         """Without any `tensors`, for the base."""
         types = {choice.name: choice.type for choice in tensors}
-        token = self._pass(types) + SCORED_SHARE * self._logits(types)
+        answering = prompts * ANSWER_TOKENS * (WRITING_PASSES + 1)
+        passes = self._workload.test_tokens + 2 * prompts * PROMPT_TOKENS + answering
+        logits = self._workload.test_predictions + answering
         nbytes = sum(choice.nbytes for choice in tensors) or self._header.nbytes
         loading = self._starting("evaluate") + nbytes * self._rates.device_byte
-        return loading + self._workload.test_tokens * token
+        return loading + passes * self._pass(types) + logits * self._logits(types)
 
     def _encodings(self, model: ModelSteps) -> Iterator[_Encoding]:
         """A planned tensor counts in equal parts for each type that it is likely to get."""

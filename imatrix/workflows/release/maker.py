@@ -22,6 +22,7 @@ from imatrix.stages.allocate import sizes
 from imatrix.stages.collect.run import Collecting
 from imatrix.stages.evaluate import bases
 from imatrix.stages.evaluate.run import run_evaluation
+from imatrix.stages.evaluate.scorer import TooLargeToAnswer
 from imatrix.stages.sensitivity.run import Measuring, measuring_key
 from imatrix.store import migrations
 from imatrix.store.outputs import free_bytes, on_disk, replacing
@@ -41,8 +42,9 @@ log = logging.getLogger(__name__)
 
 class Maker:
     def __init__(
-        self, order: Order, steps: Steps, inventory: Inventory, timetable: Timetable
+        self, order: Order, steps: Steps, inventory: Inventory, timetable: Timetable, prompts: int
     ) -> None:
+        self._prompts = prompts
         self._timetable = timetable
         self._nodes: Nodes | None = None
         self._order = order
@@ -175,9 +177,20 @@ class Maker:
                     self._sound_base = name
                     return work.folder / name
         staged = self._inventory.workspace(step) / "predictions"
-        found = run_evaluation(
-            [self._model], order.test, order.scoring, save_base=staged, scratch_dir=staged.parent
+        run = functools.partial(
+            run_evaluation,
+            [self._model],
+            order.test,
+            order.scoring,
+            save_base=staged,
+            scratch_dir=staged.parent,
         )
+        try:
+            found = run(generate=self._prompts)
+        except TooLargeToAnswer:
+            if order.generate:
+                raise
+            found = run(generate=0)
         self._steps.require_unchanged()
         with on_disk(work.folder):
             path = staged.replace(work.new_file("predictions"))
@@ -298,12 +311,18 @@ class Maker:
                 by_path[str(self._inventory.bring_here(model.making)[0].absolute())] = model
 
         def keep(score: Score) -> None:
-            self._keep(by_path[score.path].scoring, score)
-            self._finish(by_path[score.path])
+            model = by_path.pop(score.path)
+            self._keep(model.scoring, score)
+            self._finish(model)
 
         if by_path:
             with self._doing("evaluate", [model.making for model in by_path.values()]):
-                self._evaluate(list(by_path), keep)
+                try:
+                    self._evaluate(list(by_path), keep, with_answers=True)
+                except TooLargeToAnswer:
+                    if self._order.generate:
+                        raise
+                    self._evaluate(list(by_path), keep)
 
     def _finish(self, model: ModelSteps) -> None:
         """Notes what the card will say of its header, since the file may then be gone."""
@@ -315,7 +334,10 @@ class Maker:
             record.facts["bits_per_weight"] = 8 * header.nbytes / sizes.weights(header)
             record.facts["chunks"] = header.metadata.get(provenance.CHUNKS, 0)
             inventory.work.commit(step.name, record)
-        self._hand_over(step)
+        if not self._steps.is_broken(model):
+            self._hand_over(step)
+        elif inventory.is_misnamed(step):
+            inventory.bring_here(step)
 
     def _compare(self) -> None:
         """Measures the standard files that refined and planned ones are held against."""
@@ -364,16 +386,33 @@ class Maker:
         facts = asdict(_at(score, Path(Path(score.path).name)))
         self._inventory.work.commit(step.name, Record(step.key, facts))
 
-    def _evaluate(self, paths: Sequence[str], keep: Callable[[Score], None]) -> None:
+    def _evaluate(
+        self, paths: Sequence[str], keep: Callable[[Score], None], with_answers: bool = False
+    ) -> None:
+        """`with_answers`, the models get the prompts that the base has answered, if any."""
+        models: list[FilePath] = [self._saved_base(), *paths]
+        answers = Evaluation.from_json(self._inventory.facts(self._steps.base)).base.answers
+        count = answers.count if answers and with_answers else 0
+
         def take(score: Score) -> None:
-            if score.path in paths and not score.error:
+            # One that fails while it answers has its figures, and no error in them.
+            is_judged = not count or score.answers or score.broken
+            if score.path in paths and not score.error and is_judged:
                 keep(score)
 
-        models: list[FilePath] = [self._saved_base(), *paths]
         scratch = self._inventory.workspace(self._steps.base)
         order = self._order
         try:
-            run_evaluation(models, order.test, order.scoring, on_score=take, scratch_dir=scratch)
+            run_evaluation(
+                models,
+                order.test,
+                order.scoring,
+                generate=count,
+                on_score=take,
+                scratch_dir=scratch,
+            )
+        except TooLargeToAnswer:
+            raise
         except ModelError as error:
             raise ModelError(
                 f"{str(error).rstrip('.')}; it must not be published, so name only the other types."

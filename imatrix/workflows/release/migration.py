@@ -170,6 +170,8 @@ class _OldInputs:
             order.run.engine.affecting_results(),
         )
         testing = [self._origin, steps.header.paths[0].name, self._text(order.test.corpus), options]
+        if order.generate != 0:  # Its figures came without answers, and are not taken over.
+            testing.append("answers")
         base = _digest(steps.base.name, testing)
         yield steps.base, base
         imatrix = _digest(steps.imatrix.name, self._calibration)

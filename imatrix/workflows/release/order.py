@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from imatrix.errors import EngineError, FormatError, OptionError, TextError
 from imatrix.formats import hub, imatrices, sensitivities
 from imatrix.formats.model import ModelHeader
 from imatrix.formats.sensitivities import Sensitivities
+from imatrix.options.answers import AnswerOptions
 from imatrix.options.collect import CollectOptions, LengthOptions, SumOptions
 from imatrix.options.declaring import Group, flag
 from imatrix.options.plan import NOT_WITH_A_SIZE, PlanOptions, Size
@@ -51,6 +53,21 @@ _PINS = (*TensorOptions.declarations().keys() - {"allow_requantize"}, "pure")
 
 
 @dataclass(frozen=True)
+class Reading:
+    """A release's two texts. They are opened late, since that may take the model's projector."""
+
+    options: ReleaseOptions
+    texts: list[Any] | None
+    of_calibration: TextOptions
+    of_test: TextOptions
+
+    @cached_property
+    def opened(self) -> tuple[Corpus, Text]:
+        corpus = Corpus(self.options.files, self.texts, self.of_calibration)
+        return corpus, Text(self.options.test_files, None, self.of_test)
+
+
+@dataclass(frozen=True)
 class Order:
     model: FilePath
     folder: Path
@@ -61,16 +78,31 @@ class Order:
     resume: bool
     imatrix: Path | None
     texts: list[Any] | None
-    corpus: Corpus
-    test: Text
+    reading: Reading
     run: RunOptions
     converting: Converting
     collecting: CollectOptions
     planning: PlanOptions
+    generate: int | None
+    """The prompts that the user has asked for."""
+    mmproj: str | None
+    """The projector that the user has named."""
+
+    def require_texts(self) -> None:
+        _ = self.reading.opened
+
+    @property
+    def corpus(self) -> Corpus:
+        return self.reading.opened[0]
+
+    @property
+    def test(self) -> Text:
+        return self.reading.opened[1]
 
     @property
     def scoring(self) -> RunOptions:
-        return for_scoring(self.run, self.options.test_chunks, self.run.ctx_size)
+        options = for_scoring(self.run, self.options.test_chunks, self.run.ctx_size)
+        return replace(options, text=TextOptions(mmproj=self.reading.of_test.mmproj))
 
     @property
     def sizes(self) -> list[Size]:
@@ -146,6 +178,7 @@ def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
     _refuse_pipes([*options.files, *options.test_files])
     texts_again: Any = list(texts) if isinstance(texts, Iterator) else texts
     imatrix = options.imatrix
+    of_test = TextOptions(chat_template_file=run.text.chat_template_file)
     order = Order(
         model=as_paths(keywords["model"])[0],
         folder=Path(as_paths(keywords["output"])[0]),
@@ -155,12 +188,13 @@ def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
         resume=resume,
         imatrix=None if imatrix is None else hub.resolve(as_paths(imatrix)[0], error=FormatError),
         texts=texts_again,
-        corpus=Corpus(options.files, texts_again, run.text),
-        test=Text(options.test_files, None, TextOptions()),
+        reading=Reading(options, texts_again, run.text, of_test),
         run=run,
         converting=converting,
         collecting=CollectOptions.for_recipe(keywords | {"output": None}, common),
         planning=PlanOptions.of(keywords),
+        generate=AnswerOptions.of(keywords).generate,
+        mmproj=run.text.mmproj,
     )
     if order.planning.fit_context and not any(size.memory for size in order.sizes):
         raise OptionError("--fit-context is only for --fit-in; leave it out.")

@@ -12,18 +12,22 @@ from typing import NamedTuple
 
 from imatrix.errors import ImatrixError, ModelError, OptionError
 from imatrix.formats.model import ModelHeader, read_model
+from imatrix.options.answers import RELEASE_PROMPTS
 from imatrix.options.run import ENDLESS
 from imatrix.pipeline.messages import Purpose
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.session import Session
+from imatrix.stages.evaluate import bases, divergence, prompts
 from imatrix.stages.evaluate.subjects import chunk_size
 from imatrix.stages.sensitivity.run import require_predictions
 from imatrix.store.outputs import scratch_folder
 from imatrix.store.workdir import WorkDir
+from imatrix.text.tokenizer import Tokenizer
 from imatrix.workflows.release import estimates, schedules
 from imatrix.workflows.release.inventory import PRIVATE, Inventory
 from imatrix.workflows.release.kept_tensors import keep_tensors
 from imatrix.workflows.release.order import Order
+from imatrix.workflows.release.own_projector import with_projector
 from imatrix.workflows.release.results import Schedule, Workload
 from imatrix.workflows.release.sources import Obtained, Source, StandIns
 from imatrix.workflows.release.steps import Steps
@@ -43,6 +47,8 @@ class Foreseen(NamedTuple):
     """None if the model is at hand, and can have its exact one."""
     workload: Workload | None
     """None if the model has no stand-in."""
+    order: Order
+    """With the projector that its texts need, if the model is at hand."""
 
 
 def refuse_early(order: Order, source: Source, work: WorkDir) -> Foreseen:
@@ -54,7 +60,11 @@ def refuse_early(order: Order, source: Source, work: WorkDir) -> Foreseen:
             "was made from, or --allow-requantize."
         )
     if source.is_at_hand(work):  # The types are then judged as the steps are listed.
-        return Foreseen(None, workload(order, source.obtain(work).header))
+        obtained = source.obtain(work)
+        order = with_projector(order, obtained.header.paths[0], obtained.projectors)
+        return Foreseen(None, workload(order, obtained.header), order)
+    if not (source.takes_media or order.mmproj):
+        order.require_texts()
     with tempfile.TemporaryDirectory(prefix="imatrix-", dir=scratch_folder()) as name:
         folder = Path(name)
         stand_ins = source.stand_ins(folder)
@@ -65,13 +75,16 @@ def refuse_early(order: Order, source: Source, work: WorkDir) -> Foreseen:
             for path in stand_ins.projectors:
                 message = message.replace(str(path), path.name)
             raise type(error)(message) from None
-        return Foreseen(schedules.rough(order, source, stand_ins, rehearsed), found)
+        return Foreseen(schedules.rough(order, source, stand_ins, rehearsed), found, order)
 
 
-def _rehearse(order: Order, source: Source, stand_ins: StandIns, empty: Path) -> Foreseen:
+def _rehearse(
+    order: Order, source: Source, stand_ins: StandIns, empty: Path
+) -> tuple[Schedule | None, Workload | None]:
     """Lists the steps for a folder in which nothing is done, so that no key needs the weights."""
     if not stand_ins.model:
-        return Foreseen(None, None)
+        return None, None
+    order = with_projector(order, stand_ins.model, stand_ins.projectors)
     model = read_model(stand_ins.model)
     found = workload(order, model)
     header = _StandIn(**{each.name: getattr(model, each.name) for each in fields(ModelHeader)})
@@ -82,7 +95,7 @@ def _rehearse(order: Order, source: Source, stand_ins: StandIns, empty: Path) ->
     steps = Steps(keep_tensors(order, header), source.name, obtained, inventory)
     steps.name_models()
     times = estimates.of_missing_work(order, steps, found)
-    return Foreseen(schedules.exact(order, steps, inventory, times), found)
+    return schedules.exact(order, steps, inventory, found, times), found
 
 
 def workload(order: Order, header: ModelHeader) -> Workload:
@@ -94,8 +107,10 @@ def workload(order: Order, header: ModelHeader) -> Workload:
             f"{header.paths[0]} is a reranker or a classifier, whose scores a release cannot "
             "measure; make its files with `imatrix collect` and `imatrix quantize`."
         )
+    order.require_texts()
     model = ModelSpec(header, order.scoring, Purpose.SCORE)
-    with Session(replace(order.run, workers=1)) as session:
+    text = order.run.text if order.run.text.mmproj else order.scoring.text
+    with Session(replace(order.run, workers=1, text=text)) as session:
         session.open(model)
         if order.sizes:
             require_predictions(session)
@@ -110,4 +125,35 @@ def workload(order: Order, header: ModelHeader) -> Workload:
                 available = order.corpus.estimate_chunks() or ENDLESS
                 if order.run.chunks or available < ENDLESS:
                     count = max(count, len(order.run.chunk_numbers(available)))
-        return Workload(count, test.tokens.size, session.survey.placement)
+        vocabulary = session.tokenizer.size
+        facts = bases.Facts("", vocabulary, width=divergence.width(vocabulary))
+        predictions = 0 if traits.embeds else len(test) * test.scored
+        return Workload(
+            calibration_chunks=count,
+            test_tokens=test.tokens.size,
+            test_predictions=predictions,
+            base_bytes=predictions * bases.record_bytes(facts, size, scored=1),
+            prompts=_prompts(order, header, session.tokenizer, traits.embeds),
+            placement=session.survey.placement,
+        )
+
+
+def _prompts(order: Order, header: ModelHeader, tokenizer: Tokenizer, embeds: bool) -> int:
+    """A model that cannot answer is refused only if the user has asked for answers."""
+    if order.generate == 0:
+        return 0
+    if order.test.template:
+        tokenizer = replace(tokenizer, templates={"default": order.test.template})
+    obstacle = "it is an embedding model; leave out --generate"
+    if not embeds:
+        try:
+            for question in prompts.questions():
+                if not question.tools:
+                    prompts.prompt(question, tokenizer)
+            return order.generate or RELEASE_PROMPTS
+        except prompts.TemplateFault as fault:
+            remedy = "give one with --chat-template-file, or leave out --generate"
+            obstacle = f"its chat template {fault}; {remedy}"
+    if order.generate:
+        raise OptionError(f"{header.paths[0]} cannot answer, since {obstacle}.")
+    return 0

@@ -37,6 +37,11 @@ def file_name(model: str, kind: str) -> str:
     return names.file_name(f"{names.PROJECTOR}-{model}", kind)
 
 
+def largest(paths: Iterable[Path]) -> Path | None:
+    """Of one model's projectors, the most precise, which also takes the most memory."""
+    return max(paths, key=lambda path: path.stat().st_size, default=None)
+
+
 def type_of(header: ModelHeader) -> str:
     """That of most of its bytes, since not every converter states one."""
     nbytes = collections.Counter[int]()

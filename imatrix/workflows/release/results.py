@@ -14,6 +14,12 @@ class Workload:
     calibration_chunks: int
     """Of a text whose end is not known, those that were read."""
     test_tokens: int
+    test_predictions: int
+    """Those of them for which there are logits."""
+    base_bytes: int
+    """The predictions of the model before quantizing, which are kept for later runs."""
+    prompts: int
+    """Those that each file answers, unless the model turns out to be too large for that."""
     placement: Placement
 
 
@@ -74,7 +80,7 @@ class Release:
     """What its files begin with."""
     schedule: Schedule
     models: list[ReleasedModel]
-    """From the smallest up."""
+    """From the smallest up, with any that are `broken`."""
     seconds: float
     base: Score | None = None
     """The figures of the model before quantizing. This and the rest are None after a dry run."""
@@ -88,3 +94,5 @@ class Release:
     """The repository's address, if the release was uploaded."""
     step_seconds: dict[str, float] = field(default_factory=dict)
     """What each kind of step in the schedule's estimate took in this run."""
+    left_out: list[str] = field(default_factory=list)
+    """The files of the broken models. They are neither offered on the card nor uploaded."""

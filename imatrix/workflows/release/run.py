@@ -30,6 +30,7 @@ from imatrix.workflows.release.kept_tensors import keep_tensors
 from imatrix.workflows.release.lookup import find_source
 from imatrix.workflows.release.maker import Maker
 from imatrix.workflows.release.order import Order, take_order
+from imatrix.workflows.release.own_projector import with_projector
 from imatrix.workflows.release.results import Release, ReleasedModel, Schedule
 from imatrix.workflows.release.sources import Source
 from imatrix.workflows.release.steps import Steps
@@ -75,7 +76,7 @@ def release(
     source = find_source(order.model, order.converting)
     private = order.folder / PRIVATE
     work = WorkDir(private, migration.records)
-    rough, workload = preflight.refuse_early(order, source, work)
+    rough, workload, order = preflight.refuse_early(order, source, work)
     tell = on_schedule or (lambda schedule: None)
 
     with contextlib.ExitStack() as stack:
@@ -94,6 +95,8 @@ def release(
             if dry_run:
                 return _unmade(order, source, rough, time.monotonic() - started)
         obtained = source.obtain(work, order.run.progress is True)
+        if rough:
+            order = with_projector(order, obtained.header.paths[0], obtained.projectors)
         steps = Steps(keep_tensors(order, obtained.header), source.name, obtained, inventory)
         migration.adopt(order, steps, inventory, dry_run)
         steps.take_over_renamed()
@@ -104,7 +107,7 @@ def release(
         if workload is None:
             workload = preflight.workload(order, steps.header)
         times = estimates.of_missing_work(order, steps, workload)
-        schedule = schedules.exact(order, steps, inventory, times)
+        schedule = schedules.exact(order, steps, inventory, workload, times)
         if not rough:
             tell(schedule)
         schedules.require_fit(schedule)
@@ -112,7 +115,9 @@ def release(
             return _unmade(order, source, schedule, time.monotonic() - started)
         try:
             source = replace(source, credits=obtained.credits)
-            made = _make(order, source, steps, inventory, schedule, Timetable(times))
+            made = _make(
+                order, source, steps, inventory, schedule, Timetable(times), workload.prompts
+            )
         except KeyboardInterrupt:
             log.warning("Run the same command again to go on with the release in %s.", order.folder)
             raise
@@ -126,22 +131,25 @@ def _make(
     inventory: Inventory,
     schedule: Schedule,
     timetable: Timetable,
+    prompts: int,
 ) -> Release:
-    with contextlib.closing(Maker(order, steps, inventory, timetable)) as maker:
+    with contextlib.closing(Maker(order, steps, inventory, timetable, prompts)) as maker:
         maker.make()
     evaluation = maker.evaluation()
     models = summary.released_models(steps, inventory, evaluation)
-    summary.warn_of_poor_plans(models)
+    summary.tell_of_broken(models, inventory)
+    summary.warn_of_poor_plans([model for model in models if not model.broken])
     settings_file = settings.write(order, source, steps, inventory)
     card = summary.write_card(
         order, source.name, source.credits, steps, inventory, evaluation, models
     )
     inventory.tidy()
 
-    files = {step: steps.paths(step) for _, step in steps.with_files()}
+    files = {step: steps.paths(step) for _, step in steps.published()}
     files |= {step: inventory.paths(step) for step in steps.descriptions}
     own = [path for paths in files.values() for path in paths]
-    if left := inventory.leftovers([card.name, *(path.name for path in own)]):
+    asked_for = [path.name for _, step in steps.with_files() for path in steps.paths(step)]
+    if left := inventory.leftovers([card.name, *asked_for, *(path.name for path in own)]):
         log.warning(
             "%s also holds %s, which this command did not ask for; the card and the upload "
             "leave that out.",
@@ -166,6 +174,7 @@ def _make(
         settings=settings_file,
         uploaded_to=destination.address if destination else None,
         step_seconds=dict(timetable.spent),
+        left_out=[part for model in models if model.broken for part in model.parts],
     )
 
 

@@ -11,7 +11,7 @@ from imatrix.store.outputs import free_bytes, nearest_existing, require_room
 from imatrix.workflows.release import estimates, file_names, guesses
 from imatrix.workflows.release.inventory import PRIVATE, Inventory, Step
 from imatrix.workflows.release.order import Order
-from imatrix.workflows.release.results import Schedule, ScheduledFile
+from imatrix.workflows.release.results import Schedule, ScheduledFile, Workload
 from imatrix.workflows.release.sources import Source, StandIns
 from imatrix.workflows.release.steps import Steps
 from imatrix.workflows.release.timetable import Piece
@@ -20,10 +20,14 @@ _LARGE = ("model", "projector")
 
 
 def exact(
-    order: Order, steps: Steps, inventory: Inventory, times: Mapping[Piece, float]
+    order: Order,
+    steps: Steps,
+    inventory: Inventory,
+    workload: Workload,
+    times: Mapping[Piece, float],
 ) -> Schedule:
     files = []
-    staying: list[Step] = [] if inventory.is_done(steps.base) else [steps.base]
+    staying: list[Step] = []
     passing: list[Step] = []  # Each is deleted before the next is made.
     freed = 0
     for kind, step in steps.with_files():
@@ -48,6 +52,8 @@ def exact(
     passing_bytes = [0, *map(lacking, passing)]
     passing_bytes += [m.making.nbytes for m in steps.models if steps.lacks_standard(m)]
     needed = sum(map(lacking, staying)) + max(passing_bytes)
+    if not inventory.is_done(steps.base):
+        needed += max(0, workload.base_bytes - inventory.bytes_begun(steps.base))
     refined = [m.making for m in steps.models if m.wanted.refined and not steps.is_done(m.making)]
     if refined:
         needed += max(0, steps.refining_bytes() - max(map(inventory.bytes_begun, refined)))

@@ -40,8 +40,11 @@ def write(order: Order, source: Source, steps: Steps, inventory: Inventory) -> P
             for name, value in group.given().items()
             if name in group.affecting_results()
         }
-    if "mmproj" in top:  # This file is published, so it names no folder.
-        top["mmproj"] = order.run.text.affecting_results()["mmproj"]
+    top.pop("mmproj", None)  # The model's own is found again.
+    if order.mmproj:
+        top["mmproj"] = PurePath(order.mmproj).name
+    if order.generate is not None:
+        top["generate"] = order.generate
     top["matmul"] = order.run.matmul
     top |= _pins(order.common)
     if template := order.common.chat_template:

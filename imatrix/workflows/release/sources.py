@@ -105,6 +105,15 @@ class Source:
         """The size of the weights as they come."""
         return sum(map(self.place.size, self.weights))
 
+    @property
+    def takes_media(self) -> bool:
+        """Whether it has a projector, or the converter may make one."""
+        config = self.configuration
+        if self.projectors or not (self.converter and config):
+            return bool(self.projectors)
+        listed = config.architectures & self.converter.architectures_with_projectors()
+        return bool(listed) or config.has_encoder
+
     def bytes_to_download(self) -> int:
         return sum(map(self.place.size, self._not_downloaded()))
 
@@ -197,8 +206,7 @@ class Source:
         """One, if the model needs it and does not come with it."""
         config = self.configuration
         assert self.converter and config
-        listed = config.architectures & self.converter.architectures_with_projectors()
-        if self.projectors or not (listed or config.has_encoder):
+        if self.projectors or not self.takes_media:
             return []
         try:
             return self._run(source, folder, f"mmproj-{self.name}", "--mmproj")

@@ -21,7 +21,7 @@ from imatrix.pipeline.model import CHUNK_SIZE, ModelSpec
 from imatrix.stages.allocate import sizes
 from imatrix.stages.allocate.planner import Planner
 from imatrix.stages.collect.run import Collecting
-from imatrix.stages.evaluate import bases, divergence, subjects
+from imatrix.stages.evaluate import examiner, subjects
 from imatrix.stages.refine.run import refining_key
 from imatrix.stages.sensitivity.run import measuring_key
 from imatrix.store import digests
@@ -40,8 +40,7 @@ from imatrix.workflows.release.sources import Obtained
 if TYPE_CHECKING:
     from imatrix.engine.inspector import Inspector
 
-_LEAST_BYTES_A_TOKEN = 2  # Of a file of text.
-_MOST_BYTES_A_TOKEN = 6
+_MOST_BYTES_A_TOKEN = 6  # Of a file of text.
 
 _UNQUANTIZED = ("F32", "BF16", "F16")
 _BYTES_A_TENSOR = {"sensitivities": 2000, "recipe": 50}
@@ -86,15 +85,15 @@ class Steps:
         self.header: ModelHeader = replace(source.header, progress=order.run.progress)
         others = [*order.corpus.paths, *order.test.corpus.paths, *source.projectors]
         self._stamps = {path: Stamp.of(path) for path in others}
-        # A reader may take any of them.
-        self._projector = max(source.projectors, key=lambda path: path.stat().st_size, default=None)
+        #: The one whose memory is counted, since a reader may take any of them.
+        self.projector = projectors.largest(source.projectors)
         self.given = imatrices.load(order.imatrix) if order.imatrix else None
         #: The files that go into the release as they are.
         self.copies: dict[Step, Path] = {}
         self.imatrix = self._imatrix()
         #: The sensitivities that the user has from an earlier run.
         self.measured = order.known_sensitivities(self.header)
-        self.base = Step(f"{name} base", self._testing_key, nbytes=self._base_bytes())
+        self.base = Step(f"{name} base", self._testing_key)
         self.sensitivities = Step(
             f"{name} sensitivities",
             self._measuring_key,
@@ -111,7 +110,7 @@ class Steps:
         self.template = Step(f"{name} template", lambda: Key(""), [f"{self.prefix}-chat.jinja"])
 
     def planner(self, wanted: Wanted) -> Planner:
-        return self._order.planner(self.header, wanted, self._projector)
+        return self._order.planner(self.header, wanted, self.projector)
 
     def take_over_renamed(self) -> None:
         """A model that is only asked for under another name is not made again."""
@@ -178,6 +177,15 @@ class Steps:
         standard = self.standard_for(model)
         return bool(standard and not (standard.is_released or self.is_done(standard.scoring)))
 
+    def is_broken(self, model: ModelSteps) -> bool:
+        """Of a model that has its figures."""
+        return bool(self._inventory.facts(model.scoring).get("broken"))
+
+    def published(self) -> Iterator[tuple[str, Step]]:
+        """As `with_files`, once all are measured, without the broken models and their recipes."""
+        broken = [s for m in self.models if self.is_broken(m) for s in (m.planning, m.making)]
+        return ((kind, step) for kind, step in self.with_files() if step not in broken)
+
     def with_files(self) -> Iterator[tuple[str, Step]]:
         """Each with the kind of its file, in the order of the work."""
         yield "imatrix", self.imatrix
@@ -237,7 +245,8 @@ class Steps:
         run = self._order.run
         header = self.header
         size = run.ctx_size or CHUNK_SIZE
-        text = sum(path.stat().st_size for path in self._order.corpus.paths)
+        paths = (path for path in self._order.corpus.paths if str(path) != run.text.mmproj)
+        text = sum(path.stat().st_size for path in paths)
         limits = filter(None, [run.chunks, text // _MOST_BYTES_A_TOKEN // size])
         widths = [header.tensors[name].shape[0] for name in header.needing_entries()] or [0]
         return min(limits, default=1) * size * 4 * (4 * min(widths) + 3 * max(widths))
@@ -350,8 +359,8 @@ class Steps:
         facts = as_flags(replace(wanted.recipe, split_max_size=None).affecting_results())
         assert wanted.size
         facts["--size"] = wanted.size.recorded()
-        if wanted.size.memory and self._projector:
-            facts["projector"] = self._projector.stat().st_size
+        if wanted.size.memory and self.projector:
+            facts["projector"] = self.projector.stat().st_size
         facts["--only-types"] = wanted.only_types
         facts["--refine"] = wanted.refined
         facts["measurement"] = self.sensitivities.key.digest()
@@ -421,14 +430,6 @@ class Steps:
         )
         key = ModelSpec(self.header, options).key(subjects.METHOD, order.test.corpus)
         facts = self._whole_text(order.test.corpus) | self._engine
+        if order.generate != 0:
+            facts["--generate"] = [examiner.METHOD, order.generate]
         return key.extended(facts | {"file's name": self.header.paths[0].name})
-
-    def _base_bytes(self) -> int:
-        """The predictions of the model before quantizing, which are kept for later runs."""
-        order = self._order
-        size = order.run.ctx_size or CHUNK_SIZE
-        vocabulary = self.header.array_lengths.get("tokenizer.ggml.tokens", 1)
-        facts = bases.Facts("", vocabulary, width=divergence.width(vocabulary))
-        text = sum(path.stat().st_size for path in order.test.corpus.paths)
-        limits = filter(None, [order.options.test_chunks, text // _LEAST_BYTES_A_TOKEN // size])
-        return min(limits, default=1) * bases.record_bytes(facts, size)

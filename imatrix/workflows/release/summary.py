@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from imatrix.builds import without_digest
+from imatrix.errors import ModelError
 from imatrix.evaluation.scores import Evaluation, Score
 from imatrix.formats import imatrices
 from imatrix.formats.model import read_model
@@ -20,8 +21,9 @@ from imatrix.store import digests
 from imatrix.store.keys import Key
 from imatrix.store.outputs import replacing
 from imatrix.workers.process import Remote
-from imatrix.workflows.release import file_names, readme, usage
-from imatrix.workflows.release.card import Calibration, Contents, Extra, chart, loss
+from imatrix.workflows.release import file_names, memories, readme, usage
+from imatrix.workflows.release.advice import loss
+from imatrix.workflows.release.card import Calibration, Contents, Extra, chart
 from imatrix.workflows.release.card_template import CardTemplate
 from imatrix.workflows.release.credits import Credits, languages_of
 from imatrix.workflows.release.inventory import Inventory, Step
@@ -67,6 +69,21 @@ def released_models(
     return sorted(found, key=lambda model: (model.bytes, model.label))
 
 
+def tell_of_broken(models: Sequence[ReleasedModel], inventory: Inventory) -> None:
+    """Refuses a release that has nothing else."""
+    destination = inventory.destination
+    for model in (model for model in models if model.broken):
+        log.warning("%s is broken: %s.", model.path, model.broken)
+        name = Path(model.path).name
+        if destination and destination.digest(name):
+            log.warning("%s has %s from an earlier run; delete it there.", destination.name, name)
+    if all(model.broken for model in models):
+        raise ModelError(
+            f"Every model in {inventory.folder} is broken, so there is no new card; make larger "
+            "types, or give --generate 0 to publish them unchecked."
+        )
+
+
 def warn_of_poor_plans(models: Sequence[ReleasedModel]) -> None:
     for planned in (model for model in models if model.planned):
         rivals = (m for m in models if not m.planned and m.bytes <= planned.bytes)
@@ -104,7 +121,8 @@ def write_card(
         vocabulary, _ = engine.call(lambda it: it.open_vocabulary(source))
     matrix = imatrices.load(inventory.folder / steps.imatrix.files[0])
     refining = None
-    if refined := next((model for model in steps.models if model.wanted.refined), None):
+    offered = [model for model in steps.models if not steps.is_broken(model)]
+    if refined := next((model for model in offered if model.wanted.refined), None):
         chunks = inventory.facts(refined.making)["chunks"]
         size = (order.run.ctx_size or CHUNK_SIZE) if order.imatrix else matrix.chunk_size
         refining = Calibration(order.corpus.names, chunks, size)
@@ -113,7 +131,9 @@ def write_card(
         repo=order.options.upload or order.options.repo,
         credits=credits._replace(language=credits.language or languages_of(source)),
         usage=_usage(order, steps, evaluation, vocabulary["token_names"]),
-        models=models,
+        models=[model for model in models if not model.broken],
+        left_out=[model for model in models if model.broken],
+        beside=memories.beside(order, steps, inventory),
         evaluation=evaluation,
         builds=_builds(steps, inventory, build),
         calibration=Calibration(matrix.datasets, matrix.chunk_count, matrix.chunk_size),
@@ -192,7 +212,7 @@ def _builds(steps: Steps, inventory: Inventory, public_name: str | None) -> list
 
 def _extras(steps: Steps, inventory: Inventory) -> Iterator[Extra]:
     described = {steps.settings: "settings", steps.template: "template"}
-    files = [(kind, step) for kind, step in steps.with_files() if kind != "model"]
+    files = [(kind, step) for kind, step in steps.published() if kind != "model"]
     files += [(described[step], step) for step in steps.descriptions if step in described]
     for kind, step in files:
         nbytes = step.nbytes if steps.is_in_place(step) else inventory.facts(step)["bytes"]
