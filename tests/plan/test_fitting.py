@@ -7,8 +7,7 @@ from imatrix.errors import ModelError, OptionError
 from imatrix.formats.model import read_model
 from imatrix.options.run import Launch
 from imatrix.stages.allocate import memory
-from tests.support import projectors
-from tests.support import random_models as models
+from tests.support import projectors, random_models as models
 from tests.support.llama_tools import perplexity_log
 
 MIB = 1 << 20

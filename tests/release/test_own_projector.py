@@ -9,8 +9,7 @@ import pytest
 
 import imatrix
 from tests.release.test_run import SMALL
-from tests.support import projectors
-from tests.support import random_models as models
+from tests.support import projectors, random_models as models
 
 
 def seer(folder, make_projector):
@@ -42,7 +41,9 @@ def test_records_with_images_get_the_models_projector(tmp_path, records, caplog)
     how = {"files": records, "mmproj": projector, "ctx_size": 64, "chunks": 4, "threads": 1}
     name = "blk.0.attn_q.weight"
     expected = imatrix.collect(model, **how)
-    assert np.allclose(imatrix.load(result.imatrix)[name].squares, expected[name].squares, rtol=0.01)
+    assert np.allclose(
+        imatrix.load(result.imatrix)[name].squares, expected[name].squares, rtol=0.01
+    )
     [alone] = imatrix.evaluate(model, result.models[0].path, **how).models
     assert result.models[0].kld == pytest.approx(alone.kld)
 

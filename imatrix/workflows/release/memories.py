@@ -53,5 +53,6 @@ def beside(order: Order, steps: Steps, inventory: Inventory) -> dict[str, dict[i
 
 def _types(model: ModelSteps, inventory: Inventory) -> dict[str, str]:
     """A plan's recipe has a rule for each tensor that it chose a type for."""
-    rules = dict(read_rules(inventory.paths(model.planning)[0])) if model.planning else {}
+    listed = read_rules(inventory.paths(model.planning)[0]) if model.planning else []
+    rules = {pattern: kind for pattern, kind in listed if kind}
     return {each.name: rules.get(f"^{re.escape(each.name)}$", each.type) for each in model.tensors}
