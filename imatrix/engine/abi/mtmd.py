@@ -70,7 +70,9 @@ class Mtmd:
     `earlier` counts the images before this one in its prompt, since some models number them.
     """
 
-    def __init__(self, path: str, model: int, threads: int, device: Device | None) -> None:
+    def __init__(
+        self, path: str, model: int, threads: int, device: Device | None, warmup: bool = False
+    ) -> None:
         self._mtmd = mtmd = _library()
         self.width = int(llama.llama_model_n_embd_inp(model))
         params = filled(
@@ -79,7 +81,7 @@ class Mtmd:
             device=device.handle if device else None,
             n_threads=threads,
             print_timings=False,
-            warmup=bool(device),  # It takes its room there before the model is placed.
+            warmup=warmup or bool(device),  # It takes its room there before the model is placed.
         )
         self.pointer = mtmd.mtmd_init_from_file(os.fsencode(path), model, params)
         # What cannot be decoded is otherwise given to ffmpeg.
