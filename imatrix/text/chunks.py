@@ -284,7 +284,10 @@ class _SourcePass:
 
 
 def _in_batches(lane: _Lane) -> Iterator[Lookahead[Rendered | RecordError]]:
-    """Short documents are tokenized together. A whole file, or an image, ends its batch."""
+    """Short documents are tokenized together. A whole file, or an image, ends its batch.
+
+    Batches begin small, so that a short run takes little more of an iterator than it needs.
+    """
 
     def size(item: Rendered | RecordError) -> int:
         if isinstance(item, RecordError):
@@ -294,8 +297,10 @@ def _in_batches(lane: _Lane) -> Iterator[Lookahead[Rendered | RecordError]]:
         return len(item.text)
 
     least = _BATCH_CHARACTERS // _BATCH_RECORDS
+    room = least
     for first in lane:
-        yield Lookahead(itertools.chain([first], lane), size, _BATCH_CHARACTERS, least)
+        yield Lookahead(itertools.chain([first], lane), size, room, least)
+        room = min(2 * room, _BATCH_CHARACTERS)
 
 
 def _shortfall(passes: list[_SourcePass], size: int) -> str:

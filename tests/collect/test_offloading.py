@@ -95,7 +95,7 @@ def test_the_kernel_takes_several_chunks_in_a_batch(request, text_file, caplog, 
     options = {"ctx_size": 64, "chunks": 4, "threads": 1, "matmul": "kernel"}
     wide, single = (imatrix.collect(model, text_file, ubatch_size=n, **options) for n in (256, 64))
     assert "A batch holds one chunk" not in caplog.text
-    assert max(distances(wide, single)) < 1e-6
+    assert max(distances(wide, single)) < 1e-5  # In one cache, attention adds in another order.
 
 
 def test_chunks_that_share_a_batch_take_one_graph(moe_model, text_file):

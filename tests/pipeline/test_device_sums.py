@@ -120,7 +120,7 @@ def test_measuring_on_a_gpu_predicts_what_it_does_on_the_cpu(vulkan, model, tmp_
 def test_fifty_times_fewer_bytes_come_back(collect, tmp_path):
     """The host reads the same bytes for each chunk, so it is spared 15 of them."""
     path = models.moe(tmp_path / "model.gguf", width=64, layers=1)  # It has the least to spare.
-    options = {"ctx_size": 512}
+    options = {"ctx_size": 512, "ubatch_size": 512}
     device, host = (
         collect(path, chunks=chunks, sums=sums, **options).metadata["run"]["device_bytes"]
         for sums, chunks in (("auto", 16), ("host", 1))

@@ -10,8 +10,10 @@ from imatrix.formats.model import read_model
 from imatrix.options.collect import CollectOptions
 from imatrix.pipeline import drivers
 from imatrix.pipeline.checkpoint import Checkpoint
+from imatrix.pipeline.messages import Purpose
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.session import Session
+from imatrix.pipeline.stats import ChunkStats
 from imatrix.progress import Progress
 from imatrix.store.keys import Key
 from imatrix.store.workdir import WorkDir
@@ -39,9 +41,9 @@ def test_each_window_runs_once_a_pass(whole, budget, mla_model, text_file, monke
     monkeypatch.setattr(drivers, "PASS_CHUNKS", 2)
     visits, through = [], drivers.LayerDriver._through
 
-    def watch(self, visit):
-        visits.append(([chunk.number for chunk in visit.chunks], visit.window.start))
-        return through(self, visit)
+    def watch(self, window, chunks, *files):
+        visits.append(([chunk.number for chunk in chunks], window.start))
+        return through(self, window, chunks, *files)
 
     monkeypatch.setattr(drivers.LayerDriver, "_through", watch)
     found = imatrix.collect(mla_model, text_file, max_memory=budget, **OPTIONS)
@@ -102,19 +104,17 @@ def test_only_a_window_of_the_weights_stays_mapped(text_file, tmp_path, monkeypa
     assert 0 < max(resident) < model.stat().st_size / 4
 
 
-def test_a_stage_gets_each_weights_sums_in_one_window(
-    whole, budget, mla_model, text_file, tmp_path
-):
+def test_a_stage_gets_each_weights_sums_in_one_window(whole, mla_model, text_file, tmp_path):
     class Keeping(drivers.Stage):
-        def take_window(self, visit, stats):
-            taken.append(dict(stats.matrix.items()))
-            stats.drop_sums()
+        def take_window(self, visit):
+            taken.append(dict(visit.run_original({})[0].matrix.items()))
+            return ChunkStats()
 
-    options, taken = CollectOptions.of(OPTIONS | {"max_memory": budget}), []
+    options, taken = CollectOptions.of(OPTIONS), []
     checkpoint = Checkpoint(WorkDir(tmp_path), Key(""))
     state = checkpoint.state
     with Session(options) as session:
-        session.open(ModelSpec(read_model(mla_model), options, head=True, logits=True))
+        session.open(ModelSpec(read_model(mla_model), options, Purpose.REPLAY, head=True))
         chunks = session.select(Corpus([text_file], None, options.text))
         session.load()
         drivers.drive(session, checkpoint, Keeping(Progress(False, "")), chunks)

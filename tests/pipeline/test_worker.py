@@ -47,8 +47,8 @@ def test_nothing_is_computed_after_the_last_wanted_input(loaded, monkeypatch):
         multiplied.append(node.source(0).label)
         multiply(self, way, node, *rest)
 
-    def ask(self, node, original=hook.ForwardPass.ask):
-        decision = original(self, node)
+    def ask(self, index, node, original=hook.ForwardPass.ask):
+        decision = original(self, index, node)
         computed.extend([node.label] * decision[0])
         return decision
 

@@ -157,7 +157,7 @@ def test_llama_cpp_loads_every_file_and_measures_what_the_card_says(cli, peer, m
     ("options", "stages"),
     [
         (
-            {"types": TYPES, "sizes": "6bpw", "split_max_size": "200K"},
+            {"types": TYPES, "sizes": "6bpw", "split_max_size": "200K", "chunks": 18},
             [
                 *("Evaluating 256", "Measuring", "Collecting", "Tiny-6bpw.recipe.txt"),
                 *("Quantizing", "Tiny-Q8_0-00002-of-00002.gguf", "Evaluating 512", "README.md"),

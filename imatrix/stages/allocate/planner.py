@@ -21,6 +21,7 @@ from imatrix.formats.header import padded
 from imatrix.formats.model import ModelHeader
 from imatrix.formats.sensitivities import Costs, Sensitivities
 from imatrix.ggml_types import FILE_TYPES
+from imatrix.options.engine import EngineOptions
 from imatrix.options.plan import Size
 from imatrix.options.recipe import Recipe
 from imatrix.options.run import RunOptions
@@ -78,6 +79,7 @@ class Planner:
         self._sources = sources
         self._options = options
         self._projector = projector
+        self._times_on_device = any(size.as_fast_as for size in asked)
         self._counted: dict[object, int] = {}
         self._header_bytes = sizes.header_bytes(model)
         self._weights = {name: math.prod(tensor.shape) for name, tensor in model.tensors.items()}
@@ -155,7 +157,11 @@ class Planner:
 
     @functools.cached_property
     def _clock(self) -> Pace:
-        return Pace.here(self._model, self._options)
+        """A device compiles code for every type, which is too slow for only a report."""
+        engine = self._options.engine
+        if not self._times_on_device:
+            engine = EngineOptions(device="none")
+        return Pace.here(self._model, dataclasses.replace(self._options, engine=engine))
 
     def _time_of(self, name: str) -> float:
         mixture = self.mixtures[name]
