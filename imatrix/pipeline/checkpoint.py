@@ -121,6 +121,8 @@ class Checkpoint:
         self.state = RunState()
         #: Whether the state on disk is this run's.
         self.saved = False
+        #: The names of files that this run still needs, though no later one would.
+        self.in_use: set[str] = set()
         if resume is not False and (record := work.records.get(RUN)):
             self._require_same_run(record.key)
             self._take_up(record)
@@ -171,11 +173,11 @@ class Checkpoint:
         uninterrupted(self._save)
 
     def new_file(self, kind: str) -> Path:
-        """An empty one, which lasts until the next `tidy` unless the state names it."""
+        """An empty one, which lasts until the next `tidy` unless the state or `in_use` names it."""
         return self.work.new_file(kind)
 
     def tidy(self) -> None:
-        self.work.sweep(self.state.all_files())
+        self.work.sweep(self.state.all_files() | self.in_use)
 
     def remove(self) -> None:
         self.work.commit(RUN, None)

@@ -195,7 +195,7 @@ class LayerDriver(Driver):
             window, _ = windows.pop(0)
             good = [chunk for chunk in chunks if chunk.number not in done.stats.left_out]
             source = checkpoint.folder / done.carry if done.carry else None
-            target = checkpoint.new_file("carry")
+            target = self._target(window)
             stats = self._through(window, good, source, target)
             if self._spoils(window, stats.left_out, done):
                 left_out = done.stats.left_out | stats.left_out
@@ -209,6 +209,9 @@ class LayerDriver(Driver):
             if windows:
                 yield done
         yield dataclasses.replace(done.stats, taken=len(chunks), digest=done.digest)
+
+    def _target(self, window: range) -> Path:
+        return self._checkpoint.new_file("carry")
 
     def _spoils(self, window: range, found: Mapping[int, str], done: Pass) -> bool:
         """Whether chunks that are not finite have shaped earlier sums, so the pass starts again."""
@@ -243,6 +246,8 @@ class ReplayDriver(LayerDriver):
     def __init__(self, session: Session, checkpoint: Checkpoint, stage: Stage) -> None:
         super().__init__(session, checkpoint, stage)
         self._scratch = self.enter_context(Scratch(checkpoint, session.spare_memory()))
+        self._windows = {window.start: window for window, _ in session.windows()}
+        self._ahead: Visit | None = None
 
     def _pass_size(self) -> int:
         return 1 << 31
@@ -257,15 +262,39 @@ class ReplayDriver(LayerDriver):
     def _through(
         self, window: range, chunks: Sequence[Chunk], source: Path | None, target: Path
     ) -> ChunkStats:
-        visit = Visit(
-            self._session, self._checkpoint, self._scratch, window, chunks, source, target
-        )
+        visit = self._visit(window, chunks, source, target)
         try:
             stats = self._stage.take_window(visit)
         except NotFinite as failure:
             stats = ChunkStats(left_out=failure.left_out)
         self._advance(len(chunks), len(window))
         return stats
+
+    def _target(self, window: range) -> Path:
+        """The original may be through the window already."""
+        ahead = self._ahead
+        self._ahead = None
+        if not ahead:
+            return super()._target(window)
+        self._checkpoint.in_use.remove(ahead.target.name)
+        return ahead.target if ahead.window == window else super()._target(window)
+
+    def _visit(
+        self, window: range, chunks: Sequence[Chunk], source: Path | None, target: Path
+    ) -> Visit:
+        def following() -> Visit | None:
+            # A device holds one window's weights, and would be sent them twice.
+            if window.stop not in self._windows or self._session.setup.offloading:
+                return None
+            further = self._checkpoint.new_file("carry")
+            self._checkpoint.in_use.add(further.name)
+            self._ahead = self._visit(self._windows[window.stop], chunks, target, further)
+            return self._ahead
+
+        session = self._session
+        return Visit(
+            session, self._checkpoint, self._scratch, window, chunks, source, target, following
+        )
 
 
 def non_finite(

@@ -1,4 +1,4 @@
-"""Files that processes share for the length of a window: in memory while they fit, else on disk."""
+"""Files that processes share while a pass lasts: in memory while they fit, else on disk."""
 
 import contextlib
 import os
@@ -18,6 +18,8 @@ class Scratch(contextlib.ExitStack):
         self._room = room
         self._in_memory: dict[str, tuple[Path, int]] = {}
         self._on_disk: dict[str, Path] = {}
+        self.callback(checkpoint.tidy)
+        self.callback(checkpoint.in_use.clear)
 
     def file(self, role: str, nbytes: int) -> Path:
         path, held = self._in_memory.get(role, (None, 0))
@@ -26,8 +28,9 @@ class Scratch(contextlib.ExitStack):
             self._room -= growth
             self._in_memory[role] = path, held + growth
             return path
-        if role not in self._on_disk or not self._on_disk[role].exists():
+        if role not in self._on_disk:
             self._on_disk[role] = self._checkpoint.new_file("inputs")
+            self._checkpoint.in_use.add(self._on_disk[role].name)
         return self._on_disk[role]
 
     def _nameless(self) -> Path | None:

@@ -54,6 +54,7 @@ T = TypeVar("T")
 
 _WORKER = "imatrix.pipeline.worker:Worker"
 CPU_STEP = 1024  # More tokens at a time take more memory, and are no faster.
+_REPLAYS_A_WORKER = 4  # Few, since a worker idles between them, yet all end at about one time.
 _LANES = 2  # Chunks that are scored side by side: the fewer threads share one, the less they wait.
 
 
@@ -353,6 +354,8 @@ class Session:
     ) -> Iterator[Replayed]:
         """In the chunks' order. The files that the trials write must exist."""
         step = self.graph.task_chunks or 1
+        if not trials[0].summed:  # Otherwise the tasks decide the order in which sums are added.
+            step = -(-len(chunks) // (_REPLAYS_A_WORKER * len(self.group.workers)))
         replays = (
             Replay(chunks[first : first + step], first, len(chunks), window, trials)
             for first in range(0, len(chunks), step)

@@ -1,7 +1,7 @@
 """The activations of several versions of a model, which go through its windows side by side."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from imatrix.pipeline.checkpoint import Checkpoint
@@ -29,6 +29,8 @@ class Visit:
     chunks: Sequence[Chunk]
     source: Path | None  # What the chunks carry in, in the original model.
     target: Path  # And out.
+    #: Gives the next turn, for the original to go ahead. None at the end, and on a device.
+    following: "Callable[[], Visit | None]"
 
     def run_original(
         self, watched: Mapping[int, Watch], *others: Trial
@@ -56,7 +58,7 @@ class Visit:
         return Stream(self, name, self.window.start, file)
 
     def file(self, role: str, nbytes: int) -> Path:
-        """For so many bytes of each chunk, until the window ends or the role is asked for again."""
+        """For so many bytes of each chunk, until the role is asked for again."""
         return self.scratch.file(role, nbytes * len(self.chunks))
 
 

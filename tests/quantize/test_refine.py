@@ -319,7 +319,7 @@ def test_the_text_is_not_overwritten(dense_model, text_file):
 def test_more_text_than_the_disk_has_room_for_is_refused_with_what_fits(
     dense_model, text_file, tmp_path, monkeypatch
 ):
-    usage = shutil.disk_usage(tmp_path)._replace(free=6 << 20)
+    usage = shutil.disk_usage(tmp_path)._replace(free=8 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     options = {"files": text_file, **QUICK}
     with pytest.raises(OutputError, match="add --chunks") as refusal:

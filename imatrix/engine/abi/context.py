@@ -108,12 +108,14 @@ class Context:
     def _process_plain_batch(self, tokens: Tokens, encode: bool, outputs: range, start: int) -> int:
         """llama.cpp has deprecated this way, but it takes one call and not three for each token."""
         sequences, positions = np.indices(tokens.shape, np.int32).reshape(2, -1)
+        wanted = np.zeros(tokens.size, np.int8)
+        wanted[outputs.start : outputs.stop] = 1
         arrays: dict[str, NDArray[Any]] = {
             "token": np.ascontiguousarray(tokens, np.int32),
             "pos": positions + start,
             "n_seq_id": np.ones(tokens.size, np.int32),
             "seq_id": sequences.ctypes.data + 4 * np.arange(tokens.size, dtype=np.uintp),
-            "logits": np.isin(np.arange(tokens.size), outputs).astype(np.int8),
+            "logits": wanted,
         }
         addresses = {name: array.ctypes.data for name, array in arrays.items()}
         batch = llama.llama_batch(n_tokens=tokens.size, **addresses)

@@ -5,11 +5,14 @@ that this is encoded before it is used. While the encoder works for one model, t
 runs. Each has the same bytes in any company. The first one's checkpoint holds the pass.
 """
 
+import bisect
 import collections
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,6 +38,15 @@ _CARRY = "quantized carry"
 
 #: For a model's header, given the chunks that are left out.
 Keys = Callable[[GrowingModel, Mapping[int, str]], Mapping[str, bytes | int]]
+
+
+class _Original(NamedTuple):
+    """What the original model has left of its way through a window."""
+
+    target: Path
+    sites: list[Site]  # Those that some model needs.
+    watched: dict[int, Watch]
+    stats: ChunkStats
 
 
 class Ladder(Stage):
@@ -67,6 +79,7 @@ class Ladder(Stage):
         self._device = session.setup.engine.device[0] if on_device else None
         #: For each model, the encoding that its stream must wait for.
         self._started: dict[GrowingModel, Future[Written]] = {}
+        self._ahead: _Original | None = None
         self.encoding_seconds = 0.0
 
     def run(self, chunks: Sequence[Chunk]) -> None:
@@ -101,6 +114,7 @@ class Ladder(Stage):
 
     def forget_pass(self, left_out: Mapping[int, str]) -> None:
         for model in self._models:
+            self._wait_for(model)
             self.bar.advance(-model.encoded_bytes)
             model.start_afresh()
             model.lay_out(self._writer, self._keys(model, left_out))
@@ -133,9 +147,9 @@ class Ladder(Stage):
     def take_window(self, visit: Visit) -> ChunkStats:
         graph = self._session.graph
         window = visit.window
-        sites = [site for site in graph.sites if site.node in window and self._needing(site)]
-        watched = {s.node: self._watch(visit, s) for s in sites if not self._joins(visit, s)}
-        stats, _ = visit.run_original(watched)
+        if not self._ahead or self._ahead.target != visit.target:
+            self._ahead = self._original(visit)
+        _, sites, watched, stats = self._ahead
         started = time.monotonic()
         streams = dict(zip(self._models, map(visit.stream, self._streams), strict=True))
         weights = [name for name, nodes in graph.reads.items() if any(n in window for n in nodes)]
@@ -148,6 +162,9 @@ class Ladder(Stage):
                     self._start([model], site, inputs, stats)
             elif original and site.node == self._places[site.weight][-1]:
                 self._start(self._needing(site), site, self._all_rows(site, original), stats)
+        # Fitting seldom keeps all cores busy, so the next window begins meanwhile.
+        if self._started and (following := visit.following()):
+            self._ahead = self._original(following)
         for model, stream in streams.items():
             copies = self._copies(model, weights, window.stop)
             if window.stop < graph.nodes:
@@ -156,6 +173,12 @@ class Ladder(Stage):
         self.encoding_seconds += time.monotonic() - started
         unfinished = {n: e for n, e in stats.matrix.items() if graph.last_use[n] >= window.stop}
         return ChunkStats(Imatrix(unfinished))
+
+    def _original(self, visit: Visit) -> _Original:
+        every = self._session.graph.sites
+        sites = [site for site in every if site.node in visit.window and self._needing(site)]
+        watched = {s.node: self._watch(visit, s) for s in sites if not self._joins(visit, s)}
+        return _Original(visit.target, sites, watched, visit.run_original(watched)[0])
 
     def _needing(self, site: Site) -> list[GrowingModel]:
         return [model for model in self._models if model.unfinished(self._sharing[site.weight])]
@@ -181,7 +204,8 @@ class Ladder(Stage):
             return Watch(path)
         earlier = range(visit.window.start, site.node)
         order = sum(other.node in earlier for other in self._session.graph.sites)
-        return Watch(visit.file(f"original rows {order}", site.inputs))
+        turn = bisect.bisect(self._cuts, site.node) % 2  # The window before may still need its own.
+        return Watch(visit.file(f"original rows {turn} {order}", site.inputs))
 
     def _all_rows(self, site: Site, last: Watch) -> Observations:
         places = self._places[site.weight]

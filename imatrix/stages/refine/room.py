@@ -25,7 +25,7 @@ class Room:
         waiting = sum(site.inputs for site in sites if uses[site.weight] > 1)
         ends = 3 * max(sizes)  # At both ends of a window, and in the last checkpoint.
         #: For each chunk: the original model's bytes, and each quantized one's.
-        self._shared = ends + max(watched) + waiting
+        self._shared = ends + max(sizes) + 2 * max(watched) + waiting  # It is a window ahead.
         self._each = ends + max(site.inputs + site.lacking + 2 * site.carried for site in sites)
 
     def chunks(self, text: Iterator[Chunk]) -> list[Chunk]:

@@ -54,7 +54,7 @@ class Refinement:
     left_out: Mapping[int, str]
     """The chunks that were not finite, and the first weight that showed it."""
     encoding_seconds: float
-    """The time beyond collecting, in this run, which models that are refined together share."""
+    """The time of fitting and encoding, in this run, which models refined together share."""
 
 
 def refining_key(header: ModelHeader, corpus: Corpus, options: RunOptions, recipe: Recipe) -> Key:
