@@ -19,6 +19,7 @@ _SPLIT = "Write a larger model in parts with at most SIZE of tensors each. Defau
 _STEPS = {
     "collect": "Collecting the imatrix",
     "measure": "Measuring for the plans",
+    "check": "Checking the plans",
     "quantize": "Quantizing",
     "refine": "Refining",
     "evaluate": "Evaluating",

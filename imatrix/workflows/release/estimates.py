@@ -3,7 +3,8 @@
 A pass takes one token through the model, and costs a multiply-add for each weight that it meets.
 
     collect   tokens × a pass
-    measure   tokens × MEASURING_PASSES, and for each tensor a sample in every type
+    measure   tokens × MEASURING_PASSES, and for each tensor a sample in some types or all
+    check     for each plan, quantizing it and its stock mixture, and scoring both and the base
     quantize  each weight once in each of its types, and writing the files
     refine    tokens × a pass of the original, which the files share, and for each file
               tokens × (REFINING_PASSES + correlations + shifts), factoring, and encoding
@@ -26,10 +27,12 @@ from imatrix.formats.header import TensorInfo
 from imatrix.formats.model import EMBEDDINGS
 from imatrix.ggml_types import TENSOR_TYPES
 from imatrix.matrix import holds_experts
+from imatrix.pipeline import effects
 from imatrix.pipeline.model import ModelSpec
 from imatrix.stages.allocate import sizes
 from imatrix.stages.sensitivity import run as sensitivity
 from imatrix.workers.machine import Machine
+from imatrix.workflows.plan import CHECKED_TOKENS
 from imatrix.workflows.release import rates
 from imatrix.workflows.release.order import Order
 from imatrix.workflows.release.rates import TypeRates
@@ -38,14 +41,15 @@ from imatrix.workflows.release.steps import ModelSteps, Steps
 from imatrix.workflows.release.timetable import Piece
 
 REFINING_PASSES = 1.4  # For each file.
-MEASURING_PASSES = 14
+MEASURING_PASSES = 12
 MEASURING_HEADS = 15  # The streams that reach the logits.
 SAMPLED_WEIGHTS = 1 << 15  # Of each tensor, in each type.
+SCREENING = 0.2  # The share of that time in a layer that tries only some types.
 SAMPLING_PRODUCTS = 800  # Multiply-adds for each of those weights.
 PLAN_BITS = 0.6  # A plan takes types within so many bits of those of the nearest stock mixture.
-PROMPT_TOKENS = 120  # On average, where some have tools.
-ANSWER_TOKENS = 60
-WRITING_PASSES = 6  # For a token that goes through the model alone.
+PROMPT_TOKENS = 100  # On average, where some have tools.
+ANSWER_TOKENS = 40
+WRITING_PASSES = 4  # For a token that goes through the model alone.
 
 # In multiply-adds of float32.
 ACTIVATION = 60  # All else that happens to a value that enters or leaves a weight.
@@ -80,6 +84,9 @@ def of_missing_work(order: Order, steps: Steps, workload: Workload) -> dict[Piec
         measured = sensitivity.CHUNKS
     if not steps.is_done(steps.imatrix) and steps.given is None:
         found["collect", steps.imatrix.name] = costs.collecting(measured)
+    for model in steps.models:
+        if model.planning and not steps.is_done(model.planning):
+            found["check", model.planning.name] = costs.checking(model)
     missing = [model for model in steps.models if not steps.is_done(model.making)]
     standard = [model for model in missing if not model.wanted.refined]
     for model, seconds in zip(standard, costs.quantizing(standard), strict=True):
@@ -137,19 +144,28 @@ class _Costs:
 
     def measuring(self) -> float:
         tokens = min(self._tokens, sensitivity.CHUNKS * self._size)
-        running = MEASURING_PASSES * self._pass() + MEASURING_HEADS * self._logits()
+        judged = min(0.5, effects.JUDGED_TOKENS / self._size)
+        running = MEASURING_PASSES * self._pass() + MEASURING_HEADS * judged * self._logits()
+        fully = min(1, sensitivity.SAMPLED_LAYERS / (self._number("block_count") or 1))
+        sampled = SAMPLED_WEIGHTS * (fully + (1 - fully) * SCREENING)
         sampling = self._tables(families.ALL)
         for tensor in self._body:
             kinds = [kind for kind in families.ALL if families.fits(kind, tensor.shape[0])]
             for each in map(self._of, kinds):
                 weight = each.encoding + each.refining
                 weight += SAMPLING_PRODUCTS * self._rates.float_product
-                sampling += SAMPLED_WEIGHTS * weight / self._cores
+                sampling += sampled * weight / self._cores
         probes = sum(map(_weights, self._body)) * self._of(families.PROBE).encoding / self._cores
         squares = sum(self._rows(each) * each.shape[0] ** 2 for each in self._inputs)
         cubes = sum(min(each.matrices, 2) * each.shape[0] ** 3 for each in self._inputs)
         correlating = self._floats(CORRELATION * tokens * squares + FACTORING / 2 * cubes)
         return self._starting("measure") + tokens * running + sampling + probes + correlating
+
+    def checking(self, model: ModelSteps) -> float:
+        types = {choice.name: choice.type for choice in model.tensors}
+        token = sum(self._pass(each) + self._logits(each) for each in ({}, types, types))
+        scoring = 3 * self._starting("evaluate") + CHECKED_TOKENS * token
+        return 2 * self.quantizing([model])[0] + scoring
 
     def quantizing(self, models: Sequence[ModelSteps]) -> list[float]:
         """For each, when they are made together."""

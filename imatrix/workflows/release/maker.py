@@ -106,7 +106,8 @@ class Maker:
             assert model.planning
             self._have(steps.sensitivities)
             if not steps.is_done(model.planning):
-                self._plan(model, model.planning)
+                with self._doing("check", [model.planning]):
+                    self._plan(model, model.planning)
             self._have(model.planning)
         wanted_at = self._order.planning.sensitivities
         if wanted_at is not None and not steps.measured:
