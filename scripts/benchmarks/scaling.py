@@ -9,7 +9,7 @@ from tests.support import random_models
 SMALL = {"layers": 12, "experts": 4, "chunks": 2}
 CHUNK_SIZE = 128
 JOBS = {
-    "collect": ["collect", "-o", "imatrix.gguf"],
+    "collect": ["collect", "-o", "imatrix.gguf", "-m"],
     "refine": ["quantize", "-o", "model.gguf", "--type", "Q4_0", "--refine"],
     "measure": ["plan", "-o", "recipe.txt", "--size", "8bpw", "--no-check"],
     "evaluate": ["evaluate", "--save-base", "base"],
