@@ -6,6 +6,9 @@ import pytest
 from imatrix.engine.abi import library
 from imatrix.engine.compute.gram import Gram
 from imatrix.engine.gathered import Gathered
+from imatrix.options.run import Launch
+from imatrix.workers.process import Remote
+from tests.support.vulkan import vulkan  # noqa: F401
 
 
 @pytest.mark.parametrize(("matmul", "within"), [("blas", 1e-5), ("kernel", 1e-5), ("narrow", 1e-3)])
@@ -37,3 +40,13 @@ def test_the_sums_are_right_whatever_the_columns_sizes_and_the_threads(matmul, w
     lengths = np.outer(*(np.linalg.norm(side.astype(float), axis=0) for side in (a, b)))
     assert (np.abs(alone - a.T.astype(float) @ b.astype(float)) / lengths).max() < within
     assert (alone == together).all()
+
+
+def test_a_device_takes_a_product_from_its_target(vulkan):  # noqa: F811
+    random = np.random.default_rng(0)
+    target, a, b = (random.standard_normal(s, "f4") for s in ((96, 64), (96, 256), (128, 64)))
+    with Remote("tests.engine.compute.on_device:Subtracting", Launch(False, vulkan)) as worker:
+        found, on_host, failure = worker.call(lambda it: it.run(target, a, b))
+    assert (on_host, failure) == (0, None)
+    for each in found:  # A device may round the factors to half precision.
+        np.testing.assert_allclose(each, target - a[:, ::2].astype(float) @ b, atol=0.05)
