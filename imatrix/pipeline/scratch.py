@@ -45,4 +45,5 @@ class Scratch(contextlib.ExitStack):
             is_open = path.parent.stat().st_uid == os.geteuid()
             if is_open and os.path.samestat(path.stat(), os.fstat(descriptor)):
                 return path
+        self._room = -1  # Each further try would only keep another descriptor open.
         return None
