@@ -116,6 +116,11 @@ class ModelHeader:
         ]
         return self.sample_digest(vectors[:_SAMPLED_TENSORS])
 
+    def number(self, key: str) -> int:
+        """One of the architecture's keys, or 0 if that is missing or no single integer."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return value if isinstance(value, int) else 0
+
     def identity(self) -> dict[str, Any]:
         """What an imatrix records of its model."""
         record: dict[str, Any] = {

@@ -101,7 +101,7 @@ class ModelSpec:
         for name, tensor in self.tensors.items():
             if name in self.matrices and name not in EMBEDDINGS:
                 kinds[tensor.type, holds_experts(name)].append(tensor)
-        used = _number(self.header, "expert_used_count") or 1
+        used = self.header.number("expert_used_count") or 1
         samples: list[tuple[tuple[int, ...], float]] = []
         for (kind, experts), tensors in kinds.items():
             columns, features, count, _ = max(tensors, key=lambda tensor: tensor.nbytes).shape
@@ -110,11 +110,6 @@ class ModelSpec:
             features = min(features, max(64, (1 << 20) // columns // 64 * 64))
             samples.append(((kind, columns, features, 2 * experts, min(rows, 512)), float(work)))
         return samples
-
-
-def _number(header: ModelHeader, key: str) -> int:
-    value = header.metadata.get(f"{header.architecture}.{key}")
-    return value if isinstance(value, int) else 0
 
 
 def chunk_size(header: ModelHeader, asked: int | None) -> int:
@@ -145,7 +140,7 @@ def advise_on_size(header: ModelHeader, asked: int | None) -> None:
 def _most_tokens(header: ModelHeader) -> float:
     """Learned positions end where their table ends; other kinds go on, if badly."""
     table = header.tensors.get("position_embd.weight")
-    limits = _number(header, "context_length"), table.shape[1] if table else 0
+    limits = header.number("context_length"), table.shape[1] if table else 0
     return min(filter(None, limits), default=math.inf)
 
 
@@ -155,18 +150,18 @@ def _nextn_layers(header: ModelHeader, draft: ModelHeader | None) -> int:
 
     if draft:
         name = draft.paths[0]
-        blocks = _number(header, "block_count")
+        blocks = header.number("block_count")
         if has_nextn(header):
             raise OptionError(f"{header.paths[0]} has its own NextN layer; use --nextn, not -md.")
         if not has_nextn(draft) or any(Place.of(name).layer == 0 for name in draft.tensors):
             raise ModelError(f"{name} is not a NextN draft with a cache of its own; leave out -md.")
-        widths = {_number(model, "embedding_length") for model in (header, draft)}
+        widths = {model.number("embedding_length") for model in (header, draft)}
         tokens = {model.array_lengths.get("tokenizer.ggml.tokens") for model in (header, draft)}
         follows = any(Place.of(name).layer == blocks for name in draft.tensors)
         if draft.architecture != header.architecture or len(widths | tokens) > 2 or not follows:
             raise MismatchError(f"{name} is the draft of another model than {header.paths[0]}.")
     source = draft or header
-    layers = _number(source, "nextn_predict_layers") if has_nextn(source) else 0
+    layers = source.number("nextn_predict_layers") if has_nextn(source) else 0
     if layers > 1:
         raise ModelError(
             f"{source.paths[0]} has {layers} NextN layers, and only one can be run; "

@@ -19,8 +19,8 @@ _USUAL_CONTEXT = 8192
 
 
 def usual_context(model: ModelHeader) -> int:
-    limit = model.metadata.get(f"{model.architecture}.context_length")
-    return min(limit, _USUAL_CONTEXT) if isinstance(limit, int) and limit > 0 else _USUAL_CONTEXT
+    limit = model.number("context_length")
+    return min(limit, _USUAL_CONTEXT) if limit > 0 else _USUAL_CONTEXT
 
 
 def bytes_beside(

@@ -79,19 +79,14 @@ def _timed(
 
 def _share(model: ModelHeader, name: str) -> float:
     """How much of a tensor is multiplied for one token."""
-
-    def setting(key: str) -> int:
-        value = model.metadata.get(f"{model.architecture}.{key}")
-        return value if isinstance(value, int) else 0
-
     if name in EMBEDDINGS or name.startswith(("position_embd.", "token_types.")):
         return float(name in model.head_names)
     layer = re.match(r"blk\.(\d+)\.", name)
-    drafting = setting("nextn_predict_layers")
-    if layer and drafting and int(layer[1]) >= setting("block_count") - drafting:
+    drafting = model.number("nextn_predict_layers")
+    if layer and drafting and int(layer[1]) >= model.number("block_count") - drafting:
         return 0.0
-    if re.search(EXPERTS, name) and setting("expert_used_count"):
-        return min(1.0, setting("expert_used_count") / model.tensors[name].matrices)
+    if re.search(EXPERTS, name) and model.number("expert_used_count"):
+        return min(1.0, model.number("expert_used_count") / model.tensors[name].matrices)
     return 1.0
 
 

@@ -146,7 +146,7 @@ class _Costs:
         tokens = min(self._tokens, sensitivity.CHUNKS * self._size)
         judged = min(0.5, effects.JUDGED_TOKENS / self._size)
         running = MEASURING_PASSES * self._pass() + MEASURING_HEADS * judged * self._logits()
-        fully = min(1, sensitivity.SAMPLED_LAYERS / (self._number("block_count") or 1))
+        fully = min(1, sensitivity.SAMPLED_LAYERS / (self._header.number("block_count") or 1))
         sampled = SAMPLED_WEIGHTS * (fully + (1 - fully) * SCREENING)
         sampling = self._tables(families.ALL)
         for tensor in self._body:
@@ -229,7 +229,7 @@ class _Costs:
     def _pass(self, types: Mapping[str, str] | None = None) -> float:
         """For one token, without the head. With `types`, as a file of them is evaluated."""
         values = sum(self._rows(each) * sum(each.shape[:2]) for each in self._body)
-        columns = self._number("block_count") * self._number("embedding_length")
+        columns = self._header.number("block_count") * self._header.number("embedding_length")
         others = ACTIVATION * values + ATTENTION * self._size * columns
         sending = self._workload.placement.host_bytes * self._rates.device_byte / DEVICE_BATCH
         return self._products(self._body, types) + self._floats(others, may_offload=True) + sending
@@ -259,7 +259,7 @@ class _Costs:
     def _rows(self, tensor: TensorInfo) -> int:
         """How many of its matrices a token meets."""
         if holds_experts(tensor.name):
-            return min(self._number("expert_used_count") or 1, tensor.matrices)
+            return min(self._header.number("expert_used_count") or 1, tensor.matrices)
         return tensor.matrices
 
     def _of(self, kind: str) -> TypeRates:
@@ -279,10 +279,6 @@ class _Costs:
 
     def _starting(self, kind: str) -> float:
         return STARTS[kind] * self._rates.process
-
-    def _number(self, key: str) -> int:
-        value = self._header.metadata.get(f"{self._header.architecture}.{key}")
-        return value if isinstance(value, int) else 0
 
 
 def _weights(tensor: TensorInfo) -> int:
