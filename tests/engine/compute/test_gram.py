@@ -11,7 +11,7 @@ from imatrix.workers.process import Remote
 from tests.support.vulkan import vulkan  # noqa: F401
 
 
-@pytest.mark.parametrize(("matmul", "within"), [("blas", 1e-5), ("kernel", 1e-5), ("narrow", 1e-3)])
+@pytest.mark.parametrize(("matmul", "within"), [("blas", 1e-5), ("kernel", 1e-5), ("narrow", 5e-3)])
 @pytest.mark.parametrize(
     ("left", "right"), [(None, 7), (None, 32), (None, 288), (64, 288), (352, 544)]
 )
@@ -40,6 +40,17 @@ def test_the_sums_are_right_whatever_the_columns_sizes_and_the_threads(matmul, w
     lengths = np.outer(*(np.linalg.norm(side.astype(float), axis=0) for side in (a, b)))
     assert (np.abs(alone - a.T.astype(float) @ b.astype(float)) / lengths).max() < within
     assert (alone == together).all()
+
+
+@pytest.mark.parametrize("nonzero", [1, 2, 4, 5, 128, 256])
+def test_equal_columns_overflow_no_narrow_sum(nonzero):
+    """They reach the bound that the scales are chosen by."""
+    library.start()
+    random = np.random.default_rng(nonzero)
+    x = np.zeros((256, 64), "f4")
+    x[random.permutation(256)[:nonzero]] = random.choice([-1, 1], 64) * random.uniform(1, 9, 64)
+    rows = Gathered.of(x)
+    np.testing.assert_allclose(Gram(map, "narrow")(lambda: [(rows, rows)]), x.T @ x, rtol=0.1)
 
 
 def test_a_device_takes_a_product_from_its_target(vulkan):  # noqa: F811

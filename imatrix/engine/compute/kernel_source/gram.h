@@ -1,4 +1,4 @@
-/* Sums of the outer products of rows, in float32 or in 16 bits. Nothing is transposed: a panel
+/* Sums of the outer products of rows, in float32 or in 8 bits. Nothing is transposed: a panel
  * holds WIDTH columns of all rows, and a word holds PER_WORD rows of one column. */
 #if LANES == 16 || defined(__aarch64__)
 #define VECTORS 4
@@ -10,12 +10,64 @@
 #define RUN 256   /* Rows that share a scale in each column. */
 #define DEPTH (RUN / PER_WORD)
 #define HELD (256 / DEPTH) /* Runs whose panels stay in the cache together. */
+#define STAGED ((STRIP + 16) / LANES) /* Vectors between rows, so that they fall into different sets. */
 #define UNROLL(i, count) UNROLLED for (int i = 0; i < (count); i++)
 
 typedef struct {
     word values[DEPTH][WIDTH];
+#ifdef INT8
+    word raised[DEPTH][WIDTH]; /* By BIAS, for the side that the instruction takes as unsigned. */
+    word starts[WIDTH];        /* What takes that away from a sum. */
     float scales[WIDTH];
+#endif
 } panel;
+
+#ifdef IN_HALVES
+typedef halves sums;
+#define WHOLE(sum) (ints)X86(madd_epi16)(RAW(sum), X86(set1_epi16)(1))
+#else
+typedef ints sums;
+#define WHOLE(sum) (sum)
+#endif
+
+#ifdef INT8
+#define LARGEST 90
+/* A sum is at most the product of two lengths, and rounding 128 values adds under 6 to each. */
+#define LONGEST 175
+
+/* Each half of a word's rows is summed apart, so each has its own length. */
+INLINE void narrow_run(const floats (*values)[STAGED], int64_t v, panel *into) {
+    floats squares[2] = {{0}}, top = {0};
+    for (int i = 0; i < RUN; i += 4)
+        UNROLL(k, 4) {
+            floats square = values[i + k][v] * values[i + k][v];
+            squares[k / 2] += square;
+            top = larger(top, square);
+        }
+    floats length = larger(squares[0], squares[1]) / (LONGEST * LONGEST);
+    floats scale = roots(larger(top / (LARGEST * LARGEST), length) + 1e-36f);
+    floats inverse = 1 / scale;
+    words starts[2] = {{0}};
+    for (int i = 0; i < RUN; i += 4) {
+        words codes = {0}, raised = {0};
+        UNROLL(k, 4) {
+            words code = (words)(values[i + k][v] * inverse + ROUNDER) - 0x4b400000;
+            starts[k / 2] -= code * BIAS;
+            codes |= (code & 0xff) << 8 * k;
+            raised |= ((code + BIAS) & 0xff) << 8 * k;
+        }
+        ((words *)into->values[i / 4])[v % VECTORS] = codes;
+        ((words *)into->raised[i / 4])[v % VECTORS] = raised;
+    }
+#ifdef IN_HALVES
+    ((words *)into->starts)[v % VECTORS] = (starts[0] & 0xffff) | starts[1] << 16;
+#else
+    ((words *)into->starts)[v % VECTORS] = starts[0] + starts[1];
+#endif
+    /* A value that is not finite in either half must show in the sums. */
+    ((floats *)into->scales)[v % VECTORS] = scale + 0 * (squares[0] + squares[1]);
+}
+#endif
 
 EXPORT int64_t panels_bytes(int64_t rows, int64_t columns) {
     return DIVIDE_UP(rows, RUN) * DIVIDE_UP(columns, WIDTH) * sizeof(panel);
@@ -29,63 +81,45 @@ EXPORT void pack_strip(const char *data, const int64_t *starts, const float *fac
     panels += first / WIDTH * runs;
     for (int64_t run = 0; run < runs; run++, starts += RUN, factors += RUN, rows -= RUN) {
         const int64_t count = MIN(RUN, rows);
-#define ROW(i) ((const floats *)(data + starts[i]) + first / LANES)
-#define PANEL(v) panels[(v) / VECTORS * runs + run]
-#define PLACE(array, v) ((words *)(array) + (v) % VECTORS)
-        if (count < RUN || vectors % VECTORS)
-            for (int64_t v = 0; v < vectors; v += VECTORS) memset(&PANEL(v), 0, sizeof(panel));
-#ifdef INT16
-        floats inverse[STRIP / LANES] = {0};
-        for (int64_t i = 0; i < count; i++)
-            for (int64_t v = 0; v < vectors; v++) {
-                floats x = ROW(i)[v] * factors[i];
-                inverse[v] += x * x;
-            }
+        floats values[RUN][STAGED];
+        for (int64_t i = 0; i < count; i++) {
+            const floats *row = (const floats *)(data + starts[i]) + first / LANES;
+            for (int64_t v = 0; v < vectors; v++) values[i][v] = row[v] * factors[i];
+        }
+        memset(values + count, 0, (RUN - count) * sizeof *values);
+        if (vectors % VECTORS) memset(panels + vectors / VECTORS * runs + run, 0, sizeof(panel));
         for (int64_t v = 0; v < vectors; v++) {
-            floats scale; /* A sum is at most the product of two lengths, and so under 2^30. */
-            for (int l = 0; l < LANES; l++) scale[l] = sqrtf(inverse[v][l] + 1e-36f) / 32740;
-            *PLACE(PANEL(v).scales, v) = (words)scale;
-            inverse[v] = 1 / scale;
-        }
-        for (int64_t i = 0; i < count; i += 2) {
-            const int64_t next = MIN(i + 1, count - 1);
-            const floats *even = ROW(i), *odd = ROW(next);
-            const float factor = factors[i], next_factor = next > i ? factors[next] : 0;
-            for (int64_t v = 0; v < vectors; v++) {
-                /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
-                words low = (words)(even[v] * factor * inverse[v] + 12582912.f);
-                words high = (words)(odd[v] * next_factor * inverse[v] + 12582912.f);
-                *PLACE(PANEL(v).values[i / 2], v) = (low & 0xffff) | high << 16;
-            }
-        }
+            panel *into = panels + v / VECTORS * runs + run;
+#ifdef INT8
+            narrow_run(values, v, into);
 #else
-        for (int64_t v = 0; v < vectors; v++) *PLACE(PANEL(v).scales, v) = (words)((floats){0} + 1);
-        for (int64_t i = 0; i < count; i++)
-            for (int64_t v = 0; v < vectors; v++)
-                *PLACE(PANEL(v).values[i], v) = (words)(ROW(i)[v] * factors[i]);
+            for (int i = 0; i < RUN; i++) ((floats *)into->values[i])[v % VECTORS] = values[i][v];
 #endif
+        }
     }
 }
 
 /* `height` columns of a, from `top`, times all of b, into as many rows of `total`. */
 INLINE void add_tile(const int height, const panel *a, int top, const panel *b, int64_t depth,
                      float *total, int64_t stride, int vectors) {
-#ifdef INT16
-    ints sum[6][VECTORS];
+#ifdef INT8
+    sums sum[6][VECTORS];
+    UNROLL(t, height) UNROLL(v, VECTORS) sum[t][v] = (sums)EVERY(a->starts[top + t]);
+    const words *w = (const words *)b->raised;
 #else
-    floats sum[6][VECTORS];
+    floats sum[6][VECTORS] = {{{0}}};
+    const words *w = (const words *)b->values;
 #endif
-    UNROLL(t, height) UNROLL(v, VECTORS) sum[t][v] = (__typeof__(sum[t][v])){0};
+    const words *end = w + depth * VECTORS;
     const word *x = a->values[0] + top;
-    const words *w = (const words *)b->values, *end = w + depth * VECTORS;
     _Pragma("GCC unroll 1") do {
         UNROLL(t, height) UNROLL(v, VECTORS)
             sum[t][v] = (__typeof__(sum[t][v]))ADD_PRODUCT(sum[t][v], w[v], x[t]);
         x += WIDTH, w += VECTORS;
     } while (w < end);
     UNROLL(t, height) UNROLL(v, VECTORS) {
-#ifdef INT16
-        floats part = AS_FLOATS(sum[t][v]) * ((const floats *)b->scales)[v] * a->scales[top + t];
+#ifdef INT8
+        floats part = AS_FLOATS(WHOLE(sum[t][v])) * ((const floats *)b->scales)[v] * a->scales[top + t];
 #else
         floats part = sum[t][v];
 #endif

@@ -90,6 +90,12 @@ typedef int8_t code;
 #if defined(VNNI)
 #define BIAS 128 /* It takes unsigned weights, so a sum starts at -128 times that of the inputs. */
 #define ADD_PRODUCT(sum, w, x) VNNI(dpbusd)(RAW(sum), RAW(w), RAW(EVERY(x)))
+#elif defined(X86) && defined(SMALL_SUMS)
+/* For codes within 90 of zero, whose sums fit in each half of a word. They may wrap on the way. */
+#define IN_HALVES
+#define BIAS 90
+typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
+#define ADD_PRODUCT(sum, w, x) ((sum) + (halves)X86(maddubs_epi16)(RAW(w), RAW(EVERY(x))))
 #elif LANES == 8 && defined(X86)
 #define TOKENS 4 /* Moving the weights' signs to the inputs takes registers. */
 #define PAIRS(w, x) X86(maddubs_epi16)(X86(abs_epi8)(w), X86(sign_epi8)(RAW(EVERY(x)), w))
