@@ -20,6 +20,7 @@ _TYPES = _WRITABLE | _OTHERS
 
 #: The types that ggml_quantize_chunk can write, with their numbers.
 TENSOR_TYPES = {name: number for name, (number, _, _) in _WRITABLE.items()}
+TENSOR_NAMES = {number: name for name, number in TENSOR_TYPES.items()}
 #: The names of those that it can neither write nor convert from.
 UNCONVERTIBLE = frozenset(_OTHERS)
 #: For each type's number, the values and the bytes of a block.
@@ -46,3 +47,6 @@ DERIVED_TYPES = {
 }
 #: All that --type takes on any build of llama.cpp.
 TYPE_NAMES = (*FILE_TYPES, *DERIVED_TYPES)
+
+#: The file types that have no blocks.
+UNQUANTIZED = ("F32", "F16", "BF16", "COPY")

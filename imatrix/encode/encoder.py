@@ -155,7 +155,11 @@ def _convert(ways: Ways, rows: range) -> None:
     first = rows.start % source.shape[1]
     within = slice(first, first + len(rows))
     for conversion, encode in ways:
-        encoded = encode(values(), codec(conversion.type), within) if encode else data
+        encoded = data
+        if encode:
+            encoded = encode(values(), codec(conversion.type), within)
+        elif conversion.change:
+            encoded = codec(conversion.type).encode(conversion.change(values()), None)
         _store(conversion, encoded, rows)
         report(len(raw))
 

@@ -27,10 +27,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.encode.grid import GRIDS, Grid
 from imatrix.encode.jobs import Bytes, Codec, Floats, Subtract
-from imatrix.engine.abi import kernel as abi
-from imatrix.engine.compute import kernel
+from imatrix.encode.within import Block, is_known
 
 # The paper's 0.01 fits the calibration text's domain at the expense of all others.
 DAMPING = 0.15
@@ -167,58 +165,13 @@ def shift(feedback: Feedback, sums: Floats, subtract: Subtract = _subtract) -> F
     return sums
 
 
-class Block(NamedTuple):
-    """A block's part S of the correlations. In `order` it is (I + gains)ᵀ · costs · (I + gains)."""
-
-    order: NDArray[np.int64]  # The heaviest group first, and in each the heaviest column.
-    gains: Floats  # Strictly lower.
-    costs: Floats
-
-    @classmethod
-    def of(cls, correlations: Floats, group: int) -> "Block":
-        diagonal = correlations.diagonal().reshape(-1, group)
-        groups = np.argsort(-diagonal.sum(axis=1), kind="stable")
-        inner = np.argsort(-diagonal[groups], axis=1, kind="stable")
-        order = (groups[:, None] * group + inner).ravel().astype(np.int64)
-        upper = np.linalg.cholesky(correlations[order[::-1]][:, order[::-1]])[::-1, ::-1]
-        gains = np.ascontiguousarray(np.triu(upper / upper.diagonal(), 1).T)
-        return cls(order, gains, upper.diagonal() ** 2)
-
-    def improve(self, values: Floats, data: Bytes, codec: Codec, grid: Grid) -> None:
-        """Changes `data`, which holds ggml's block for each row of `values`.
-
-        Each group of weights tries the scales and mins around ggml's. For each it chooses the codes
-        with feedback, a column at a time. A row keeps ggml's block unless the best try errs less.
-        """
-        fields = (
-            abi.Field(f.places.ctypes.data, f.places.shape[1], f.unit, f.flip, f.zero)
-            for f in (grid.codes, grid.scales, grid.mins)
-        )
-        is_even = bool(np.ptp(grid.levels) == len(grid.levels) - 1)
-        levels = grid.levels.ctypes.data
-        values = np.ascontiguousarray(values)
-        decoded = codec.decode(data)
-        library = kernel.load()
-        assert library
-        library.round_blocks(
-            abi.Grid(codec.size, grid.group, data.shape[1], is_even, grid.sign, levels, *fields),
-            abi.Feedback(*(array.ctypes.data for array in self)),
-            len(grid.steps),
-            grid.steps.ctypes.data,
-            len(values),
-            values.ctypes.data,
-            decoded.ctypes.data,
-            data.ctypes.data,
-        )
-
-
 def diagonal_blocks(feedback: Feedback, kind: int) -> list[Block]:
-    """For feedback within them, which takes a type with a grid, and the kernel."""
-    if kind not in GRIDS or not kernel.load():
+    """For feedback within them, where the kernel can give that."""
+    if not is_known(kind):
         return []
     size = feedback.importance.shape[1]
     parts = (slice(start, start + size) for start in range(0, len(feedback.gains), size))
-    return [Block.of(feedback.gains[part, part], GRIDS[kind].group) for part in parts]
+    return [Block.of(feedback.gains[part, part], kind) for part in parts]
 
 
 def quantize(
@@ -237,9 +190,10 @@ def quantize(
         if is_block:
             turn = len(encoded)
             target = np.ascontiguousarray(aims[:, part])
-            data = codec.encode(target, feedback.importance[turn])
             if blocks:
-                blocks[turn].improve(target, data, codec, GRIDS[codec.kind])
+                data = blocks[turn].encode(target, feedback.importance[turn], codec)
+            else:
+                data = codec.encode(target, feedback.importance[turn])
             errors[:, part] = originals[:, part] - codec.decode(data)
             encoded.append(data)
     return np.stack([encoded[turn] for turn in np.argsort(feedback.order)], axis=1).reshape(

@@ -74,6 +74,7 @@ class Conversion(NamedTuple):
     type: int
     places: list[Spot]
     importances: Floats | None = None  # For the standard encoding: a row for each matrix.
+    change: Callable[[Floats], Floats] | None = None  # Of rows that keep their type.
 
 
 class Job(NamedTuple):

@@ -7,6 +7,7 @@ import re
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
+from imatrix.encode import rotation
 from imatrix.errors import ModelError, OptionError
 from imatrix.formats.binary import opened
 from imatrix.formats.header import read_keys
@@ -66,6 +67,8 @@ def prune(model: ModelHeader, pruned: Sequence[int]) -> Pruning:
     """The layers after one that is left out move up."""
     if not pruned:
         return Pruning({name: name for name in model.tensors}, {})
+    if rotation.VERSION in model.metadata:
+        raise _refusal(model, "it is rotated, and its header lists each layer's weights")
     layers = layers_of(model)
     kept = sorted(layers - set(pruned))
     numbers, arrays = _own_keys(model)

@@ -15,7 +15,7 @@ from imatrix.errors import ImatrixError
 from imatrix.formats import names, splits
 from imatrix.formats.header import padded
 from imatrix.formats.model import ModelHeader, read_model
-from imatrix.ggml_types import FILE_TYPES, TENSOR_TYPES
+from imatrix.ggml_types import FILE_TYPES, TENSOR_NAMES
 from imatrix.options.recipe import Recipe
 from imatrix.options.values import FilePath
 from imatrix.store.outputs import is_same_file
@@ -26,6 +26,7 @@ _GUESSED = 1024  # LLAMA_FTYPE_GUESSED
 
 
 Keys = Mapping[str, str | bytes | float]  # An int is stored as uint32, and a float as float32.
+Stored = bytes | float | tuple[str, ...] | tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Target:
     tensors: Sequence[Choice]  # Each one's type, in the order of writing, by the source's names.
     file_type: int | str  # Its number, or the name that the engine knows it by.
     keys: Mapping[str, bytes | int]  # For the header: what it records of the calibration.
-    overrides: Mapping[str, bytes | float] = dataclasses.field(default_factory=dict)  # The rest.
+    overrides: Mapping[str, Stored] = dataclasses.field(default_factory=dict)  # The rest.
     counts: Sequence[int] = ()  # Of each part's tensors, if it is not split as the source is.
     pruned: Sequence[int] = ()  # The layers that are left out.
 
@@ -95,8 +96,7 @@ def file_type(model: ModelHeader, recipe: Recipe) -> int | str:
     if isinstance(stated := model.metadata.get("general.file_type"), int):
         return stated
     [(commonest, _)] = collections.Counter(t.type for t in model.tensors.values()).most_common(1)
-    name = next((name for name, number in TENSOR_TYPES.items() if number == commonest), "")
-    return FILE_TYPES.get(name, 0) | _GUESSED
+    return FILE_TYPES.get(TENSOR_NAMES.get(commonest, ""), 0) | _GUESSED
 
 
 def remove_other_splits(first: Path, inputs: Sequence[FilePath]) -> None:

@@ -8,6 +8,7 @@ from imatrix.formats import splits
 from imatrix.ggml_types import TENSOR_TYPES, TYPE_NAMES
 
 PROJECTOR = "mmproj"
+ROTATED = "rotated"
 
 _TYPES = "|".join([*TYPE_NAMES, *TENSOR_TYPES, "FP16", "FP32"])
 _TYPE_AT_END = re.compile(rf"(?:^|[-._])(?:{_TYPES})$", re.IGNORECASE)

@@ -143,6 +143,7 @@ class _Plan(TypedDict, total=False):
 
 
 class _File(TypedDict, total=False):
+    rotate: bool | None
     split_max_size: int | str | None
     include_weights: str | Sequence[str] | None
     exclude_weights: str | Sequence[str] | None

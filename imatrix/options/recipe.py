@@ -161,6 +161,10 @@ class MixtureOptions(Group):
 
 class FileOptions(Group):
     # fmt: off
+    rotate: bool = _whole(
+        "--rotate", SWITCH,
+        "With --refine, make a better model whose inputs llama.cpp turns as it runs. Only recent "
+        "builds load it, and only for Llama and Qwen 3.", False)
     split_max_size: int | None = _whole(
         "--split-max-size SIZE", _PART_SIZE,
         "Write a larger model in parts with at most SIZE of tensors each, such as 48G.")
@@ -199,6 +203,8 @@ class Recipe(FileOptions, MixtureOptions, TensorOptions):
             raise OptionError("Give --include-weights or --exclude-weights, not both.")
         if self.keep_split and self.split_max_size:
             raise OptionError("Give --keep-split or --split-max-size, not both.")
+        if self.keep_split and self.rotate:
+            raise OptionError("--rotate takes no --keep-split; give --split-max-size instead.")
 
     def keys(self, existing: Container[str]) -> list[tuple[str, Any]]:
         """All that it sets in a header with these keys."""
@@ -219,6 +225,10 @@ class Recipe(FileOptions, MixtureOptions, TensorOptions):
             token_embedding_type=self.token_embedding_type or "Q8_0",
             output_tensor_type=self.output_tensor_type or "Q8_0",
         )
+
+    def plain(self) -> Self:
+        """For one file that is only measured, as llama-quantize would make it."""
+        return replace(self, split_max_size=None, keep_split=False, rotate=False)
 
     def takes_entry(self, name: str) -> bool:
         """Whether this tensor's entry of an imatrix is to be used."""

@@ -21,6 +21,7 @@ Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
 LONGEST = 5  # Times the median length.
+FIRST_TOKEN = 4  # Times the length of another's row.
 _BATCH_VALUES = 1 << 22
 _LEAST_BATCH = 1024
 
@@ -34,16 +35,23 @@ def lengths_of(x: Floats) -> NDArray[np.float64]:
 
 
 @np.errstate(all="ignore")
-def shortening(lengths: NDArray[np.float64], longest: float = LONGEST) -> Floats:
+def shortening(lengths: NDArray[np.float64]) -> Floats:
     """A factor for each of a chunk's rows, which leaves none far longer than the usual one.
 
-    A few tokens have inputs thousands of times the usual size. Their error matters little, since a
-    norm follows, yet they would rule the correlations at the expense of all other tokens. A row
-    that is not finite gets 0.
+    A few tokens have inputs thousands of times the usual size, and would rule the correlations at
+    the expense of all others. A row that is not finite gets 0.
     """
     usual = lengths[np.isfinite(lengths) & (lengths > 0)]
-    limit = longest * np.median(usual) if len(usual) else 1
+    limit = LONGEST * np.median(usual) if len(usual) else 1
     return np.asarray(np.nan_to_num(limit / np.maximum(lengths, limit)), np.float32)
+
+
+def emphases(positions: NDArray[np.int64]) -> Floats:
+    """A factor for each token's row, by which it may also be longer than others.
+
+    Every token attends to the first, so an error in that one's keys and values reaches them all.
+    """
+    return np.where(positions == 0, np.float32(FIRST_TOKEN), np.float32(1))
 
 
 @np.errstate(all="ignore")

@@ -5,27 +5,25 @@ Sending waits until the caller has room, so the engine never runs far ahead of a
 
 import collections
 import dataclasses
-import itertools
-import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from imatrix.pipeline.positions import NOWHERE, Positions
 from imatrix.pipeline.stats import Chunk
 from imatrix.workers import serving
 
 if TYPE_CHECKING:  # The caller needs `Batch`, and never loads the engine.
     from imatrix.engine.graph.hook import Sink
     from imatrix.engine.graph.plan import NodePlan
-    from imatrix.engine.graph.record import Node, WeightUse
+    from imatrix.engine.graph.record import WeightUse
     from imatrix.engine.graph.routing import Routing
 
 Integers = NDArray[np.int64]
 
 BATCH_BYTES = 4 << 20
-NOWHERE = -1
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,21 +42,6 @@ class Batch:
     """In the chunk, or -1 for a row that is not one token's, such as a pooled one."""
     token: Integers
     """The id of the chunk's token at that position, or -1."""
-
-
-class _Site(NamedTuple):
-    """Where the rows of one multiplication lie among the tokens of a batch of chunks."""
-
-    shape: tuple[int, ...]  # Of its input, without the columns, and the slowest axis first.
-    axes: tuple[int, ...] | None  # Those that count tokens, if any do.
-    first: int  # The token that its graph starts at.
-
-    def tokens(self) -> Integers:
-        if self.axes is None:
-            return np.full(math.prod(self.shape), NOWHERE)
-        sizes = [size if axis in self.axes else 1 for axis, size in enumerate(self.shape)]
-        counted = self.first + np.arange(math.prod(sizes)).reshape(sizes)
-        return np.broadcast_to(counted, self.shape).ravel()
 
 
 class Sender:
@@ -112,11 +95,11 @@ def _taken(x: NDArray[np.float32], rows: Integers) -> NDArray[np.float32]:
     return np.ascontiguousarray(x[rows])
 
 
-def _unplaced(sites: Mapping[int, _Site]) -> int:
+def _unplaced(sites: Mapping[int, Positions]) -> int:
     return sum(site.axes is None for site in sites.values())
 
 
-def _sites(plan: "NodePlan", tokens: int, step: int, nextn: bool) -> dict[int, _Site]:
+def _sites(plan: "NodePlan", tokens: int, step: int, nextn: bool) -> dict[int, Positions]:
     """For each node whose rows the hook hands over, in their order."""
     series = collections.defaultdict(list)
     for index, use in plan.summed.items():
@@ -130,27 +113,7 @@ def _sites(plan: "NodePlan", tokens: int, step: int, nextn: bool) -> dict[int, _
         # A long chunk takes several graphs, and each may use a weight several times.
         times, uneven = divmod(len(indices), len(starts))
         for turn, index in enumerate(indices):
-            node = plan.nodes[index]
             first = 0 if uneven else starts[turn // times]
-            axes = None if uneven else _token_axes(node, min(step, tokens - first))
-            sites[index] = _Site(node.input_shape[:0:-1], axes, first)
+            count = None if uneven else min(step, tokens - first)
+            sites[index] = Positions.of(plan.nodes[index], count, first)
     return dict(sorted(sites.items()))
-
-
-def _token_axes(node: "Node", tokens: int) -> tuple[int, ...] | None:
-    """The axes of its input that hold so many tokens together, if there is no doubt about them."""
-    assert node.use
-    shape = node.input_shape[:0:-1]
-    free = [axis for axis, size in enumerate(shape) if size > 1]
-    # ggml has a token's experts on the fastest axis, and a weight's heads on the next.
-    if node.use.experts:
-        free = [axis for axis in free if axis != 2]
-    elif len(node.use.matrices) > 1:
-        free = [axis for axis in free if axis != 1]
-    fitting = [
-        axes
-        for count in range(len(free) + 1)
-        for axes in itertools.combinations(free, count)
-        if math.prod(shape[axis] for axis in axes) == tokens
-    ]
-    return fitting[0] if len(fitting) == 1 else None

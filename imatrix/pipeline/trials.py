@@ -24,6 +24,7 @@ from imatrix.pipeline.accumulators import Squares
 from imatrix.pipeline.effects import Predictions, drift, judged_tokens
 from imatrix.pipeline.messages import Copy, Effect, Replay, Replayed, Setup, Site, Trial
 from imatrix.pipeline.observations import Floats
+from imatrix.pipeline.positions import Positions
 from imatrix.pipeline.stats import Chunk, ChunkStats
 from imatrix.pipeline.sums import unpacked
 from imatrix.pipeline.watchers import Watcher
@@ -220,7 +221,8 @@ class Trials:
         if found and found.join in original:
             width = self._plan.nodes[found.join].width
             stream = original[found.join].view(np.float32).reshape(-1, width)
-        watcher = Watcher(trial.watched[index], place, places, stream)
+        positions = Positions.of(self._plan.nodes[index], self._setup.size)
+        watcher = Watcher(trial.watched[index], place, places, positions, stream)
         steps.visited(index).collect = self._plan.summed[index]
         if found and stream is not None:
             for gate in found.gates:

@@ -10,25 +10,29 @@ from imatrix.engine.graph.record import WeightUse
 from imatrix.engine.graph.routing import Routing
 from imatrix.pipeline import observations
 from imatrix.pipeline.messages import Watch
-from imatrix.pipeline.observations import Floats, lengths_of, shortening
+from imatrix.pipeline.observations import Floats, emphases, lengths_of, shortening
+from imatrix.pipeline.positions import Positions
 from imatrix.store.outputs import on_disk
 
 
 class Watcher:
     """Nothing that it writes is NaN or infinite."""
 
-    def __init__(self, watch: Watch, place: int, places: int, stream: Floats | None) -> None:
+    def __init__(
+        self, watch: Watch, place: int, places: int, positions: Positions, stream: Floats | None
+    ) -> None:
         """`stream` is the original's residual stream where the site's result joins it, if known."""
         self._watch = watch
         self._place = place
         self._places = places
+        self._emphases = emphases(positions.tokens())
         self._stream = stream
         self._gates: Floats = np.ones(1, np.float32)
 
     @np.errstate(all="ignore")
     def inputs(self, use: WeightUse, x: Floats, routes: Routing) -> None:
         # Over all experts together, since one of them may get nothing but the long rows.
-        factors = shortening(lengths_of(x))
+        factors = self._emphases * shortening(lengths_of(x) / self._emphases)
         back = np.argsort(routes.outputs)
         matrices = np.array([-1, *use.matrices], np.int32)
         row = routes.inputs[back].astype(np.int32)
@@ -43,7 +47,7 @@ class Watcher:
         is_routed = len(use.matrices) > 1 and len(row) == len(x)
         if self._watch.original and not is_routed:
             gap = observations.rows_in(self._watch.original, self._place) - x
-            share = factors * shortening(lengths_of(gap) * factors)
+            share = factors * shortening(lengths_of(gap) * factors / self._emphases)
             fields["gap"] = _finite(gap, share)
             fields["share"] = share[row]
         layout: dict[str, tuple[DTypeLike, tuple[int, ...]]] = {
@@ -63,11 +67,10 @@ class Watcher:
     def join(self, factor: float, node: Tensor) -> None:
         assert self._stream is not None
         drift = self._stream - rows(node)
-        # The norms that follow make the error count in proportion to the stream's length.
-        tokens = shortening(lengths_of(self._stream), 2)
         gates = np.broadcast_to(factor * self._gates, self._weight.shape).reshape(len(drift), -1)
-        weight = self._weight.reshape(gates.shape) * tokens[:, None]
-        limits = shortening(lengths_of(drift) * tokens)
+        weight = self._weight.reshape(gates.shape)
+        counted = weight.max(axis=1) / emphases(np.arange(len(drift)))
+        limits = shortening(lengths_of(drift) * counted)
         share = weight * observations.shares(gates) * limits[:, None]
         self._write(weight=weight * gates, drift=_finite(drift, limits), share=share)
 

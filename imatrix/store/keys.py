@@ -19,7 +19,7 @@ class Key:
     """
 
     method: str
-    """A name and a version. A stage raises it when its results change beyond their noise."""
+    """A name and a version. A stage raises it when its earlier results must not be kept."""
     model: str = ""
     """The model's fingerprint."""
     options: Facts = dataclasses.field(default_factory=dict)

@@ -15,6 +15,7 @@ from imatrix.analysis import entry_shapes
 from imatrix.analysis.suspects import Problem
 from imatrix.encode import validate
 from imatrix.encode.jobs import slab_rows
+from imatrix.encode.rotated_source import require_rotatable, rotated, with_guard
 from imatrix.encode.targets import Keys, Target, remove_other_splits, target_for
 from imatrix.encode.tensor_types import choose_types
 from imatrix.encode.writer import Writer, importances_of
@@ -111,6 +112,8 @@ def foresee(
 ) -> list[Target]:
     """The files, types and sizes that `quantize_all` would make. It needs no imatrix yet."""
     recipes = [request.recipe for request in requests]
+    if rotating := [recipe for recipe in recipes if recipe.rotate]:
+        require_rotatable(model, rotating[0], launch)
     plans = choose_types(model, recipes, with_imatrix=with_imatrix, launch=launch)
     return [
         target_for(model, request.recipe, choices, request.output, request.keys)
@@ -201,10 +204,23 @@ def _make(
         refined = [each for each in outputs if each.has_blocks] or list(outputs)
     if plain := [each for each in outputs if each not in refined]:
         _write(model, plain, options)
+    if not corpus:
+        return
+    _refine(model, [each for each in refined if not each.recipe.rotate], corpus, options)
+    if rotating := [each for each in refined if each.recipe.rotate]:
+        with rotated(model, rotating[0].target.paths[0], options) as source:
+            _refine(source, rotating, corpus, options)
+
+
+def _refine(
+    model: ModelHeader, outputs: Sequence[_Output], corpus: Corpus, options: RunOptions
+) -> None:
     for head in (True, False):
-        alike = [each for each in refined if refines_head(model, each.target) == head]
-        if corpus and alike:
-            wanted = [(each.recipe, each.target) for each in alike]
+        if alike := [each for each in outputs if refines_head(model, each.target) == head]:
+            wanted = [
+                (each.recipe, with_guard(each.target) if each.recipe.rotate else each.target)
+                for each in alike
+            ]
             results = Refining(model, wanted, corpus, options).execute()
             for output, result in zip(alike, results, strict=True):
                 output.refinement = result

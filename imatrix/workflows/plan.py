@@ -270,7 +270,7 @@ def compared(
     recipes = {stock: Recipe(plan.stock.name, override_kv=plan.recipe.override_kv)}
     if made is None or plan.refined:
         made = folder / "planned.gguf"
-        recipes[made] = dataclasses.replace(plan.recipe, split_max_size=None, keep_split=False)
+        recipes[made] = plan.recipe.plain()
     requests = [
         Request(dataclasses.replace(recipe, allow_requantize=True), path)
         for path, recipe in recipes.items()

@@ -14,6 +14,7 @@ from imatrix.errors import ModelError, OptionError, OutputError
 from imatrix.formats import file_kinds, names, provenance
 from imatrix.formats.imatrices import ImatrixSource
 from imatrix.formats.model import read_model
+from imatrix.ggml_types import UNQUANTIZED
 from imatrix.options.catalog import accepted, documented
 from imatrix.options.declaring import flag
 from imatrix.options.keywords import QuantizeKeywords
@@ -103,12 +104,17 @@ def quantize(
         raise OptionError("Give either a type or a size.")
     if refine:
         Recipe.of(keywords, type="Q8_0").refuse(NOT_WHEN_REFINING, "--refine")
+    elif keywords.get("rotate"):
+        raise OptionError("--rotate is only for refining; add --refine, or leave it out.")
+    several = isinstance(type, list | tuple)
+    if keywords.get("rotate") and output and not several and names.ROTATED not in Path(output).name:
+        message = "Only recent builds of llama.cpp will load %s, so put %r in its name."
+        log.warning(message, output, names.ROTATED)
     if planned:
         planning = Planning(model, size, keywords, files, texts, imatrix)
         return _to_size(planning, None if dry_run else output, imatrix, refine, check)
     assert type is not None
     _refuse_idle(keywords | {"check": check, "files": files, "texts": texts}, refine)
-    several = isinstance(type, list | tuple)
     recipes = _recipes(keywords, type if isinstance(type, list | tuple) else [type])
     run = RunOptions.for_recipe(keywords, recipes[0])
     run.engine.require_windows()
@@ -121,7 +127,7 @@ def quantize(
         if several and output is not None and not dry_run:
             folder = stack.enter_context(output_folder(output))
             name = names.model_name(header.paths[0].name)
-            requests = [Request(r, folder / names.file_name(name, r.type)) for r in recipes]
+            requests = [Request(r, folder / names.file_name(name, _label(r))) for r in recipes]
             for request in requests:
                 _require_same_method(Path(request.output or ""), refine)
         rule_files = as_paths(keywords.get("tensor_type_file", ()))
@@ -184,6 +190,10 @@ def _to_size(
     return replace(result, plan=plan, seconds=time.monotonic() - started)
 
 
+def _label(recipe: Recipe) -> str:
+    return f"{recipe.type}_{names.ROTATED}" if recipe.rotate else recipe.type
+
+
 def _require_same_method(output: Path, refine: bool) -> None:
     """The user named only the folder, and so did not ask to lose a model that took hours."""
     for path in (output, *other_splits(output)):
@@ -201,7 +211,10 @@ def _recipes(keywords: dict[str, Any], types: Sequence[str]) -> list[Recipe]:
     if not types:
         raise OptionError("The list of types is empty; name at least one.")
     first = recipe_of(keywords, types[0])
-    return list({each.type: each for each in (replace(first, type=t) for t in types)}.values())
+    recipes = list({each.type: each for each in (replace(first, type=t) for t in types)}.values())
+    if recipes[1:]:  # Alone, such a type is refused.
+        return [replace(r, rotate=False) if r.type in UNQUANTIZED else r for r in recipes]
+    return recipes
 
 
 def _refuse_idle(keywords: Mapping[str, Any], refine: bool) -> None:

@@ -3,32 +3,47 @@
 Each model is a step that is kept, so a run that is interrupted goes on where it stopped.
 """
 
-import argparse
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import mean
-
-import gguf
+from statistics import mean, stdev
+from typing import NamedTuple
 
 import imatrix
-from scripts.benchmarks import harness, models
+from scripts.benchmarks import models
 from scripts.benchmarks.harness import Bench, Tree
 from scripts.benchmarks.measure import measure
 from scripts.benchmarks.steps import step
 from tests.support import llama_tools
 
 JUDGED_SIZE = 256  # For the same time, short chunks give the standard error more to go by.
-SKIPPED = 32  # Refining was tuned on the start of wiki.test.raw, and on argparse.py.
 ENDS = "token_embd.weight", "output.weight"
 
 
-def add_arguments(parser: argparse.ArgumentParser, types: Sequence[str], chunks: int) -> None:
-    add = parser.add_argument
-    add("--on", nargs="+", type=harness.existing_file, required=True, help="texts to judge on")
-    add("--judged", type=int, choices=range(2, 1000), default=8, metavar="N", help="chunks (8)")
-    add("--types", nargs="+", default=types, metavar="TYPE", help=f"({' '.join(types)})")
-    harness.add_text_arguments(parser, chunks)
+class Text(NamedTuple):
+    path: Path
+    skipped: int = 32  # Chunks. Refining was tuned on the start of wiki.test.raw.
+
+
+class Share(NamedTuple):
+    """One divergence over another, with the standard error from pairing their chunks."""
+
+    value: float
+    error: float
+
+
+def judged(text: str) -> int:
+    """A number of chunks, as an argument. One would give no error."""
+    if int(text) < 2:
+        raise ValueError(text)
+    return int(text)
+
+
+def share(ours: Sequence[float], theirs: Sequence[float]) -> Share:
+    value = sum(ours) / sum(theirs)
+    gaps = [our - value * their for our, their in zip(ours, theirs, strict=True)]
+    return Share(value, stdev(gaps) / math.sqrt(len(gaps)) / mean(theirs))
 
 
 class Comparison:
@@ -42,7 +57,6 @@ class Comparison:
         self.text = ["-f", bench.text(2 * options.chunks * options.ctx_size)]
         self.text += ["-c", options.ctx_size]
         self.calibration = [*self.text, "--chunks", options.chunks]
-        self.ends = [each for each in gguf.GGUFReader(self.model).tensors if each.name in ENDS]
 
         # With an entry for the output head, tied or not, which llama-imatrix makes only if asked.
         job = ["-m", self.model, *self.calibration, "--process-output", "--no-ppl"]
@@ -74,39 +88,25 @@ class Comparison:
     def quantized(self, tree: Tree, *options: object) -> Path:
         return self.made(tree, "quantize", "-o", "model.gguf", *options) / "model.gguf"
 
-    def judge(self, kind: str, stock: Path, contenders: dict[str, Path]) -> None:
-        """Adds a row for each contender and text. The error is that of the paired difference."""
-        case = f"{self.name}, {kind}"
-        for text in self.bench.options.on:
-            for name, model in contenders.items():
-                before, after, error = self._divergences(text, stock, model)
-                row = {"case": case, "contender": name, "text": text.name}
-                row |= {"stock_kld": before, "kld": after}
-                row |= {"change": after / before - 1, "error": error / before}
-                self.bench.rows.append(row)
-                harness.say(f"{case}, {name}, on {text.name}: {row['change']:+.0%}")
+    def share(self, text: Text, model: Path, other: Path) -> Share:
+        return share(self._divergences(text, model), self._divergences(text, other))
 
-    def _divergences(self, text: Path, stock: Path, model: Path) -> list[float]:
+    def _divergences(self, text: Text, model: Path) -> list[float]:
+        """For each chunk."""
         chunks = self.bench.options.judged
-        passages = {"ctx_size": JUDGED_SIZE, "from_chunk": SKIPPED, "chunks": chunks}
+        passages = {"ctx_size": JUDGED_SIZE, "from_chunk": text.skipped, "chunks": chunks}
         threads = self.bench.threads
 
         def save(path: Path) -> None:
-            imatrix.evaluate(self.model, files=text, save_base=path, threads=threads, **passages)
+            files = text.path
+            imatrix.evaluate(self.model, files=files, save_base=path, threads=threads, **passages)
 
         def evaluate(path: Path) -> None:
-            result = imatrix.evaluate(base, stock, model, threads=threads)
-            before, after = result.models
-            path.write_text(json.dumps([before.kld, after.kld, result.differences[0].kld_error]))
+            [score] = imatrix.evaluate(base, model, threads=threads).models
+            if score.chunks < chunks:
+                raise RuntimeError(f"{text.path} has only {score.chunks} chunks to judge on.")
+            path.write_text(json.dumps(score.chunk_klds))
 
-        base = step("base", save, self.model, text, passages)
-        return json.loads(step("divergences.json", evaluate, base, stock, model).read_bytes())
-
-
-def add_means(bench: Bench) -> None:
-    changes: dict[str, list[float]] = {}
-    for row in bench.rows:
-        changes.setdefault(row["contender"], []).append(row["change"])
-    for name, values in changes.items():
-        bench.rows.append({"case": "Mean", "contender": name, "change": mean(values)})
-        bench.require(mean(values) < 0, f"{name} gains nothing on the stock models")
+        base = step("base", save, self.model, text.path, passages)
+        found: list[float] = json.loads(step("chunks.json", evaluate, base, model).read_bytes())
+        return found

@@ -22,8 +22,11 @@ LEAST_SPEED = 0.95
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_argument(parser, ["granite4-bf16"])
-    gains.add_arguments(parser, ["Q4_K_M"], chunks=4)
+    harness.add_text_arguments(parser, chunks=4)
     add = parser.add_argument
+    add("--on", type=harness.existing_file, required=True, help="a text to judge on")
+    add("--judged", type=gains.judged, default=8, help="chunks of it (%(default)s)")
+    add("--types", nargs="+", default=["Q4_K_M"], metavar="TYPE", help="(Q4_K_M)")
     add("--rounds", type=harness.positive, default=7, help="timings of each file (%(default)s)")
     add("--tokens", type=harness.positive, default=32, help="generated in each (%(default)s)")
 
@@ -60,10 +63,11 @@ def compare(bench: Bench, comparison: gains.Comparison, measured: Path, kind: st
         files[name] = comparison.stock(plan["type"], "--tensor-type-file", kept)
 
     ratios = speeds(bench, stock, files)
-    first = len(bench.rows)
-    comparison.judge(kind, stock, files)
-    for row in bench.rows[first:]:
-        name = row["contender"]
+    for name, file in files.items():
+        share, error = comparison.share(gains.Text(bench.options.on), file, stock)
+        row: harness.Row = {"case": f"{comparison.name}, {kind}", "contender": name}
+        row |= {"change": share - 1, "error": error}
+        bench.rows.append(row)
         row |= {"expected_speed": expected[name], "speed": median(ratios[name])}
         row["ratio_range"] = (min(ratios[name]), max(ratios[name]))
         if name == "--as-fast-as":

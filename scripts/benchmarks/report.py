@@ -19,7 +19,11 @@ _FORMATS = {
     "growth": "{:.1f}×",
     "ratio_range": "{0[0]:.2f} to {0[1]:.2f}",
     "change": "{:+.0%}",
-    "error": "± {:.0%}",
+    "error": "± {:.1%}",
+    "its_error": "± {:.1%}",
+    "right": "{:.1%}",
+    "more": "{:+.1%}",
+    "more_error": "± {:.1%}",
     "largest_gap": "{:.2%}",
 }
 

@@ -10,6 +10,7 @@ from imatrix.engine.compute.gram import Gram
 from imatrix.ggml_types import TENSOR_TYPES
 
 BLOCKED = [name for name, kind in TENSOR_TYPES.items() if Blocks(kind).size > 1]
+WITHIN = "Q4_K", "Q2_K", "Q3_K", "Q6_K", "Q4_0", "Q5_1", "IQ4_NL", "IQ2_XXS", "IQ3_S"
 
 
 class Shrinking:
@@ -154,7 +155,7 @@ def test_feedback_amplifies_the_rounding_errors_at_most_four_times_on_any_input(
 
 
 @settings(max_examples=40)
-@given(QUIET, st.sampled_from(["Q4_K", "Q2_K", "Q3_K", "Q6_K", "Q4_0", "Q5_1", "IQ4_NL"]))
+@given(QUIET, st.sampled_from(WITHIN))
 def test_no_input_makes_a_refined_matrix_much_worse_than_the_standard_one(inputs, name):
     (seen, woken), codec = inputs, Blocks(TENSOR_TYPES[name])
     weights = np.random.default_rng(0).standard_normal((64, 512), np.float32)

@@ -1,3 +1,4 @@
+import collections
 import json
 import re
 import shutil
@@ -95,7 +96,8 @@ def test_a_refined_model_has_the_standard_layout_and_is_closer_to_its_source(
     assert f"{ours} records text.txt as its calibration text" in caplog.text
 
 
-def test_neurons_that_only_another_language_wakes_are_not_ruined(tmp_path):
+@pytest.mark.parametrize("kind", ["Q4_K_M", "IQ3_S"])
+def test_neurons_that_only_another_language_wakes_are_not_ruined(tmp_path, kind):
     def sleepy(tensors):
         """Three in five neurons fire only on bytes above 127."""
         tensors["token_embd.weight"][:, 0] = np.where(np.arange(512) // 128 == 1, 4, -4)
@@ -107,9 +109,9 @@ def test_neurons_that_only_another_language_wakes_are_not_ruined(tmp_path):
     model = models.dense(tmp_path / "model", layers=1, weight_type="BF16", alter=sleepy)
     text, ours, theirs = tmp_path / "text", tmp_path / "ours", tmp_path / "theirs"
     text.write_text("The quick brown fox jumps over the lazy dog, and naps in the sun. " * 20)
-    result = quantize(model, ours, "Q4_K_M", files=text, **QUICK)
+    result = quantize(model, ours, kind, files=text, **QUICK)
     assert "blk.0.ffn_down.weight" in result.refinement.refined
-    standard(model, theirs, "Q4_K_M", text)
+    standard(model, theirs, kind, text)
     russian = "Съешь же ещё этих мягких французских булок, да выпей чаю. " * 5
     before, after = evaluate(model, theirs, ours, texts=[russian], ctx_size=64, threads=1).models
     assert after.kld < 1.5 * before.kld
@@ -153,21 +155,48 @@ def watch_inputs(monkeypatch):
     return seen
 
 
-def test_each_head_and_expert_is_fitted_to_its_inputs_in_the_quantized_model(
+def test_what_ends_a_block_is_fitted_in_the_quantized_model_and_the_rest_in_the_original(
     mla_model, text_file, tmp_path, monkeypatch
 ):
     seen = watch_inputs(monkeypatch)
     quantize(mla_model, tmp_path / "out", "Q2_K", pure=True, files=text_file, **QUICK)
-    options = {"ctx_size": 64, "chunks": 10, "process_output": True, "matmul": "blas"}
-    original, quantized = (
-        imatrix.collect(model, text_file, **options) for model in (mla_model, tmp_path / "out")
-    )
     assert seen["blk.1.ffn_gate_exps.weight"][0] == ["blk.1.ffn_up_exps.weight"]
-    for name in ("blk.0.attn_k_b", "blk.1.attn_v_b", "blk.1.ffn_gate_exps", "output"):
+
+    def inputs(model):
+        """Each matrix's count and column sums, in which a first token's row counts 16 times."""
+        counts, squares = collections.defaultdict(dict), collections.defaultdict(dict)
+        options = {"ctx_size": 64, "chunks": 10, "process_output": True, "matmul": "blas"}
+        for batch in imatrix.activations(model, text_file, **options):
+            for row, matrix, position in zip(batch.rows, batch.matrix, batch.position, strict=True):
+                counts[batch.name][matrix] = counts[batch.name].get(matrix, 0) + 1
+                before = squares[batch.name].get(matrix, 0)
+                squares[batch.name][matrix] = before + row**2 * (1 if position else 16)
+        return [{n: [m[k] for k in sorted(m)] for n, m in d.items()} for d in (counts, squares)]
+
+    original, quantized = inputs(mla_model), inputs(tmp_path / "out")
+    shifted = "blk.1.attn_output", "blk.1.ffn_down_shexp", "output"
+    for name in ("blk.1.attn_k_b", "blk.1.attn_v_b", "blk.1.ffn_gate_exps", *shifted):
+        own, other = (quantized, original) if name in shifted else (original, quantized)
         _, counts, squares = seen[name := f"{name}.weight"]
-        near, far = (np.abs(squares - m[name].squares).sum() for m in (quantized, original))
+        near, far = (np.abs(np.subtract(squares, m[1][name])).sum() for m in (own, other))
         assert near < far / 5, name
-        np.testing.assert_allclose(counts, quantized[name].counts, atol=2)
+        np.testing.assert_allclose(counts, own[0][name], atol=2)
+
+
+def test_the_first_token_stays_right_where_it_has_massive_activations(smollm2, tmp_path):
+    """All tokens attend to it, and its inputs are thousands of times as long as theirs."""
+    quantize(smollm2, tmp_path / "cut", "COPY", prune_layers=range(13, 30))
+    options = {"ctx_size": 128, "chunks": 8, "threads": 1, "token_embedding_type": "bf16"}
+    quantize(tmp_path / "cut", tmp_path / "out", "Q4_0", refine=True, **options)
+
+    def rows(model):
+        batches = imatrix.activations(model, ctx_size=128, from_chunk=20, chunks=4, threads=1)
+        return np.stack([each.rows for each in batches if each.name == "blk.12.attn_q.weight"])
+
+    original, ours = rows(tmp_path / "cut"), rows(tmp_path / "out")
+    errors = np.linalg.norm(ours - original, axis=2) / np.linalg.norm(original, axis=2)
+    print(errors[:, 0], np.median(errors))
+    assert errors[:, 0].mean() < np.median(errors) / 3
 
 
 @pytest.mark.parametrize("model", ["dense", "moe"])

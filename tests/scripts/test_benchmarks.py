@@ -3,9 +3,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import imatrix
+from scripts.benchmarks import gains
 from scripts.benchmarks.__main__ import main, parse
 from scripts.benchmarks.harness import Bench, summarize
 
@@ -65,3 +67,27 @@ def test_same_tells_what_another_checkout_does_differently(tmp_path, capsys):
     [row] = json.loads(capsys.readouterr().out)["rows"]
     assert [key for key, value in row.items() if value is False] == ["sums", "Q4_0 tensors"]
     assert row["Q4_K_M header"] and row["Q4_K_M tensors"]
+
+
+def test_a_share_has_the_error_that_resampling_the_pairs_gives():
+    random = np.random.default_rng(0)
+    theirs = random.lognormal(0, 0.5, 200)
+    ours = theirs * random.normal(0.7, 0.2, 200)
+    draws = random.integers(200, size=(4000, 200))
+    spread = np.std(ours[draws].sum(axis=1) / theirs[draws].sum(axis=1))
+    assert gains.share(ours, theirs) == pytest.approx((ours.sum() / theirs.sum(), spread), rel=0.05)
+
+
+def test_the_scoreboard_judges_each_text_and_makes_nothing_twice(text_file, capsys, monkeypatch):
+    small = ["--chunks", "8", "-c", "64", "--judged", "4", "--sums", "25", "-t", "1", "--json"]
+    words = ["scoreboard", "dense", "--prose", str(text_file), "--types", "Q4_K_S", *small]
+    assert main([*words, "--ways", "refined"]) == 0
+    stock, ours, mean = rows = json.loads(capsys.readouterr().out)["rows"]
+    assert (stock["contender"], ours["contender"]) == ("llama-quantize", "imatrix, refined")
+    kinds = [ours[kind] for kind in ("prose", "code", "conversation")]
+    assert mean["share"] == ours["share"] == pytest.approx(np.mean(kinds))
+    assert ours["prose"] < 1
+    monkeypatch.setattr(gains, "measure", None)
+    monkeypatch.setattr(imatrix, "evaluate", None)
+    assert main([*words, "--ways", "refined"]) == 0
+    assert json.loads(capsys.readouterr().out)["rows"] == rows

@@ -32,11 +32,12 @@ NAMES = (
     "t5-f16",
 )
 FILES = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
+_MORE_FILES = {"granite4": ["chat_template.jinja"]}
 
 
 def download(model: str) -> Path:
     """A file at a time, since a mirror of the Hub may not list a repository."""
-    for name in FILES:
+    for name in (*FILES, *_MORE_FILES.get(model, ())):
         path = hf_hub_download(REPOSITORIES[model], name)
     return Path(path).parent
 

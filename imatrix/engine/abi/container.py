@@ -12,8 +12,9 @@ from imatrix.engine.abi import log, tensor
 from imatrix.engine.abi.library import llama
 from imatrix.errors import ModelError
 
-# A key's new value. A list has the indices of the items that stay of the key's array.
-Value = bytes | float | list[int]
+# A key's new value. A list has the indices of the items that stay of the key's array, and a
+# tuple is a new array.
+Value = bytes | float | list[int] | tuple[str, ...] | tuple[int, ...]
 # A part's keys and values, and each of its tensors' name, ggml type and shape.
 Listing = tuple[Sequence[tuple[str, Value]], Sequence[tuple[str, int, Sequence[int]]]]
 
@@ -57,6 +58,15 @@ def _put(context: int, key: str, value: bytes | float) -> None:
     getattr(llama, f"gguf_set_val_{kind}")(context, key.encode(), value)
 
 
+def _put_array(context: int, key: str, items: tuple[str, ...] | tuple[int, ...]) -> None:
+    if isinstance(items[0], str):
+        texts = (ctypes.c_char_p * len(items))(*(str(item).encode() for item in items))
+        llama.gguf_set_arr_str(context, key.encode(), texts, len(items))
+    else:
+        data = np.array(items, np.int32).tobytes()
+        llama.gguf_set_arr_data(context, key.encode(), llama.GGUF_TYPE_INT32, data, len(items))
+
+
 def _shorten(context: int, key: str, kept: list[int]) -> None:
     """Leaves only these items of an array of numbers."""
     index = llama.gguf_find_key(context, key.encode())
@@ -76,6 +86,8 @@ def _finished(context: int, listing: Listing) -> bytes:
     for key, value in keys:
         if isinstance(value, list):
             _shorten(context, key, value)
+        elif isinstance(value, tuple):
+            _put_array(context, key, value)
         else:
             _put(context, key, value)
     for name, kind, shape in tensors:

@@ -45,6 +45,15 @@ class Grid(ctypes.Structure):
     )
 
 
+class Codebook(ctypes.Structure):
+    _fields_ = (
+        _fields(c_int64, "size group nbytes span level_count bundle_count")
+        + _fields(c_void_p, "levels magnitudes bundles")
+        + _fields(Field, "words signs scales")
+        + _fields(c_float, "usual grain")
+    )
+
+
 class Feedback(ctypes.Structure):
     _fields_ = _fields(c_void_p, "order gains costs")
 
@@ -71,7 +80,7 @@ Way = ctypes.CFUNCTYPE(None, ctypes.POINTER(Product), c_int64, c_int64, c_void_p
 
 _TYPES = {"int": c_int, "i64": c_int64, "ptr": c_void_p} | {
     structure.__name__: ctypes.POINTER(structure)
-    for structure in (Weight, Routes, Attention, Grid, Feedback)
+    for structure in (Weight, Routes, Attention, Grid, Codebook, Feedback)
 }
 # Each function's result and arguments. An arithmetic has only those that it needs.
 _SIGNATURES = {
@@ -86,6 +95,7 @@ _SIGNATURES = {
     "largest_error": (c_float, "Weight Routes ptr ptr i64 ptr i64 ptr"),
     "accumulate": (None, "ptr i64 ptr i64 i64 ptr ptr"),
     "round_blocks": (None, "Grid Feedback i64 ptr i64 ptr ptr ptr"),
+    "encode_words": (None, "Codebook Feedback i64 ptr ptr"),
     "input_bytes": (c_int64, "i64 i64"),
     "panel_bytes": (c_int64, "i64"),
     "normalizers": (None, "ptr i64 i64 ptr ptr"),

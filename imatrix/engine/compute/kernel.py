@@ -20,7 +20,7 @@ def read_source(*parts: str) -> bytes:
 
 SOURCE = read_source(
     "vectors", "narrowing", "tiles", "products", "sums",
-    "attention", "narrow_attention", "softmax", "rounding",
+    "attention", "narrow_attention", "softmax", "rounding", "codebook",
 )  # fmt: skip
 
 _WINDOWS = sys.platform == "win32"

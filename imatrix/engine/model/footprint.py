@@ -20,6 +20,7 @@ from imatrix.options.engine import EngineOptions
 
 MIB = 2**20
 _SERVER_SLOTS = 4
+_SHORT_CONTEXT = 256
 # A share of the compute buffers, for what llama.cpp sizes only when it really allocates: the
 # matrices that rotate some caches, and a second graph of some recurrent models.
 _UNTOLD = 0.05
@@ -97,6 +98,14 @@ class Gauge:
         options = EngineOptions(load_mode="none", override_kv=override_kv).on_cpu()
         with Model(path, options, no_alloc=True) as model:
             return [max(_total(model, size), _total(model, size, **server)) for size in contexts]
+
+    def refusal(self, path: Path, override_kv: Sequence[tuple[str, Any]]) -> str:
+        """Why llama.cpp cannot run the model. Empty if it can."""
+        try:
+            self.buffers(path, [_SHORT_CONTEXT], override_kv)
+        except (EngineError, ModelError) as error:
+            return str(error).rpartition(f"{path}: ")[2].rstrip(".")
+        return ""
 
     def projector_buffers(self, projector: Path, path: Path) -> int:
         """What libmtmd reserves when it warms up. Its C interface tells that only by loading."""

@@ -13,6 +13,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from imatrix import families
+from imatrix.encode.rotated_source import require_rotatable
+from imatrix.encode.rotation import Rotation
 from imatrix.encode.targets import padded_size
 from imatrix.encode.tensor_types import at_the_ends, choose_types
 from imatrix.engine.choice import Choice
@@ -73,6 +75,8 @@ class Planner:
         `sources` is the most texts that the file's header may name. A `projector` takes its
         part of a memory.
         """
+        if pins.rotate:
+            require_rotatable(model, pins, options.launch)
         self._model = model
         self._pins = pins
         self._types = tuple(types)
@@ -153,6 +157,8 @@ class Planner:
                 types=types,
                 override_kv=self._pins.override_kv,
             )[context]
+            if self._pins.rotate:
+                self._counted[key] += Rotation.of(self._model).added_memory
         return self._counted[key]
 
     @functools.cached_property

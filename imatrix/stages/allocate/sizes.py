@@ -2,6 +2,7 @@
 
 import math
 
+from imatrix.encode.rotation import Rotation
 from imatrix.formats.header import ALIGNMENT
 from imatrix.formats.model import ModelHeader
 from imatrix.options.recipe import Recipe
@@ -38,6 +39,8 @@ def added_bytes(model: ModelHeader, recipe: Recipe, sources: int, tensor_bytes: 
         _LENGTHS + len(f"{key}{value}".encode(errors="replace"))
         for key, value in recipe.keys(model.metadata)
     )
+    if recipe.rotate:
+        overrides += Rotation.of(model).added_bytes
     parts = len(model.paths) if recipe.keep_split else 1
     if recipe.split_max_size:
         # Two parts in a row hold more than the limit, or they would be one.

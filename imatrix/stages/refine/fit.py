@@ -1,12 +1,13 @@
-"""Fits a weight to the inputs that it gets in the model as quantized so far.
+"""Fits a weight to its inputs.
 
-Those inputs x̃ are not the original's x, so before it is rounded the weight W is shifted by the
-matrix that best gives, from x̃, what its result would otherwise lack. For a weight that writes to
-the residual stream this is the stream's whole drift, and for any other W (x − x̃). The idea is that
-of Qronos (arXiv:2505.11695) and QEP (arXiv:2504.09629).
+A weight that ends a block gets those of the model as quantized so far. These inputs x̃ are not the
+original's x, so before it is rounded the weight W is shifted by the matrix that best gives, from x̃,
+what its result would otherwise lack. If it writes to the residual stream this is the stream's whole
+drift, and otherwise W (x − x̃). The idea is that of Qronos (arXiv:2505.11695) and QEP
+(arXiv:2504.09629).
 
-The correlations must be those of x̃. With those of x, which models of several types could share, the
-shift overshoots wherever the errors are louder than the original, and that can ruin a model.
+The correlations must then be those of x̃. With those of x, the shift overshoots wherever the errors
+are louder than the original, and that can ruin a model.
 """
 
 from collections.abc import Set

@@ -1,8 +1,9 @@
 """One pass over the text, in which any number of models are refined side by side.
 
-Each is a stream which follows the original through each window. It stops before each weight, so
-that this is encoded before it is used. While the encoder works for one model, the next one's stream
-runs. Each has the same bytes in any company. The first one's checkpoint holds the pass.
+Each is a stream which follows the original through each window. It stops before the weights that
+end a block, so that these make up for its errors. The others are fitted to the original's inputs,
+once for all models. While the encoder works for one model, the next one's stream runs. Each has
+the same bytes in any company. The first one's checkpoint holds the pass.
 """
 
 import bisect
@@ -75,6 +76,8 @@ class Ladder(Stage):
         self._places = collections.defaultdict[str, list[int]](list)
         for site in session.graph.sites:
             self._places[site.weight].append(site.node)
+        by_block = {bisect.bisect(session.graph.joins, s.node): s.node for s in session.graph.sites}
+        self._last_of_blocks = set(by_block.values())
         on_device = session.setup.offloading and session.options.sums != "host"
         self._device = session.setup.engine.device[0] if on_device else None
         #: For each model, the encoding that its stream must wait for.
@@ -195,7 +198,8 @@ class Ladder(Stage):
         names = self._sharing[site.weight]
         if len(self._places[site.weight]) > 1 or (site.join and len(names) > 1):
             return False
-        return self._session.graph.tables.isdisjoint(names)
+        ends_block = site.join or site.node in self._last_of_blocks
+        return bool(ends_block) and self._session.graph.tables.isdisjoint(names)
 
     def _watch(self, visit: Visit, site: Site) -> Watch:
         if len(self._places[site.weight]) > 1:  # Its rows wait for those of later windows.

@@ -18,7 +18,7 @@ from imatrix.engine.gathered import Gathered
 from imatrix.errors import ModelError
 from imatrix.formats.header import TensorInfo
 from imatrix.ggml_types import TENSOR_TYPES
-from imatrix.pipeline.observations import Observations
+from imatrix.pipeline.observations import Observations, lengths_of, shortening
 from imatrix.stages.sensitivity.errors import Errors, Subject
 
 _WEIGHTS = 1 << 15
@@ -111,8 +111,9 @@ def _inputs(
             break
     x = np.concatenate(parts)
     apart = np.zeros(len(x), bool)
-    apart[:: max(2, len(x) // _JUDGED)] = True
-    judged = x[apart]
+    apart[1 :: max(2, len(x) // _JUDGED) | 1] = True  # An odd step meets few first tokens.
+    judged = x[apart if apart.any() else ~apart]
+    judged *= shortening(lengths_of(judged))[:, None]
     rest = x[~apart]
     feedback = {}
     if len(rest) >= RARE_ROWS and rest.any():

@@ -83,6 +83,7 @@ class File:
     parts: int
     method: str
     refined: bool
+    rotated: bool
     planned: bool
     custom: bool
     options: str
@@ -186,7 +187,8 @@ def variables(contents: Contents) -> Variables:
     usage = contents.usage
     size, *rest = figures(evaluation.embeddings)
     tags = {point.label for point in scatter.frontier(_points(contents.models))}
-    best = [model for model in contents.models if model.tag in tags]
+    usual = [model for model in contents.models if not model.rotated]
+    best = [model for model in usual if model.tag in tags]
     extras = [
         OtherFile(markdown_text(name), _file_link(name), byte_size(nbytes), kind)
         for kind, name, nbytes in contents.extras
@@ -213,7 +215,7 @@ def variables(contents: Contents) -> Variables:
         prompts=answers.count if answers else 0,
         calls=answers.calls if answers else 0,
         chart=quote(os.fsencode(contents.chart)),
-        example=_example(best or contents.models, contents),
+        example=_example(best or usual or contents.models, contents),
         prompt_format=_fenced(usage.prompt or "", "text"),
         projectors=[extra for extra in extras if extra.kind == "projector"],
         media=_listed([word for word in media if media[word]]) or "images or sound",
@@ -231,7 +233,8 @@ def _file(model: ReleasedModel, contents: Contents, is_best: bool) -> File:
     size, *rest = figures(contents.evaluation.embeddings)
     name = Path(model.path).name
     is_custom = model.tag in contents.custom
-    methods = {"planned": model.planned, "refined": model.refined, "custom": is_custom}
+    methods = {"planned": model.planned, "refined": model.refined}
+    methods |= {"rotated": model.rotated, "custom": is_custom}
     return File(
         name=markdown_text(name),
         link=_file_link(name),
@@ -242,6 +245,7 @@ def _file(model: ReleasedModel, contents: Contents, is_best: bool) -> File:
         parts=len(model.parts),
         method=", ".join(word for word in methods if methods[word]) or "standard",
         refined=model.refined,
+        rotated=model.rotated,
         planned=model.planned,
         custom=is_custom,
         options=markdown_text(" ".join(contents.custom.get(model.tag, ()))),
@@ -297,7 +301,7 @@ def _example(models: Sequence[ReleasedModel], contents: Contents) -> Example:
         name=markdown_text(Path(model.path).name),
         tag=markdown_text(model.tag),
         llama_cpp=_commands(usage.llama_cpp(model, repo)),
-        ollama=_commands(usage.ollama(model, repo)),
+        ollama="" if model.rotated else _commands(usage.ollama(model, repo)),
         download=_commands(usage.download(model, repo)),
     )
 

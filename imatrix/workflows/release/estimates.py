@@ -6,8 +6,9 @@ A pass takes one token through the model, and costs a multiply-add for each weig
     measure   tokens × MEASURING_PASSES, and for each tensor a sample in some types or all
     check     for each plan, quantizing it and its stock mixture, and scoring both and the base
     quantize  each weight once in each of its types, and writing the files
-    refine    tokens × a pass of the original, which the files share, and for each file
-              tokens × (REFINING_PASSES + correlations + shifts), factoring, and encoding
+    refine    tokens × a pass of the original, and the correlations and encodings of the weights
+              that are not shifted, which the files share; for each file tokens × REFINING_PASSES,
+              and the correlations, shifts and encodings of the weights that end a block
     evaluate  for the base and each file, the test's tokens × a pass, and for each prompt
               reading it, writing an answer, and reading the base's
     compare   quantizing and evaluating the standard files that are only held against others
@@ -25,7 +26,7 @@ from imatrix import families
 from imatrix.engine.choice import Choice
 from imatrix.formats.header import TensorInfo
 from imatrix.formats.model import EMBEDDINGS
-from imatrix.ggml_types import TENSOR_TYPES
+from imatrix.ggml_types import TENSOR_NAMES
 from imatrix.matrix import holds_experts
 from imatrix.pipeline import effects
 from imatrix.pipeline.model import ModelSpec
@@ -55,10 +56,10 @@ WRITING_PASSES = 4  # For a token that goes through the model alone.
 ACTIVATION = 60  # All else that happens to a value that enters or leaves a weight.
 LOGIT = 300  # Its softmax, and comparing it.
 ATTENTION = 1.5  # For each of a chunk's tokens, and each of a layer's columns.
-CORRELATION = 0.5  # For each token, times the columns squared.
-SHIFT = 1.0  # The same.
+CORRELATION = 0.35  # For each token, times the columns squared.
+SHIFT = 0.6  # For each token and weight.
 FACTORING = 1.5  # Times the columns cubed, with solving for the shift.
-FEEDBACK = 1.5  # For each weight, times the columns, with applying the shift.
+FEEDBACK = 0.7  # For each weight, times the columns.
 
 UNPACKING = 16  # A matrix costs as much as so many more tokens in each chunk.
 DEVICE_BATCH = 2048  # Tokens for which the weights that stay on the host cross the bus.
@@ -71,7 +72,8 @@ CODEBOOKS = {
 }  # fmt: skip
 
 _SHARING_AN_INPUT = re.compile(r"attn_[kv]\.|ffn_up")  # With attn_q, and with ffn_gate.
-_TYPE_NAMES = {number: name for name, number in TENSOR_TYPES.items()}
+_ENDING_A_BLOCK = re.compile(r"attn_output|ffn_down|ssm_out|^output\.")
+_OUR_CODEBOOKS = CODEBOOKS.keys() - {"IQ1_S", "IQ1_M"}  # Refining needs no table for these.
 
 
 def of_missing_work(order: Order, steps: Steps, workload: Workload) -> dict[Piece, float]:
@@ -92,8 +94,8 @@ def of_missing_work(order: Order, steps: Steps, workload: Workload) -> dict[Piec
     for model, seconds in zip(standard, costs.quantizing(standard), strict=True):
         found["quantize", model.making.name] = seconds
     refined = [model for model in missing if model.wanted.refined]
-    for model in refined:
-        found["refine", model.making.name] = costs.refining(model, len(refined))
+    for model, seconds in zip(refined, costs.refining(refined), strict=True):
+        found["refine", model.making.name] = seconds
     if not steps.is_done(steps.base):
         found["evaluate", steps.base.name] = costs.evaluating([], workload.prompts)
     for model in steps.models:
@@ -180,24 +182,41 @@ class _Costs:
             found.append(shared / len(models) + encoding / self._cores + writing)
         return found
 
-    def refining(self, model: ModelSteps, together: int) -> float:
-        shared = self._starting("refine") + self._tokens * self._pass()
-        encodings = list(self._encodings(model))
-        shared += self._tables(each.type for each in encodings)
+    def refining(self, models: Sequence[ModelSteps]) -> list[float]:
+        """For each, when they are made together."""
+        encodings = [list(self._encodings(model)) for model in models]
+        users = collections.Counter(each for own in encodings for each in own)
         inputs = [*self._inputs, *self._heads]
+        shifted = [each for each in inputs if _ENDING_A_BLOCK.search(each.name)]
+        shared = self._starting("refine") + self._tokens * self._pass()
+        shared += self._tables(each.type for each in users if each.type not in _OUR_CODEBOOKS)
+        shared += self._correlating([each for each in inputs if each not in shifted])
+        shifts = SHIFT * sum(self._rows(each) * math.prod(each.shape[:2]) for each in shifted)
+        token = REFINING_PASSES * self._pass() + self._floats(shifts, may_offload=True)
+        running = self._tokens * token + self._correlating(shifted)
+        found = []
+        for model, own in zip(models, encodings, strict=True):
+            fitting = sum(
+                self._fitting(each) / (1 if _ENDING_A_BLOCK.search(each.tensor) else users[each])
+                for each in own
+            )
+            writing = 2 * model.making.nbytes * self._rates.written_byte
+            found.append(shared / len(models) + running + fitting + writing)
+        return found
+
+    def _correlating(self, inputs: Sequence[TensorInfo]) -> float:
         squares = sum(self._rows(each) * each.shape[0] ** 2 for each in inputs)
-        token = REFINING_PASSES * self._pass()
-        token += self._floats((CORRELATION + SHIFT) * squares, may_offload=True)
-        products = FACTORING * sum(each.matrices * each.shape[0] ** 3 for each in inputs)
-        encoding = 0.0
-        for each in encodings:
-            if each.tensor in EMBEDDINGS:
-                encoding += each.weights * self._of(each.type).encoding
-            else:
-                encoding += each.weights * self._of(each.type).refining
-                products += FEEDBACK * each.weights * self._header.tensors[each.tensor].shape[0]
-        own = self._tokens * token + self._floats(products) + encoding / self._cores
-        return shared / together + own + 2 * model.making.nbytes * self._rates.written_byte
+        cubes = sum(each.matrices * each.shape[0] ** 3 for each in inputs)
+        summing = self._floats(CORRELATION * self._tokens * squares, may_offload=True)
+        return summing + self._floats(FACTORING * cubes)
+
+    def _fitting(self, encoding: _Encoding) -> float:
+        tensor = self._header.tensors[encoding.tensor]
+        rates = self._of(encoding.type)
+        if encoding.tensor in EMBEDDINGS and tensor not in self._heads:
+            return encoding.weights * rates.encoding / self._cores
+        feedback = self._floats(FEEDBACK * tensor.shape[0])
+        return encoding.weights * (rates.refining / self._cores + feedback)
 
     def evaluating(self, tensors: Sequence[Choice], prompts: int = 0) -> float:
         """Without any `tensors`, for the base."""
@@ -241,7 +260,7 @@ class _Costs:
     def _products(self, tensors: Iterable[TensorInfo], types: Mapping[str, str] | None) -> float:
         seconds = 0.0
         for tensor in tensors:
-            kind = (types or {}).get(tensor.name) or _TYPE_NAMES.get(tensor.type, "")
+            kind = (types or {}).get(tensor.name) or TENSOR_NAMES.get(tensor.type, "")
             each = self._of(kind)
             by_engine = self._by_engine
             if types is not None:  # Evaluating leaves these to llama.cpp.
@@ -268,7 +287,9 @@ class _Costs:
             return types.get(kind, types["Q4_K"])
         timed = types["IQ3_XXS"]
         factor, _ = CODEBOOKS[kind]
-        return timed._replace(encoding=factor * timed.encoding, refining=factor * timed.refining)
+        encoding = factor * timed.encoding
+        refining = timed.refining if kind in _OUR_CODEBOOKS else encoding
+        return timed._replace(encoding=encoding, refining=refining)
 
     def _tables(self, kinds: Iterable[str]) -> float:
         return self._rates.table * sum(CODEBOOKS[kind][1] for kind in CODEBOOKS.keys() & kinds)

@@ -51,7 +51,8 @@ class Wanted(NamedTuple):
 
     @property
     def qualities(self) -> list[str]:
-        found = {"custom": self.custom, "refined": self.refined}
+        method = names.ROTATED if self.recipe.rotate else "refined"
+        found = {"custom": self.custom, method: self.refined}
         return [word for word in found if found[word]]
 
 
@@ -141,6 +142,11 @@ def require_true(wanted: Wanted) -> None:
         )
     if not names.models_among([f"{wanted.name.removesuffix('.gguf')}.gguf"]):
         raise OptionError(f"llama.cpp would take {wanted.name} for no model; choose another name.")
+    if wanted.recipe.rotate and names.ROTATED not in wanted.name.lower():
+        raise OptionError(
+            f"Only recent builds of llama.cpp will load {wanted.name}; put {names.ROTATED!r} in "
+            "that name."
+        )
     claimed = hub_label(wanted.name)
     is_that = claimed == wanted.label and not (wanted.size or wanted.custom)
     if claimed in TYPE_NAMES and not is_that and not claimed.endswith("_XL"):

@@ -4,7 +4,9 @@ import logging
 import re
 
 from imatrix.builds import without_digest
+from imatrix.encode.rotation import Rotation
 from imatrix.errors import EngineError, ModelError
+from imatrix.formats.model import ModelHeader
 from imatrix.options.recipe import read_rules
 from imatrix.stages.allocate import memory
 from imatrix.store import digests
@@ -31,6 +33,7 @@ def beside(order: Order, steps: Steps, inventory: Inventory) -> dict[str, dict[i
     files = [_types(model, inventory) for model in steps.models]
     facts = {
         "files": digests.of_value([files, contexts, ascii(overrides)]),
+        "rotated": [n for n, model in enumerate(steps.models) if model.wanted.recipe.rotate],
         "projector": inventory.digest(steps.projector) if steps.projector else None,
         "build of llama.cpp": without_digest(steps.build),
     }
@@ -43,12 +46,19 @@ def beside(order: Order, steps: Steps, inventory: Inventory) -> dict[str, dict[i
         except (EngineError, ModelError) as error:
             log.warning("The card has no table of memories: %s", error)
             return {}
-        rows = [list(each.values()) for each in found]
+        rows = [
+            [nbytes + _for_rotating(model, header) for nbytes in each.values()]
+            for model, each in zip(steps.models, found, strict=True)
+        ]
         inventory.work.commit(step.name, Record(step.key, {"beside": rows}))
     return {
         file_names.tag_of(model.making.files[0]): dict(zip(contexts, row, strict=True))
         for model, row in zip(steps.models, inventory.facts(step)["beside"], strict=True)
     }
+
+
+def _for_rotating(model: ModelSteps, header: ModelHeader) -> int:
+    return Rotation.of(header).added_memory if model.wanted.recipe.rotate else 0
 
 
 def _types(model: ModelSteps, inventory: Inventory) -> dict[str, str]:

@@ -15,6 +15,7 @@ from imatrix.errors import EngineError, FormatError, OptionError, TextError
 from imatrix.formats import hub, imatrices, sensitivities
 from imatrix.formats.model import ModelHeader
 from imatrix.formats.sensitivities import Sensitivities
+from imatrix.ggml_types import UNQUANTIZED
 from imatrix.options.answers import AnswerOptions
 from imatrix.options.collect import CollectOptions, LengthOptions, SumOptions
 from imatrix.options.declaring import Group, flag
@@ -46,7 +47,6 @@ LADDER = (
 _NOT_WORTH_REFINING = "Q8_0"
 #: The Hub advises files under 200 GB, and a part has a header besides its tensors.
 SPLIT_MAX_SIZE = 195 * 10**9
-_UNQUANTIZED = ("F32", "F16", "BF16", "COPY")
 _TRAINED_FOR_A_GRID = re.compile(r"(?i)(?<![a-z0-9])qat(?![a-z0-9])")
 _LISTS = ("types", "sizes", "fit_in")
 _PINS = (*TensorOptions.declarations().keys() - {"allow_requantize"}, "pure")
@@ -170,7 +170,7 @@ def take_order(given: dict[str, Any], texts: Iterable[Any] | None) -> Order:
     for table in (*(replace(origin, keywords=each) for each in listed), *tables):
         each = _wanted(table, keywords | table.keywords | given, common, run.launch)
         if is_ladder and each.recipe.type == _NOT_WORTH_REFINING:
-            each = each._replace(refined=False)
+            each = each._replace(recipe=replace(each.recipe, rotate=False), refined=False)
         if each not in wanted:
             wanted.append(each)
     file_names.require_distinct(file_names.foreseen(wanted, "MODEL"))
@@ -221,7 +221,7 @@ def _wanted(table: Table, keywords: dict[str, Any], common: Recipe, launch: Laun
         kind = keywords.get("type", common.type)
         recipe = Recipe.of(keywords, type=kind, chat_template=common.chat_template)
         require_types(recipe, launch)
-    refined = bool(keywords.get("refine")) and recipe.type not in _UNQUANTIZED
+    refined = bool(keywords.get("refine")) and recipe.type not in UNQUANTIZED
     with table.placing():
         if size:
             recipe.refuse(NOT_WITH_A_SIZE, "--size")
@@ -229,8 +229,10 @@ def _wanted(table: Table, keywords: dict[str, Any], common: Recipe, launch: Laun
             raise OptionError(f"{flag(min(idle))[2:]} is only for a size; leave it out.")
         if refined:
             recipe.refuse(NOT_WHEN_REFINING, "--refine")
+        elif recipe.rotate and not keywords.get("refine"):
+            raise OptionError("--rotate is only for refining; add --refine, or leave it out.")
     wanted = Wanted(
-        recipe=recipe,
+        recipe=recipe if refined else replace(recipe, rotate=False),
         size=size,
         refined=refined,
         only_types=PlanOptions.of(keywords).only_types,

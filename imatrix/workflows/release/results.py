@@ -64,6 +64,7 @@ class ReleasedModel(Score):
     """All of its files. `path` is the first. They are gone if they were uploaded."""
     bits_per_weight: float | None = None
     refined: bool = False
+    rotated: bool = False
     planned: bool = False
     """Whether each tensor's type was chosen for a size."""
     standard_type: str | None = None

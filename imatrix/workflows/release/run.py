@@ -200,6 +200,7 @@ def _unmade(order: Order, source: Source, schedule: Schedule, seconds: float) ->
             tag=file_names.tag_of(file.name),
             parts=parts,
             refined=wanted.refined,
+            rotated=wanted.recipe.rotate,
             planned=wanted.size is not None,
         )
         models.append(model)

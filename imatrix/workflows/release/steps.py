@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from imatrix.builds import without_digest
 from imatrix.encode import validate
+from imatrix.encode.rotation import Rotation
 from imatrix.encode.targets import Target
 from imatrix.engine.choice import Choice
 from imatrix.errors import MismatchError, OptionError, OutputError
@@ -159,9 +160,9 @@ class Steps:
             recipe = replace(recipe, type=self._inventory.facts(model.planning)["stock"])
         elif not model.wanted.refined:
             return None
-        recipe = replace(recipe, split_max_size=None, keep_split=False)
+        recipe = recipe.plain()
         for other in self.models:
-            alike = replace(other.wanted.recipe, split_max_size=None, keep_split=False) == recipe
+            alike = other.wanted.recipe.plain() == recipe
             if alike and not (other.planning or other.wanted.refined):
                 return Standard(recipe, other.scoring, True)
         made = self._standard_key(recipe, True).digest()
@@ -249,7 +250,9 @@ class Steps:
         text = sum(path.stat().st_size for path in paths)
         limits = filter(None, [run.chunks, text // _MOST_BYTES_A_TOKEN // size])
         widths = [header.tensors[name].shape[0] for name in header.needing_entries()] or [0]
-        return min(limits, default=1) * size * 4 * (4 * min(widths) + 3 * max(widths))
+        rows = min(limits, default=1) * size * 4 * (4 * min(widths) + 3 * max(widths))
+        rotates = any(each.recipe.rotate for each in self._order.wanted)
+        return rows + (header.nbytes if rotates else 0)
 
     @cached_property
     def collecting(self) -> CollectOptions:
@@ -337,6 +340,8 @@ class Steps:
             quantizes = any(each.converted and each.block_size > 1 for each in target.tensors)
             files = [path.name for path in target.paths]
             nbytes = target.nbytes + sizes.overhead(header)
+            if wanted.recipe.rotate:
+                nbytes += Rotation.of(header).added_bytes
             yield self._model(wanted, files, nbytes, target.tensors, quantizes)
 
     def _planned(self) -> Iterator[ModelSteps]:

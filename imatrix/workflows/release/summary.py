@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_LAYOUT = ("split_max_size", "keep_split", "max_buffer_size")
+_LAYOUT = ("split_max_size", "keep_split", "max_buffer_size", "rotate")
 _MOST_VALUES = 12  # A file may hold thousands of rules.
 
 
@@ -59,6 +59,7 @@ def released_models(
                 parts=list(map(str, inventory.paths(model.making))),
                 bits_per_weight=inventory.facts(model.making)["bits_per_weight"],
                 refined=model.wanted.refined,
+                rotated=model.wanted.recipe.rotate,
                 planned=model.wanted.size is not None,
                 standard_type=standard.recipe.type if standard else None,
                 standard=Score.from_json(inventory.facts(standard.scoring))

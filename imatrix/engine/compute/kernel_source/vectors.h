@@ -7,7 +7,7 @@
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
-#if defined(__AVX2__) && (defined(BF16) || defined(INT16) || defined(INT8))
+#if defined(__AVX2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -186,8 +186,26 @@ INLINE floats larger(floats a, floats b) {
 #endif
 }
 
+INLINE floats smaller(floats a, floats b) {
+#if LANES == 8 && defined(__AVX__)
+    return __builtin_ia32_minps256(a, b);
+#else
+    ints less = a < b;
+    return (floats)(((ints)a & less) | ((ints)b & ~less));
+#endif
+}
+
+INLINE words smaller_words(words a, words b) {
+#ifdef X86
+    return (words)X86(min_epu32)(RAW(a), RAW(b));
+#else
+    words less = (words)(a < b);
+    return (a & less) | (b & ~less);
+#endif
+}
+
 INLINE ints larger_ints(ints a, ints b) {
-#if LANES == 8 && defined(X86) && !defined(FLOAT32)
+#if LANES == 8 && defined(X86)
     return (ints)X86(max_epi32)(RAW(a), RAW(b));
 #else
     ints more = a > b;
