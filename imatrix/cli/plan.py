@@ -119,7 +119,9 @@ def print_verdict(result: "Plan") -> None:
         text = ", ".join(result.measured_on)
         say(f"Predicted divergence, on {text} only: {figure(result.predicted_kld, 3)}{other}.")
     if check:
-        how = ", both before refining" if result.refined else ""
+        how = ""
+        if result.refined:
+            how = ", both refined on a short text" if check.refined else ", both before refining"
         whose = " for the plan" if check.replaced else ""
         say(
             f"On held-out text: {figure(check.kld, 3)}{whose}, against "

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import math
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
@@ -44,6 +45,7 @@ log = logging.getLogger(__name__)
 
 CHECKED_TOKENS = 4096
 _IMATRIX = "imatrix.gguf"
+_CHECK = "check"
 
 
 @documented("plan")
@@ -67,9 +69,9 @@ def plan(
     is read if it exists. Otherwise the model is measured on `files` and `texts`, or on the built-in
     corpus, and that file is written. `refine` plans for a model that will be refined.
 
-    `check` makes the planned and the stock model, with `imatrix` if it is given, and compares them
-    on held-out text. A plan that loses gives way to the stock mixture, if that keeps all limits and
-    pins. By default the check is made only in a call that measures.
+    `check` makes the planned and the stock model, and compares them on held-out text. With `refine`
+    and without `imatrix`, both are refined. A plan that loses gives way to the stock mixture, if
+    that keeps all limits and pins. By default the check is made only in a call that measures.
     """
     planning = Planning(model, size, accepted(options, "plan"), files, texts, imatrix)
     checks = planning.measures if check is None else check
@@ -186,6 +188,7 @@ class Planning:
                 self._checkpoint.remove()
             (work.folder / _IMATRIX).unlink(missing_ok=True)
             work.commit("imatrix", None)
+            work.commit(_CHECK, None)
 
     def sensitivities(self) -> sensitivities.Sensitivities:
         if self._known is None:
@@ -222,11 +225,19 @@ class Planning:
     def checked(self, plan: Plan, made: Path | None = None) -> Plan:
         """With its check, or the stock mixture if that won. `made` is the plan's model, if any."""
         known = self.sensitivities()
+        key = self._key.extended({"plan": digests.of_value([plan.text, plan.stock.name])})
+        refines = plan.refined and self._imatrix is None
 
         def compare() -> PlanCheck:
-            guide = self.imatrix(CHUNKS)
+            record = self._work.records.get(_CHECK)
+            if refines and record and record.key == key:
+                return PlanCheck(**record.facts)
+            guide = self.corpus if refines else self.imatrix(CHUNKS)
             folder = self._work.folder
-            return compared(self.header, plan, self.options, guide, known.chunk_size, folder, made)
+            check = compared(self.header, plan, self.options, guide, known.chunk_size, folder, made)
+            if refines and math.isfinite(check.kld + check.stock_kld):
+                self._work.commit(_CHECK, Record(key, dataclasses.asdict(check)))
+            return check
 
         return the_better(self.planner, self._size, known, plan, compare)
 
@@ -256,16 +267,17 @@ def compared(
     model: ModelHeader,
     plan: Plan,
     options: RunOptions,
-    imatrix: ImatrixSource,
+    guide: ImatrixSource | Corpus,
     chunk_size: int,
     folder: Path,
     made: Path | None = None,
 ) -> PlanCheck:
     """Makes the stock model in `folder`, and the planned one unless it is `made`, and scores them.
 
-    Neither is refined, since that would take as long again as the model that was asked for.
+    With a corpus for a `guide`, both are refined, on as few chunks as were measured.
     """
-    options = dataclasses.replace(options, resume=False)
+    chunks = min(options.chunks or CHUNKS, CHUNKS)
+    options = dataclasses.replace(options, resume=False, chunks=chunks)
     stock = folder / "stock.gguf"
     recipes = {stock: Recipe(plan.stock.name, override_kv=plan.recipe.override_kv)}
     if made is None or plan.refined:
@@ -278,12 +290,16 @@ def compared(
     size = min(chunk_size, 512)
     scoring = for_scoring(options, min(16, CHECKED_TOKENS // size), size)
     try:
-        quantize_all(model, requests, options, imatrix=imatrix)
+        if isinstance(guide, Corpus):
+            quantize_all(model, requests, options, corpus=guide)
+        else:
+            quantize_all(model, requests, options, imatrix=guide)
         models = model.paths[0], stock, made
         found = run_evaluation(models, Text((), None, TextOptions()), scoring)
     finally:
         for path in recipes:
             path.unlink(missing_ok=True)
+            shutil.rmtree(beside(path, ".checkpoint"), ignore_errors=True)
     theirs, ours = found.models
     noise = next(((d.kld_error, d.within_noise) for d in found.differences), (None, False))
-    return PlanCheck(ours.kld, theirs.kld, *noise, found.tokens)
+    return PlanCheck(ours.kld, theirs.kld, *noise, found.tokens, isinstance(guide, Corpus))

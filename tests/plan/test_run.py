@@ -246,5 +246,22 @@ def test_a_plan_for_refining_is_checked_like_with_like(measured, matrix, quick, 
     wish = {"size": "Q4_0", "sensitivities": file, "only_types": "Q4_0", **quick}
     refined = imatrix.quantize(model, tmp_path / "refined.gguf", refine=True, **wish).plan.check
     plain = imatrix.quantize(model, output, **wish).plan.check
-    assert refined.kld == pytest.approx(plain.kld, rel=0.05)
-    assert refined.stock_kld == pytest.approx(plain.stock_kld, rel=0.05)
+    assert (refined.refined, plain.refined) == (True, False)
+    assert refined.kld != plain.kld
+    assert refined.kld / refined.stock_kld == pytest.approx(plain.kld / plain.stock_kld, rel=0.2)
+
+
+def test_an_interrupted_run_does_not_refine_for_its_check_again(
+    measured, quick, tmp_path, monkeypatch
+):
+    def interrupted(*arguments, **options):
+        raise KeyboardInterrupt
+
+    model, file = measured
+    wish = {"size": "5bpw", "sensitivities": file, "refine": True, **quick}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("imatrix.workflows.quantize.quantize_all", interrupted)
+        imatrix.quantize(model, tmp_path / "out", **wish)
+    monkeypatch.setattr("imatrix.workflows.plan.compared", None)
+    assert imatrix.quantize(model, tmp_path / "out", **wish).plan.check.refined
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]

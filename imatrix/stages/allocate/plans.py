@@ -21,6 +21,8 @@ class PlanCheck:
     difference_error: float | None
     within_noise: bool
     tokens: int
+    refined: bool = False
+    """Whether both were refined for it."""
     replaced: bool = False
     """Whether the plan did worse, and gave way to the stock mixture."""
 

@@ -4,7 +4,7 @@ A pass takes one token through the model, and costs a multiply-add for each weig
 
     collect   tokens × a pass
     measure   tokens × MEASURING_PASSES, and for each tensor a sample in some types or all
-    check     for each plan, quantizing it and its stock mixture, and scoring both and the base
+    check     for each plan, making it and its stock mixture, and scoring both and the base
     quantize  each weight once in each of its types, and writing the files
     refine    tokens × a pass of the original, and the correlations and encodings of the weights
               that are not shifted, which the files share; for each file tokens × REFINING_PASSES,
@@ -167,6 +167,8 @@ class _Costs:
         types = {choice.name: choice.type for choice in model.tensors}
         token = sum(self._pass(each) + self._logits(each) for each in ({}, types, types))
         scoring = 3 * self._starting("evaluate") + CHECKED_TOKENS * token
+        if model.wanted.refined:
+            return 2 * self.refining([model], sensitivity.CHUNKS)[0] + scoring
         return 2 * self.quantizing([model])[0] + scoring
 
     def quantizing(self, models: Sequence[ModelSteps]) -> list[float]:
@@ -182,18 +184,21 @@ class _Costs:
             found.append(shared / len(models) + encoding / self._cores + writing)
         return found
 
-    def refining(self, models: Sequence[ModelSteps]) -> list[float]:
-        """For each, when they are made together."""
+    def refining(self, models: Sequence[ModelSteps], chunks: int | None = None) -> list[float]:
+        """For each, when they are made together, on at most so many chunks."""
+        tokens = min(self._tokens, chunks * self._size) if chunks else self._tokens
         encodings = [list(self._encodings(model)) for model in models]
         users = collections.Counter(each for own in encodings for each in own)
         inputs = [*self._inputs, *self._heads]
         shifted = [each for each in inputs if _ENDING_A_BLOCK.search(each.name)]
-        shared = self._starting("refine") + self._tokens * self._pass()
+        shared = self._starting("refine") + tokens * self._pass()
         shared += self._tables(each.type for each in users if each.type not in _OUR_CODEBOOKS)
-        shared += self._correlating([each for each in inputs if each not in shifted])
+        shared += self._correlating([each for each in inputs if each not in shifted], tokens)
+        if any(model.wanted.recipe.rotate for model in models):
+            shared += 3 * self._reading() + self._header.nbytes * self._rates.written_byte
         shifts = SHIFT * sum(self._rows(each) * math.prod(each.shape[:2]) for each in shifted)
         token = REFINING_PASSES * self._pass() + self._floats(shifts, may_offload=True)
-        running = self._tokens * token + self._correlating(shifted)
+        running = tokens * token + self._correlating(shifted, tokens)
         found = []
         for model, own in zip(models, encodings, strict=True):
             fitting = sum(
@@ -204,10 +209,10 @@ class _Costs:
             found.append(shared / len(models) + running + fitting + writing)
         return found
 
-    def _correlating(self, inputs: Sequence[TensorInfo]) -> float:
+    def _correlating(self, inputs: Sequence[TensorInfo], tokens: int) -> float:
         squares = sum(self._rows(each) * each.shape[0] ** 2 for each in inputs)
         cubes = sum(each.matrices * each.shape[0] ** 3 for each in inputs)
-        summing = self._floats(CORRELATION * self._tokens * squares, may_offload=True)
+        summing = self._floats(CORRELATION * tokens * squares, may_offload=True)
         return summing + self._floats(FACTORING * cubes)
 
     def _fitting(self, encoding: _Encoding) -> float:

@@ -253,7 +253,7 @@ class Maker:
             self._steps.header,
             plan,
             self._order.run,
-            self.imatrix,
+            self._order.corpus if plan.refined else self.imatrix,
             measured.chunk_size,
             self._inventory.workspace(step),
         )
