@@ -85,7 +85,7 @@ _TYPES = {"int": c_int, "i64": c_int64, "ptr": c_void_p} | {
 # Each function's result and arguments. An arithmetic has only those that it needs.
 _SIGNATURES = {
     "scratch_bytes": (c_int64, ""),
-    "encode_k": (c_int64, "int int i64 i64 i64 ptr ptr ptr ptr"),
+    "encode_k": (c_int64, "int int int i64 i64 i64 ptr ptr ptr ptr"),
     "multiply": (None, "Weight Routes i64 i64 ptr i64 ptr i64 int ptr"),
     "panels_bytes": (c_int64, "i64 i64"),
     "pack_strip": (None, "ptr ptr ptr i64 i64 i64 ptr"),

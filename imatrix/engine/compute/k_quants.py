@@ -1,8 +1,9 @@
 """The slowest of ggml's common encoders on vectors, wherever that gives the very same bytes.
 
-Q2_K, Q4_K and Q5_K search 37 scales for each group of values, which is most of the time that
-quantizing takes. ggml does so a value at a time, and kernel_source/k_quants.h in several blocks at
-once. A build of ggml that searches otherwise, or that fuses multiply-adds, keeps its own encoder.
+The K types, Q4_0 and Q5_0 search 19 or 37 scales for each group of values, which is most of the
+time that quantizing takes. ggml does so a value at a time, and kernel_source/k_quants.h in several
+blocks at once. A build of ggml that searches otherwise, or that fuses multiply-adds, keeps its own
+encoder.
 """
 
 import functools
@@ -18,7 +19,8 @@ from imatrix.engine.compute import kernel
 from imatrix.ggml_types import TENSOR_TYPES
 
 SOURCE = kernel.read_source("vectors", "k_quants")
-_BITS = {TENSOR_TYPES[f"Q{bits}_K"]: bits for bits in (2, 4, 5)}
+_NAMES = "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0"
+_BITS = {TENSOR_TYPES[name]: int(name[1]) for name in _NAMES}
 _CALLED = "ggml_quantize_chunk", "ggml_fp32_to_fp16", "ggml_fp16_to_fp32"
 _proving = threading.Lock()
 
@@ -38,15 +40,16 @@ class KQuant(Blocks):
         data = np.zeros((len(values), per_row * self.nbytes), np.uint8)
         count = len(values) * per_row
         addresses = [array.ctypes.data for array in (values, weights, data, self._functions)]
-        self._library.encode_k(self.kind, _BITS[self.kind], self.nbytes, count, per_row, *addresses)
+        layout = self.kind, _BITS[self.kind], self.size, self.nbytes
+        self._library.encode_k(*layout, count, per_row, *addresses)
         return data
 
     def agrees_with_ggml(self) -> bool:
         """On weights like a model's, and on some so far from zero that the last bit decides."""
         random = np.random.default_rng(0)
-        values = random.standard_t(5, (96, self.size)).astype(np.float32)
+        values = random.standard_t(5, (96, 256)).astype(np.float32)
         values[64:] -= np.geomspace(1e2, 1e5, 32, dtype=np.float32)[:, None]
-        importance = np.exp(random.standard_normal(self.size, np.float32))
+        importance = np.exp(random.standard_normal(256, np.float32))
         theirs = blocks.encode(self.kind, values, importance)
         return np.array_equal(self.unchecked(values, importance), theirs)
 

@@ -6,7 +6,8 @@ from imatrix.engine.abi import blocks
 from imatrix.engine.compute import k_quants, kernel
 from imatrix.ggml_types import TENSOR_TYPES
 
-KINDS = [TENSOR_TYPES[name] for name in ("Q2_K", "Q4_K", "Q5_K")]
+NAMES = "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0"
+KINDS = [TENSOR_TYPES[name] for name in NAMES]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def awkward(random, shape):
     return values
 
 
-@settings(max_examples=150)
+@settings(max_examples=350)
 @given(
     kind=st.sampled_from(KINDS),
     rows=st.integers(1, 19),
@@ -43,7 +44,7 @@ def awkward(random, shape):
     seed=st.integers(0, 2**32),
 )
 def test_the_bytes_are_ggmls(library, kind, rows, per_row, magnitude, spread, zeros, seed):
-    random, columns = np.random.default_rng(seed), 256 * per_row
+    random, columns = np.random.default_rng(seed), blocks.Blocks(kind).size * per_row
     values = awkward(random, (rows, columns)) * np.float32(magnitude)
     importance = np.exp(spread * random.standard_normal(columns, np.float32))
     importance[random.random(columns) < zeros] = 0
@@ -57,9 +58,9 @@ def test_ordinary_weights_take_the_fast_way(library, kind):
     values = np.random.default_rng(1).standard_normal((64, 256), np.float32)
     codec, data = k_quants.KQuant(kind, library), np.zeros(values.nbytes, np.uint8)
     arrays = values, np.ones(256, np.float32), data, codec._functions
-    left_to_ggml = library.encode_k(
-        kind, k_quants._BITS[kind], codec.nbytes, 64, 1, *(array.ctypes.data for array in arrays)
-    )
+    per_row = 256 // codec.size
+    layout = kind, k_quants._BITS[kind], codec.size, codec.nbytes, 64 * per_row, per_row
+    left_to_ggml = library.encode_k(*layout, *(array.ctypes.data for array in arrays))
     assert left_to_ggml <= 1
 
 

@@ -1,4 +1,4 @@
-/* Q2_K, Q4_K and Q5_K with importances: ggml's search for scales, on a block in each lane.
+/* The K types, Q4_0 and Q5_0 with importances: ggml's search for scales, on a block in each lane.
  *
  * The bytes must be ggml's, so every sum and product is taken in the order that ggml takes it, and
  * this is compiled without fused multiply-adds. A lane whose numbers leave the ordinary range is
@@ -6,7 +6,8 @@
  */
 #define BLOCK 256
 #define MOST_GROUPS 16
-#define MOST_BYTES 176
+#define SMALL_BLOCK 32
+#define MOST_BYTES 210
 #define ROUNDABLE 4e6f
 
 typedef struct {
@@ -25,7 +26,9 @@ INLINE floats where(ints mask, floats yes, floats no) {
 INLINE floats whole(floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 INLINE floats at_most(floats x, float top) { return where(x < top, x, all(top)); }
 INLINE floats code_of(floats x, float top) { return whole(at_most(where(x > 0, x, all(0)), top)); }
-INLINE ints unroundable(floats x) { return ~((floats)((ints)x & INT32_MAX) < ROUNDABLE); }
+INLINE floats magnitude(floats x) { return (floats)((ints)x & INT32_MAX); }
+INLINE ints unroundable(floats x) { return ~(magnitude(x) < ROUNDABLE); }
+INLINE ints as_ints(floats x) { return __builtin_convertvector(x, ints); }
 
 INLINE floats line_error(int n, const floats *x, const floats *w, const floats *codes,
                          floats scale, floats base) {
@@ -146,21 +149,27 @@ static void pack(const ints *codes, int from, int width, ints *bytes) {
     }
 }
 
-/* Fills `bytes`, which start as zeros, and returns the lanes for which they are not to be used. */
-static ints encode_lanes(int bits, const floats *x, floats *w, ints *bytes,
-                         const ggml_functions *ggml) {
-    int groups = bits == 2 ? 16 : 8, n = BLOCK / groups;
-    float top = (1 << bits) - 1, top_of_scales = bits == 2 ? 15 : 63;
-    ints odd = {0}, codes[BLOCK];
+static floats spread_of(float factor, const floats *x) {
+    floats sum = {0};
+    for (int i = 0; i < BLOCK; i++) sum += x[i] * x[i];
+    return factor * sum / BLOCK;
+}
 
-    floats spread = {0};
-    for (int i = 0; i < BLOCK; i++) spread += x[i] * x[i];
-    spread = (bits == 2 ? 1.0f : 2.0f) * spread / BLOCK;
-    for (int i = 0; i < BLOCK; i++) {
+static void favour_large(int n, floats spread, const floats *x, floats *w) {
+    for (int i = 0; i < n; i++) {
         floats root = spread + x[i] * x[i];
         for (int lane = 0; lane < LANES; lane++) root[lane] = sqrtf(root[lane]);
         w[i] *= root;
     }
+}
+
+/* Each encoder fills `bytes`, which start as zeros, and returns the lanes that are odd. */
+static ints with_offsets(int bits, const floats *x, floats *w, ints *bytes,
+                         const ggml_functions *ggml) {
+    int groups = bits == 2 ? 16 : 8, n = BLOCK / groups;
+    float top = (1 << bits) - 1, top_of_scales = bits == 2 ? 15 : 63;
+    ints odd = {0}, codes[BLOCK];
+    favour_large(BLOCK, spread_of(bits == 2 ? 1 : 2, x), x, w);
 
     floats scales[MOST_GROUPS], offsets[MOST_GROUPS], weights[MOST_GROUPS];
     floats scale_codes[MOST_GROUPS], offset_codes[MOST_GROUPS];
@@ -179,10 +188,10 @@ static ints encode_lanes(int bits, const floats *x, floats *w, ints *bytes,
         for (int i = g * n; i < (g + 1) * n; i++) {
             floats exact = (x[i] + offset) / scale;
             odd |= unroundable(exact); /* As when the scale is zero. */
-            codes[i] = __builtin_convertvector(code_of(exact, top), ints);
+            codes[i] = as_ints(code_of(exact, top));
         }
-        ints s = __builtin_convertvector(code_of(scale_codes[g], top_of_scales), ints);
-        ints o = __builtin_convertvector(code_of(offset_codes[g], top_of_scales), ints);
+        ints s = as_ints(code_of(scale_codes[g], top_of_scales));
+        ints o = as_ints(code_of(offset_codes[g], top_of_scales));
         if (bits == 2) {
             bytes[g] = s | o << 4;
         } else if (g < 4) {
@@ -197,30 +206,144 @@ static ints encode_lanes(int bits, const floats *x, floats *w, ints *bytes,
     return odd;
 }
 
-/* Encodes `count` blocks, `per_row` to a row. Returns how many of them ggml encoded. */
-EXPORT int64_t encode_k(int type, int bits, int64_t block_bytes, int64_t count, int64_t per_row,
-                        const float *values, const float *importance, uint8_t *data,
-                        const ggml_functions *ggml) {
-    int64_t handed_over = 0;
+/* The types without offsets have levels from -half to half - 1. */
+INLINE floats level_of(floats x, float half) {
+    return whole(at_most(where(x > -half, x, all(-half)), half - 1));
+}
+
+/* The value that is furthest from zero. */
+static floats extreme(int n, const floats *x, ints *odd) {
+    floats found = {0};
+    for (int i = 0; i < n; i++) {
+        found = where(magnitude(x[i]) > magnitude(found), x[i], found);
+        *odd |= ~(magnitude(x[i]) < 1e9f);
+    }
+    *odd |= magnitude(found) < 1e-12f;
+    return found;
+}
+
+/* Tries 19 spacings of the levels, and fits a scale to each. `density` gives the best one's levels. */
+static floats fit_scale(int n, float half, const floats *x, const floats *w, floats *density,
+                        ints *odd) {
+    floats furthest = extreme(n, x, odd), scale = {0}, best = {0};
+    for (int turn = 0; turn < 19; turn++) {
+        int trial = turn == 0 ? 0 : turn < 10 ? turn - 10 : turn - 9;
+        floats tried = -(half + 0.1f * trial) / furthest, cross = {0}, square = {0};
+        for (int i = 0; i < n; i++) {
+            floats level = level_of(tried * x[i], half);
+            cross += w[i] * x[i] * level;
+            square += w[i] * level * level;
+        }
+        ints better = (square > 0) & (cross * cross > best * square);
+        if (turn == 0) {
+            *odd |= ~(square > 0);
+            better = ~(ints){0};
+        }
+        scale = where(better, cross / square, scale);
+        best = where(better, scale * cross, best);
+        *density = where(better, tried, *density);
+    }
+    return scale;
+}
+
+/* Q4_0 and Q5_0. The spread is that of the block's whole row. */
+static ints small_blocks(int bits, floats spread, const floats *x, floats *w, ints *bytes,
+                         const ggml_functions *ggml) {
+    float half = 1 << (bits - 1);
+    ints odd = {0}, *low = bytes + (bits == 5 ? 6 : 2);
+    floats density = {0};
+    favour_large(SMALL_BLOCK, spread, x, w);
+    halved(fit_scale(SMALL_BLOCK, half, x, w, &density, &odd), bytes, ggml);
+    for (int i = 0; i < SMALL_BLOCK; i++) {
+        ints code = as_ints(level_of(density * x[i], half) + half);
+        low[i % 16] |= (code & 15) << (i / 16 * 4);
+        if (bits == 5) bytes[2 + i / 8] |= code >> 4 << i % 8;
+    }
+    return odd;
+}
+
+/* Q3_K and Q6_K, which have 16 groups of 16. */
+static ints without_offsets(int bits, const floats *x, floats *w, ints *bytes,
+                            const ggml_functions *ggml) {
+    float half = 1 << (bits - 1);
+    ints odd = {0}, codes[BLOCK];
+    floats scales[16], weights[16] = {{0}}, density = {0}, unit;
+    if (bits == 3) favour_large(BLOCK, spread_of(2, x), x, w);
+    for (int i = 0; i < BLOCK; i++) weights[i / 16] += w[i];
+    for (int g = 0; g < 16; g++) scales[g] = fit_scale(16, half, x + 16 * g, w + 16 * g, &density, &odd);
+    if (bits == 3) {
+        unit = halved(fit_scale(16, 32, scales, weights, &density, &odd), bytes + 108, ggml);
+    } else {
+        density = -128 / extreme(16, scales, &odd);
+        unit = halved(1 / density, bytes + 208, ggml);
+    }
+
+    for (int g = 0; g < 16; g++) {
+        floats multiple = level_of(density * scales[g], bits == 3 ? 32 : 128);
+        for (int i = 16 * g; i < 16 * (g + 1); i++) {
+            floats exact = x[i] / (unit * multiple);
+            odd |= unroundable(exact);
+            codes[i] = as_ints(level_of(exact, half) + half);
+        }
+        if (bits == 3) {
+            ints s = as_ints(multiple + 32);
+            bytes[96 + g % 8] |= (s & 15) << (g / 8 * 4);
+            bytes[104 + g % 4] |= s >> 4 << (g / 4 * 2);
+        } else {
+            bytes[192 + g] = as_ints(multiple) & 255;
+        }
+    }
+    if (bits == 3) {
+        pack(codes, 2, 1, bytes);
+        pack(codes, 0, 2, bytes + 32);
+    } else {
+        for (int i = 0; i < BLOCK; i++) bytes[i / 128 * 64 + i % 64] |= (codes[i] & 15) << (i / 64 % 2 * 4);
+        pack(codes, 4, 2, bytes + 128);
+    }
+    return odd;
+}
+
+static float mean_square(int64_t n, const float *x) {
+    float sum = 0;
+    for (int64_t i = 0; i < n; i++) sum += x[i] * x[i];
+    return sum / n;
+}
+
+/* Encodes `count` blocks of `size`, `per_row` to a row. Returns how many of them ggml encoded. */
+EXPORT int64_t encode_k(int type, int bits, int size, int64_t block_bytes, int64_t count,
+                        int64_t per_row, const float *values, const float *importance,
+                        uint8_t *data, const ggml_functions *ggml) {
+    const int is_small = size == SMALL_BLOCK;
+    const int64_t together = is_small ? per_row : 1; /* The fewest blocks that ggml can take. */
+    int64_t handed_over = 0, done = 0;
+    float row_spread = 0;
     for (int64_t first = 0; first < count; first += LANES) {
-        floats x[BLOCK], w[BLOCK];
-        ints bytes[MOST_BYTES] = {{0}};
+        floats x[BLOCK], w[BLOCK], spread;
+        ints bytes[MOST_BYTES], odd;
+        memset(bytes, 0, block_bytes * sizeof(ints));
         for (int lane = 0; lane < LANES; lane++) {
-            int64_t block = MIN(first + lane, count - 1), column = block % per_row * BLOCK;
-            for (int i = 0; i < BLOCK; i++) {
-                x[i][lane] = values[block * BLOCK + i];
+            int64_t block = MIN(first + lane, count - 1), column = block % per_row * size;
+            if (is_small && !column) row_spread = mean_square(per_row * size, values + block * size);
+            spread[lane] = row_spread;
+            for (int i = 0; i < size; i++) {
+                x[i][lane] = values[block * size + i];
                 w[i][lane] = importance[column + i];
             }
         }
-        ints odd = encode_lanes(bits, x, w, bytes, ggml);
+        if (is_small) odd = small_blocks(bits, spread, x, w, bytes, ggml);
+        else if (bits % 3) odd = with_offsets(bits, x, w, bytes, ggml);
+        else odd = without_offsets(bits, x, w, bytes, ggml);
         for (int64_t block = first; block < MIN(first + LANES, count); block++) {
-            uint8_t *into = data + block * block_bytes;
+            if (block < done) continue;
             if (odd[block - first]) {
-                const float *its = importance + block % per_row * BLOCK;
-                ggml->encode(type, values + block * BLOCK, into, 0, 1, BLOCK, its);
-                handed_over++;
+                int64_t start = block - block % together;
+                uint8_t *into = data + start * block_bytes;
+                const float *its = importance + start % per_row * size;
+                ggml->encode(type, values + start * size, into, 0, 1, together * size, its);
+                handed_over += together;
+                done = start + together;
             } else {
-                for (int i = 0; i < block_bytes; i++) into[i] = bytes[i][block - first];
+                for (int i = 0; i < block_bytes; i++) data[block * block_bytes + i] = bytes[i][block - first];
             }
         }
     }
