@@ -173,3 +173,10 @@ def peer_accepts(peer, tmp_path_factory):
 def thin_model(tmp_path_factory):
     """One layer, for types that are slow to encode."""
     return models.dense(tmp_path_factory.mktemp("model") / "thin.gguf", layers=1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _our_log():
+    """An earlier file may have imported llama_cpp, which takes over the engine's log."""
+    if library := sys.modules.get("imatrix.engine.abi.library"):
+        library.llama.llama_log_set(library._log_callback, None)

@@ -5,12 +5,15 @@ import math
 import random
 from pathlib import Path
 from statistics import mean, stdev
+from typing import TYPE_CHECKING
 
 import numpy as np
-from llama_cpp import Llama
 
 from scripts.benchmarks.harness import Row
 from scripts.benchmarks.steps import step
+
+if TYPE_CHECKING:
+    from llama_cpp import Llama
 
 _EXAMPLES = 4  # At the top of each page. They show the form, and do not count.
 _ON_A_PAGE = 25
@@ -21,6 +24,8 @@ def answers(model: Path, count: int, threads: int) -> list[bool]:
     """For each sum, whether every token of its result is the model's first choice."""
 
     def make(path: Path) -> None:
+        from llama_cpp import Llama  # Importing it takes over the engine's log.
+
         engine = Llama(
             str(model),
             n_ctx=_CONTEXT,
@@ -45,7 +50,7 @@ def compared(model: Path, other: Path, count: int, threads: int) -> Row:
     return {"right": mean(ours), "more": mean(gains), "more_error": stdev(gains) / math.sqrt(count)}
 
 
-def _page(engine: Llama, numbers: random.Random) -> list[bool]:
+def _page(engine: "Llama", numbers: random.Random) -> list[bool]:
     tokens = engine.tokenize(b"")
     spans = []
     for _ in range(_EXAMPLES + _ON_A_PAGE):

@@ -269,8 +269,8 @@ def test_a_type_that_demands_an_imatrix_needs_none_and_a_tied_head_is_refined(te
 def test_a_model_of_each_kind_refines_and_then_runs(request, zoo, tmp_path, name):
     source = zoo.get(name) or request.getfixturevalue(name)
     text, output = write_text(tmp_path / "text.txt", 4000), tmp_path / "out.gguf"
-    # Of the real models' layers, two are enough.
-    rest = {} if name in zoo else {"tensor_type": r"blk\.[1-4]\.|embd=f16"}
+    # The embeddings' error would be the same on both sides. Two layers of a real model are enough.
+    rest = {"tensor_type": "embd=f16" if name in zoo else r"blk\.[1-4]\.|embd=f16"}
     result = quantize(source, output, "Q4_0", files=text, **QUICK | {"chunks": 4} | rest)
     plain = tmp_path / "plain.gguf"
     quantize(source, plain, "Q4_0", **rest)
