@@ -363,6 +363,11 @@ class Session:
         with doing(f"running {self.model.paths[0]}"):
             yield from self.group.map(lambda worker, replay: worker.replay(replay), replays)
 
+    def correlating_device(self) -> str | None:
+        """The name of the device that sums and factors correlations, unless the host does."""
+        on_device = self.setup.offloading and self.options.sums != "host"
+        return self.setup.engine.device[0] if on_device else None
+
     def speak(self, request: Callable[["Speaker"], T]) -> T:
         """With a model that is loaded whole. It scores no more chunks until it is loaded again."""
         call = Call.of(request)

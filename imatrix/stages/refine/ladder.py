@@ -78,8 +78,7 @@ class Ladder(Stage):
             self._places[site.weight].append(site.node)
         by_block = {bisect.bisect(session.graph.joins, s.node): s.node for s in session.graph.sites}
         self._last_of_blocks = set(by_block.values())
-        on_device = session.setup.offloading and session.options.sums != "host"
-        self._device = session.setup.engine.device[0] if on_device else None
+        self._device = session.correlating_device()
         #: For each model, the encoding that its stream must wait for.
         self._started: dict[GrowingModel, Future[Written]] = {}
         self._ahead: _Original | None = None

@@ -121,6 +121,8 @@ class Measuring(Stage):
             chunks = list(session.select(self._corpus))
             largest = max(fitting_bytes(model.tensors[name]) for name in self._names)
             session.load(2 * (memory.PROCESS + largest))
+            place = session.cores, session.setup.offloading, session.correlating_device()
+            sampler.call(lambda it: it.start(*place))
             checkpoint.require_same_pass(chunks[-1].digest, session.graph.digest)
             if state.total.taken or (state.pending and state.pending.cut):
                 log.info("Resuming after %d measurements.", len(self._notes.uses))
@@ -279,10 +281,8 @@ class Measuring(Stage):
         return None
 
     def _errors(self, subjects: Sequence[Subject]) -> list[Errors]:
-        on_gpu = self._session.setup.offloading
-        threads = self._session.cores
         with doing(f"sampling {subjects[0].tensor.name}"):
-            return self._sampler.call(lambda it: it.errors(subjects, on_gpu, threads))
+            return self._sampler.call(lambda it: it.errors(subjects))
 
     def _group(self, use: Use) -> str:
         place = Place.of(use["name"])

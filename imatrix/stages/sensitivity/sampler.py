@@ -1,8 +1,7 @@
 """In a worker: how much a tensor errs in each type, from a sample of its rows and its inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 
@@ -27,42 +26,70 @@ _CODEBOOK_SHARE = 4  # Those types are slow to encode, and get a part of the row
 _MATRICES = 2  # The busiest experts or heads stand for all.
 _JUDGED = 256  # Inputs. The others give the correlations.
 _MOST_INPUTS = 8192
-_TELLING = "Q8_0", "Q4_0", "Q3_K"  # They show the rounding of inputs, outliers and correlations.
+_TELLING = "Q8_0", "Q4_0"  # They show the rounding of inputs, outliers and correlations.
 _ALIKE = 1.5
 
 
-class _Inputs(NamedTuple):
-    judged: Floats | None  # None for a table, whose rows count as they are.
-    rounded: dict[int, Floats]  # As the engine rounds them, by the type's block size.
-    feedback: dict[int, gptq.Feedback]
+class _Inputs:
+    """One matrix's. A table has none, and its rows count as they are."""
+
+    def __init__(self, seen: Observations | None, matrix: int, on_gpu: bool, gram: Gram) -> None:
+        self.judged: Floats | None = None
+        #: By a type's block size, once that is prepared: `judged` as the engine rounds it.
+        self.rounded: dict[int, Floats] = {}
+        self.feedback: dict[int, gptq.Feedback] = {}
+        self._on_gpu = on_gpu
+        self._gram = gram
+        self._products: Floats | None = None
+        if seen is None:
+            return
+        self.judged, rest = _divided(seen, matrix)
+        self._count = len(rest)
+        if len(rest) >= RARE_ROWS and rest.any():
+            rows = Gathered.of(rest)
+            self._products = gram(lambda: [(rows, rows)])
+
+    def prepare(self, sizes: Iterable[int]) -> None:
+        """Factoring is most of the work for a wide weight, and each size needs its own."""
+        for size in sizes:
+            if self.judged is None or size in self.rounded:
+                continue
+            self.rounded[size] = _in_bytes(self.judged, 32 if self._on_gpu else size)
+            if self._products is not None:
+                subtract = self._gram.subtract
+                self.feedback[size] = gptq.prepare(self._products, self._count, size, subtract)
 
 
 class Sampler:
     def __init__(self) -> None:
         library.start()
 
-    def errors(self, subjects: Sequence[Subject], on_gpu: bool, threads: int) -> list[Errors]:
+    def start(self, threads: int, on_gpu: bool, device: str | None) -> None:
+        """The `device` sums and factors the correlations."""
+        self._pool = ThreadPoolExecutor(threads)
+        self._gram = Gram(self._pool.map, "narrow", device)
+        self._on_gpu = on_gpu
+
+    def errors(self, subjects: Sequence[Subject]) -> list[Errors]:
         """For tensors that share an input."""
         first = subjects[0]
         types = [kind for kind in families.ALL if families.fits(kind, first.tensor.shape[0])]
-        sizes = {Blocks(TENSOR_TYPES[kind]).size for kind in types}
         counts = [
             first.inputs.count(m) if first.inputs else 1 for m in range(first.tensor.matrices)
         ]
         matrices = [
             int(m) for m in np.argsort(counts, kind="stable")[::-1][:_MATRICES] if counts[m]
         ]
-        with ThreadPoolExecutor(threads) as pool:
-            gram = Gram(pool.map, "narrow")
-            inputs = {m: _inputs(first.inputs, m, sizes, on_gpu, gram) for m in matrices}
-            found = []
-            for subject in subjects:
-                errors = _errors(subject, [k for k in types if k in _TELLING], inputs, pool)
-                if subject.like and _resemble(errors, subject.like):
-                    found.append(subject.like)
-                    continue
-                errors |= _errors(subject, [k for k in types if k not in _TELLING], inputs, pool)
-                found.append({kind: errors[kind] for kind in types if kind in errors})
+        inputs = {m: _Inputs(first.inputs, m, self._on_gpu, self._gram) for m in matrices}
+        telling = [kind for kind in types if kind in _TELLING]
+        found = []
+        for subject in subjects:
+            errors = _errors(subject, telling, inputs, self._pool)
+            if subject.like and _resemble(errors, subject.like):
+                found.append(subject.like)
+                continue
+            errors |= _errors(subject, [k for k in types if k not in telling], inputs, self._pool)
+            found.append({kind: errors[kind] for kind in types if kind in errors})
         return found
 
 
@@ -73,6 +100,8 @@ def _errors(
         parts = (_squares(m, len(inputs), seen, subject, kind) for m, seen in inputs.items())
         return sum(parts, np.zeros(3, np.float32))
 
+    for seen in inputs.values():
+        seen.prepare(Blocks(TENSOR_TYPES[kind]).size for kind in types)
     totals = dict(zip(types, pool.map(total, types), strict=True))
     # Without errors it would pass for idle.
     if families.PROBE in totals and not np.isfinite(totals[families.PROBE]).all():
@@ -95,15 +124,8 @@ def _sound(total: Floats) -> bool:
     return bool(np.isfinite(total).all() and total[2] > 0)
 
 
-def _inputs(
-    seen: Observations | None,
-    matrix: int,
-    sizes: set[int],
-    on_gpu: bool,
-    gram: Gram,
-) -> _Inputs:
-    if seen is None:
-        return _Inputs(None, {}, {})
+def _divided(seen: Observations, matrix: int) -> tuple[Floats, Floats]:
+    """The inputs that are judged, and the others."""
     parts = []
     for batch, _ in seen.batches(matrix):
         parts.append(batch.values())
@@ -114,13 +136,7 @@ def _inputs(
     apart[1 :: max(2, len(x) // _JUDGED) | 1] = True  # An odd step meets few first tokens.
     judged = x[apart if apart.any() else ~apart]
     judged *= shortening(lengths_of(judged))[:, None]
-    rest = x[~apart]
-    feedback = {}
-    if len(rest) >= RARE_ROWS and rest.any():
-        rows = Gathered.of(rest)
-        products = gram(lambda: [(rows, rows)])
-        feedback = {size: gptq.prepare(products, len(rest), size, gram.subtract) for size in sizes}
-    return _Inputs(judged, {s: _in_bytes(judged, 32 if on_gpu else s) for s in sizes}, feedback)
+    return judged, x[~apart]
 
 
 def _in_bytes(x: Floats, size: int) -> Floats:
