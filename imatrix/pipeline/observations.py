@@ -35,14 +35,14 @@ def lengths_of(x: Floats) -> NDArray[np.float64]:
 
 
 @np.errstate(all="ignore")
-def shortening(lengths: NDArray[np.float64]) -> Floats:
+def shortening(lengths: NDArray[np.float64], longest: float = LONGEST) -> Floats:
     """A factor for each of a chunk's rows, which leaves none far longer than the usual one.
 
     A few tokens have inputs thousands of times the usual size, and would rule the correlations at
     the expense of all others. A row that is not finite gets 0.
     """
     usual = lengths[np.isfinite(lengths) & (lengths > 0)]
-    limit = LONGEST * np.median(usual) if len(usual) else 1
+    limit = longest * np.median(usual) if len(usual) else 1
     return np.asarray(np.nan_to_num(limit / np.maximum(lengths, limit)), np.float32)
 
 

@@ -32,16 +32,17 @@ class Watcher:
     @np.errstate(all="ignore")
     def inputs(self, use: WeightUse, x: Floats, routes: Routing) -> None:
         # Over all experts together, since one of them may get nothing but the long rows.
-        factors = self._emphases * shortening(lengths_of(x) / self._emphases)
+        lengths = lengths_of(x)
+        factors = _factors(lengths, self._emphases)
         back = np.argsort(routes.outputs)
         matrices = np.array([-1, *use.matrices], np.int32)
         row = routes.inputs[back].astype(np.int32)
-        self._weight = factors[row]
+        self._lengths = lengths[row]
         fields = {
             "x": _finite(x, factors),
             "matrix": np.repeat(matrices, np.diff(routes.bounds, prepend=0))[back],
             "row": row,
-            "weight": self._weight,
+            "weight": factors[row],
         }
         # Where each expert has rows of its own, the original may have chosen other experts.
         is_routed = len(use.matrices) > 1 and len(row) == len(x)
@@ -67,16 +68,22 @@ class Watcher:
     def join(self, factor: float, node: Tensor) -> None:
         assert self._stream is not None
         drift = self._stream - rows(node)
-        gates = np.broadcast_to(factor * self._gates, self._weight.shape).reshape(len(drift), -1)
-        weight = self._weight.reshape(gates.shape)
-        counted = weight.max(axis=1) / emphases(np.arange(len(drift)))
-        limits = shortening(lengths_of(drift) * counted)
+        gates = np.broadcast_to(factor * self._gates, self._lengths.shape).reshape(len(drift), -1)
+        # The norms that follow make an error count less in a token whose stream is long.
+        tokens = shortening(lengths_of(self._stream), 2)[:, None]
+        first = emphases(np.arange(len(drift)))[:, None]
+        weight = tokens * _factors(self._lengths.reshape(gates.shape) * tokens, first)
+        limits = shortening(lengths_of(drift) * (weight / first).max(axis=1))
         share = weight * observations.shares(gates) * limits[:, None]
         self._write(weight=weight * gates, drift=_finite(drift, limits), share=share)
 
     def _write(self, **fields: NDArray[Any]) -> None:
         with on_disk(self._watch.path.parent):
             self._record.write(**fields)
+
+
+def _factors(lengths: NDArray[np.float64], emphasis: Floats) -> Floats:
+    return emphasis * shortening(lengths / emphasis)
 
 
 def _finite(values: Floats, factors: Floats) -> Floats:

@@ -143,20 +143,15 @@ class Examiner:
 
 
 def _base_prompts(name: str, tokenizer: Tokenizer, count: int) -> list[tuple[Question, str]]:
-    """Questions with tools are passed over if the template has no place for them."""
-    found = []
-    for question in prompts.questions():
-        try:
-            found.append((question, prompts.prompt(question, tokenizer)))
-        except TemplateFault as fault:
-            if not question.tools:
-                raise ModelError(
-                    f"{name} cannot answer, since its chat template {fault}; give one with "
-                    "--chat-template-file, or leave out --generate."
-                ) from None
-        if len(found) == count:
-            return found
-    log.info("The chat template takes no tools, which leaves %d prompts.", len(found))
+    try:
+        found = prompts.first_prompts(tokenizer, count)
+    except TemplateFault as fault:
+        raise ModelError(
+            f"{name} cannot answer, since its chat template {fault}; give one with "
+            "--chat-template-file, or leave out --generate."
+        ) from None
+    if len(found) < count:
+        log.info("The chat template takes no tools, which leaves %d prompts.", len(found))
     return found
 
 

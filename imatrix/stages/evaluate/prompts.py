@@ -46,6 +46,20 @@ def prompt(question: Question, tokenizer: Tokenizer) -> str:
     return text
 
 
+def first_prompts(tokenizer: Tokenizer, count: int) -> list[tuple[Question, str]]:
+    """Questions with tools are passed over if the template has no place for them."""
+    found = []
+    for question in questions():
+        try:
+            found.append((question, prompt(question, tokenizer)))
+        except TemplateFault:
+            if not question.tools:
+                raise
+        if len(found) == count:
+            break
+    return found
+
+
 def handover(question: Question, text: str) -> str:
     """What a prompt has after the user's last words, to end that turn and open the assistant's."""
     return text.rpartition(question.words)[2].strip()

@@ -48,8 +48,8 @@ SAMPLED_WEIGHTS = 1 << 15  # Of each tensor, in each type.
 SCREENING = 0.2  # The share of that time in a layer that tries only some types.
 SAMPLING_PRODUCTS = 800  # Multiply-adds for each of those weights.
 PLAN_BITS = 0.6  # A plan takes types within so many bits of those of the nearest stock mixture.
-PROMPT_TOKENS = 100  # On average, where some have tools.
-ANSWER_TOKENS = 40
+ANSWER_TOKENS = 25
+DIFFERING = 0.5  # The share of answers that are unlike the base's, which must then be read too.
 WRITING_PASSES = 4  # For a token that goes through the model alone.
 
 # In multiply-adds of float32.
@@ -96,11 +96,12 @@ def of_missing_work(order: Order, steps: Steps, workload: Workload) -> dict[Piec
     refined = [model for model in missing if model.wanted.refined]
     for model, seconds in zip(refined, costs.refining(refined), strict=True):
         found["refine", model.making.name] = seconds
+    prompts = workload.prompt_lengths
     if not steps.is_done(steps.base):
-        found["evaluate", steps.base.name] = costs.evaluating([], workload.prompts)
+        found["evaluate", steps.base.name] = costs.evaluating([], prompts)
     for model in steps.models:
         if model in missing or not steps.is_done(model.scoring):
-            found["evaluate", model.making.name] = costs.evaluating(model.tensors, workload.prompts)
+            found["evaluate", model.making.name] = costs.evaluating(model.tensors, prompts)
     compared = [model for model in steps.models if steps.lacks_standard(model)]
     for model, seconds in zip(compared, costs.quantizing(compared), strict=True):
         found["compare", model.making.name] = seconds + costs.evaluating(model.tensors)
@@ -223,11 +224,11 @@ class _Costs:
         feedback = self._floats(FEEDBACK * tensor.shape[0])
         return encoding.weights * (rates.refining / self._cores + feedback)
 
-    def evaluating(self, tensors: Sequence[Choice], prompts: int = 0) -> float:
-        """Without any `tensors`, for the base."""
+    def evaluating(self, tensors: Sequence[Choice], prompts: Sequence[int] = ()) -> float:
+        """Without any `tensors`, for the base. The `prompts` are given by their lengths."""
         types = {choice.name: choice.type for choice in tensors}
-        answering = prompts * ANSWER_TOKENS * (WRITING_PASSES + 1)
-        passes = self._workload.test_tokens + 2 * prompts * PROMPT_TOKENS + answering
+        answering = len(prompts) * ANSWER_TOKENS * (WRITING_PASSES + DIFFERING)
+        passes = self._workload.test_tokens + (1 + DIFFERING) * sum(prompts) + answering
         logits = self._workload.test_predictions + answering
         nbytes = sum(choice.nbytes for choice in tensors) or self._header.nbytes
         loading = self._starting("evaluate") + nbytes * self._rates.device_byte

@@ -17,7 +17,7 @@ from imatrix.options.run import ENDLESS
 from imatrix.pipeline.messages import Purpose
 from imatrix.pipeline.model import ModelSpec
 from imatrix.pipeline.session import Session
-from imatrix.stages.evaluate import bases, divergence, prompts
+from imatrix.stages.evaluate import bases, built_in, divergence, prompts
 from imatrix.stages.evaluate.subjects import chunk_size
 from imatrix.stages.sensitivity.run import require_predictions
 from imatrix.store.outputs import scratch_folder
@@ -128,32 +128,33 @@ def workload(order: Order, header: ModelHeader) -> Workload:
         vocabulary = session.tokenizer.size
         facts = bases.Facts("", vocabulary, width=divergence.width(vocabulary))
         predictions = 0 if traits.embeds else len(test) * test.scored
+        lengths = _prompt_lengths(order, header, session.tokenizer, traits.embeds)
         return Workload(
             calibration_chunks=count,
             test_tokens=test.tokens.size,
             test_predictions=predictions,
             base_bytes=predictions * bases.record_bytes(facts, size, scored=1),
-            prompts=_prompts(order, header, session.tokenizer, traits.embeds),
+            prompts=(order.generate or RELEASE_PROMPTS) if lengths else 0,
+            prompt_lengths=lengths,
             placement=session.survey.placement,
         )
 
 
-def _prompts(order: Order, header: ModelHeader, tokenizer: Tokenizer, embeds: bool) -> int:
+def _prompt_lengths(order: Order, header: ModelHeader, tokenizer: Tokenizer, embeds: bool) -> list[int]:
     """A model that cannot answer is refused only if the user has asked for answers."""
     if order.generate == 0:
-        return 0
+        return []
+    tokenizer = tokenizer.forgiving()
     if order.test.template:
         tokenizer = replace(tokenizer, templates={"default": order.test.template})
     obstacle = "it is an embedding model; leave out --generate"
     if not embeds:
         try:
-            for question in prompts.questions():
-                if not question.tools:
-                    prompts.prompt(question, tokenizer)
-            return order.generate or RELEASE_PROMPTS
+            found = prompts.first_prompts(tokenizer, order.generate or RELEASE_PROMPTS)
+            return [len(built_in.templated_tokens(tokenizer, text)) for _, text in found]
         except prompts.TemplateFault as fault:
             remedy = "give one with --chat-template-file, or leave out --generate"
             obstacle = f"its chat template {fault}; {remedy}"
     if order.generate:
         raise OptionError(f"{header.paths[0]} cannot answer, since {obstacle}.")
-    return 0
+    return []

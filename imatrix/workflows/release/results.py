@@ -20,6 +20,8 @@ class Workload:
     """The predictions of the model before quantizing, which are kept for later runs."""
     prompts: int
     """Those that each file answers, unless the model turns out to be too large for that."""
+    prompt_lengths: list[int]
+    """In tokens."""
     placement: Placement
 
 
