@@ -140,7 +140,9 @@ def workload(order: Order, header: ModelHeader) -> Workload:
         )
 
 
-def _prompt_lengths(order: Order, header: ModelHeader, tokenizer: Tokenizer, embeds: bool) -> list[int]:
+def _prompt_lengths(
+    order: Order, header: ModelHeader, tokenizer: Tokenizer, embeds: bool
+) -> list[int]:
     """A model that cannot answer is refused only if the user has asked for answers."""
     if order.generate == 0:
         return []
