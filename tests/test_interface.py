@@ -69,3 +69,14 @@ def test_the_reports_of_an_evaluation_are_where_the_manual_shows_them():
     from imatrix.evaluation import report
 
     assert all(map(callable, (report.markdown_table, report.chart_svg, report.page)))
+
+
+def test_the_caller_never_loads_the_engine():
+    """It may not be installed at all, where `llama_cpp` names another build for the workers."""
+    program = """
+import sys, imatrix, imatrix.cli
+for name in imatrix.__all__:
+    getattr(imatrix, name)
+assert "imatrix.engine.abi.library" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -27,12 +27,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.encode.jobs import Bytes, Codec, Floats, Subtract
+from imatrix.encode.jobs import STRETCH, Bytes, Codec, Floats, Subtract
 from imatrix.encode.within import Block, is_known
 
 # The paper's 0.01 fits the calibration text's domain at the expense of all others.
 DAMPING = 0.15
-STRETCH = 4  # Trained models reach 2 to 10 without it, and quiet inputs thousands.
 _ITERATIONS = 8
 _PANELS = 1024, 256  # Columns that take their part of a product together, before each block does.
 

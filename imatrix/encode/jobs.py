@@ -16,6 +16,9 @@ Bytes = NDArray[np.uint8]
 Subtract = Callable[[Floats, Floats, Floats], None]  # In place, the first less the others' product.
 Spot = tuple[Path, int]  # A file, and an offset in it.
 
+#: How much a rounding may amplify errors, as gptq.py explains.
+STRETCH = 4  # Trained models reach 2 to 10 without it, and quiet inputs thousands.
+
 # Why a matrix keeps its standard encoding.
 NO_BLOCKS = "its type has no blocks"
 NO_INPUT = "it is never multiplied"

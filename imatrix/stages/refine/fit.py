@@ -16,9 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from imatrix.analysis.coverage import RARE_ROWS
-from imatrix.encode import gptq
-from imatrix.encode.jobs import FEW_ROWS, Bytes, Codec, Encode, Floats, Tools
-from imatrix.engine.abi.blocks import row_bytes
+from imatrix.encode.jobs import FEW_ROWS, STRETCH, Bytes, Codec, Encode, Floats, Tools
 from imatrix.pipeline.observations import Observations
 
 
@@ -29,7 +27,7 @@ def shifted(weights: Floats, shift: Floats, bits: float) -> Floats:
     for the others, and ruin a text on which it does much. The further a shift is beyond the
     limit, the less of it is taken. Trained models seldom reach the limit.
     """
-    share = min(max(gptq.STRETCH * 1.6 * 2**-bits, 1 / 8), 1 / 2)
+    share = min(max(STRETCH * 1.6 * 2**-bits, 1 / 8), 1 / 2)
     most = share * np.linalg.norm(weights, axis=1)
     lengths = np.linalg.norm(shift, axis=1)
     factors = np.divide(most, lengths, out=np.ones_like(most), where=lengths > most)
@@ -44,6 +42,10 @@ class Fit(NamedTuple):
     device: str | None = None
 
     def prepare(self, matrix: int, size: int, kinds: Set[int], tools: Tools) -> Encode | str:
+        # These load llama.cpp, which only a worker may do.
+        from imatrix.encode import gptq
+        from imatrix.engine.abi.blocks import row_bytes
+
         inputs = self.inputs
         count = inputs.count(matrix)
         if count < RARE_ROWS:
