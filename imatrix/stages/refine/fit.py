@@ -17,6 +17,7 @@ import numpy as np
 
 from imatrix.analysis.coverage import RARE_ROWS
 from imatrix.encode.jobs import FEW_ROWS, STRETCH, Bytes, Codec, Encode, Floats, Tools
+from imatrix.ggml_types import BLOCKS
 from imatrix.pipeline.observations import Observations
 
 
@@ -42,9 +43,7 @@ class Fit(NamedTuple):
     device: str | None = None
 
     def prepare(self, matrix: int, size: int, kinds: Set[int], tools: Tools) -> Encode | str:
-        # These load llama.cpp, which only a worker may do.
-        from imatrix.encode import gptq
-        from imatrix.engine.abi.blocks import row_bytes
+        from imatrix.encode import gptq  # It loads llama.cpp, which only a worker may do.
 
         inputs = self.inputs
         count = inputs.count(matrix)
@@ -65,7 +64,7 @@ class Fit(NamedTuple):
 
         def encode(weights: Floats, codec: Codec, rows: slice) -> Bytes:
             if shift is not None:
-                bits = 8 * row_bytes(codec.kind, codec.size) / codec.size
+                bits = 8 * BLOCKS[codec.kind][1] / codec.size
                 moves = shift[rows] if lacks == "drift" else weights @ shift
                 weights = shifted(weights, moves, bits)
             return gptq.quantize(weights, feedback, codec, blocks[codec.kind])

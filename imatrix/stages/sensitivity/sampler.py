@@ -16,7 +16,7 @@ from imatrix.engine.compute.k_quants import codec
 from imatrix.engine.gathered import Gathered
 from imatrix.errors import ModelError
 from imatrix.formats.header import TensorInfo
-from imatrix.ggml_types import TENSOR_TYPES
+from imatrix.ggml_types import BLOCKS, TENSOR_TYPES
 from imatrix.pipeline.observations import Observations, lengths_of, shortening
 from imatrix.stages.sensitivity.errors import Errors, Subject
 
@@ -101,7 +101,7 @@ def _errors(
         return sum(parts, np.zeros(3, np.float32))
 
     for seen in inputs.values():
-        seen.prepare(Blocks(TENSOR_TYPES[kind]).size for kind in types)
+        seen.prepare(BLOCKS[TENSOR_TYPES[kind]][0] for kind in types)
     totals = dict(zip(types, pool.map(total, types), strict=True))
     # Without errors it would pass for idle.
     if families.PROBE in totals and not np.isfinite(totals[families.PROBE]).all():
