@@ -6,11 +6,18 @@ Each model is a step that is kept, so a run that is interrupted goes on where it
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean, stdev
 from typing import NamedTuple
 
+import numpy as np
+
 import imatrix
+from imatrix.options.run import RunOptions
+from imatrix.stages.evaluate import passages
+from imatrix.stages.evaluate.run import run_evaluation
+from imatrix.text.tokenizer import Tokenizer
 from scripts.benchmarks import models
 from scripts.benchmarks.harness import Bench, Tree
 from scripts.benchmarks.measure import measure
@@ -18,6 +25,7 @@ from scripts.benchmarks.steps import step
 from tests.support import llama_tools
 
 JUDGED_SIZE = 256  # For the same time, short chunks give the standard error more to go by.
+SCORED = 239  # The last predictions of a chunk. Its second half alone would take twice as long.
 ENDS = "token_embd.weight", "output.weight"
 
 
@@ -31,6 +39,14 @@ class Share(NamedTuple):
 
     value: float
     error: float
+
+
+class _MostlyScored(passages.Text):
+    def cut(
+        self, tokenizer: Tokenizer, size: int, framed: bool, first: int, count: int | None
+    ) -> passages.Passages:
+        chunks = super().cut(tokenizer, size, framed, first, count)
+        return replace(chunks, marks=np.ones((len(chunks), SCORED), bool))
 
 
 def judged(text: str) -> int:
@@ -94,12 +110,13 @@ class Comparison:
     def _divergences(self, text: Text, model: Path) -> list[float]:
         """For each chunk."""
         chunks = self.bench.options.judged
-        passages = {"ctx_size": JUDGED_SIZE, "from_chunk": text.skipped, "chunks": chunks}
+        part = {"ctx_size": JUDGED_SIZE, "from_chunk": text.skipped, "chunks": chunks}
         threads = self.bench.threads
 
         def save(path: Path) -> None:
-            files = text.path
-            imatrix.evaluate(self.model, files=files, save_base=path, threads=threads, **passages)
+            options = RunOptions.of(part | {"threads": threads})
+            scored = _MostlyScored([text.path], None, options.text)
+            run_evaluation([self.model], scored, options, save_base=path)
 
         def evaluate(path: Path) -> None:
             [score] = imatrix.evaluate(base, model, threads=threads).models
@@ -107,6 +124,6 @@ class Comparison:
                 raise RuntimeError(f"{text.path} has only {score.chunks} chunks to judge on.")
             path.write_text(json.dumps(score.chunk_klds))
 
-        base = step("base", save, self.model, text.path, passages)
+        base = step("base", save, self.model, text.path, part, SCORED)
         found: list[float] = json.loads(step("chunks.json", evaluate, base, model).read_bytes())
         return found

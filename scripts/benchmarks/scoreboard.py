@@ -32,7 +32,7 @@ TYPES = {
 }
 WAYS = "refined", "fixed", "free", "rotated"
 CHUNKS = 64
-JUDGED_CHUNKS = 63  # Of 127 scored tokens each.
+JUDGED_CHUNKS = math.ceil(8000 / gains.SCORED)
 CONVERSATIONS = Path(__file__).with_name("conversations.jsonl")
 
 

@@ -107,6 +107,28 @@ def mamba(path, *, width=WIDTH, **options):
     return build(path, "mamba", sizes, lambda layer: shapes, width=width, alter=finish, **options)
 
 
+def llama_8b(path, layers=32):
+    """With the shapes of Llama 3 8B, for timing. Its layers share their matrices until written."""
+    width, inner = 4096, 14336
+    shapes = attention(width) | _feed_forward("", inner, width)
+    shapes |= dict.fromkeys(("attn_k", "attn_v"), (1024, width))
+
+    def truncated(values):
+        return (values.view(np.uint32) >> 16).astype(convert.DTYPES["BF16"])
+
+    def add_matrices(tensors):
+        random = np.random.default_rng(1)
+        for name in ("token_embd.weight", "output.weight"):
+            tensors[name] = truncated(tensors[name])
+        for name, shape in shapes.items():
+            weights = truncated(random_weights(random, shape))
+            tensors |= {f"blk.{layer}.{name}.weight": weights for layer in range(layers)}
+
+    sizes = {"head_count_kv": 8, "feed_forward_length": inner}
+    options = {"weight_type": "BF16", "width": width, "layers": layers, "vocabulary_size": 128256}
+    return build(path, "llama", sizes, lambda layer: {}, alter=add_matrices, **options)
+
+
 def build(
     path,
     architecture,
