@@ -26,6 +26,7 @@ from tests.support.distances import FROM_CPU, FROM_HOST, pooled_distance
 from tests.support.text import write_text
 
 KINDS = "dense", "moe", "mla"
+LARGE = "llama-8b"  # Another kind, of 16 GB.
 WORK = "collect", "refine", "plan", "evaluate"
 TOOLS = "llama-imatrix", "llama-perplexity", "llama-quantize"
 LAYERS = 8
@@ -44,6 +45,8 @@ Row = dict[str, str]
 
 def generate(kind: str, size: int, path: Path) -> Path:
     """An F16 model of about `size` bytes: the widest that fits, and as deep as then fits."""
+    if kind == LARGE:
+        return random_models.llama_8b(path)
     experts = {} if kind == "dense" else {"experts": EXPERTS, "used": USED}
 
     def layer_bytes(width: int) -> int:
@@ -253,7 +256,7 @@ def parse(words: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--llama-cpp", metavar="DIR", help="the build, as for imatrix")
     add("--size", type=parse_size, default="1G", help="of each model (1G)")
-    add("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    add("--kinds", nargs="+", choices=(*KINDS, LARGE), default=KINDS)
     add("-c", "--ctx-size", type=int, default=512)
     add("--seconds", type=float, default=20, help="roughly, of llama-imatrix's timed run (20)")
     add("--chunks", type=int, help=f"to time (by --seconds to collect, else {CHUNKS})")
@@ -279,7 +282,7 @@ def main(words: list[str] | None = None) -> int:
     build = builds.find(options.llama_cpp)
     tools = {name: path for name in TOOLS if (path := tool(build, name))}
     print(f"Build: {report.build}. Devices: {'; '.join(map(' is '.join, described.items()))}.")
-    print(f"Models of about {options.size / 1e6:,.1f} MB. Times are of whole processes.")
+    print(f"--size is {options.size / 1e6:,.1f} MB. Times are of whole processes.")
     if missing := " and ".join(name for name in TOOLS if name not in tools):
         if "collect" not in options.work:
             sys.exit(f"That work is judged by llama.cpp's tools; build {missing}.")

@@ -125,6 +125,11 @@ class Observations:
     def count(self, matrix: int) -> int:
         return sum(len(products) for _, products in self._products(matrix))
 
+    def largest(self) -> float:
+        """Of the rows' values as the model had them, without their sign."""
+        tables = (_opened(path)["x"] for path in self.files)
+        return max(float(max(table.max(), -table.min())) for table in tables)
+
     def lacks(self) -> str | None:
         """Whether it holds a "drift", a "gap" or neither."""
         names = _opened(self.files[0]).dtype.names

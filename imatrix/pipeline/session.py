@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from imatrix import interrupts
 from imatrix.engine.placed import Placement, Traits
-from imatrix.errors import MismatchError, ModelError, OptionError, TextError, doing
+from imatrix.errors import EngineError, MismatchError, ModelError, OptionError, TextError, doing
 from imatrix.matrix import in_model_order
 from imatrix.options.engine import EngineOptions
 from imatrix.options.run import RunOptions
@@ -368,6 +368,14 @@ class Session:
         """The name of the device that sums and factors correlations, unless the host does."""
         on_device = self.setup.offloading and self.options.sums != "host"
         return self.setup.engine.device[0] if on_device else None
+
+    def heed_device(self, failure: str | None) -> None:
+        """Takes the reason why the host has taken over from that device, if it has."""
+        if not failure:
+            return
+        if self.options.sums == "device":
+            raise EngineError(f"--sums device cannot work: {failure}; leave it out.")
+        self._tell([f"Summing correlations on the host, which is slower, since {failure}."])
 
     def speak(self, request: Callable[["Speaker"], T]) -> T:
         """With a model that is loaded whole. It scores no more chunks until it is loaded again."""

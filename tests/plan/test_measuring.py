@@ -74,6 +74,26 @@ def test_a_model_that_overflows_only_under_a_probe_gets_no_plan(tmp_path):
         imatrix.plan(model, None, "9bpw", **SMALL)
 
 
+def test_a_tensor_gets_no_type_that_its_inputs_overflow(tmp_path):
+    def massive(tensors):
+        for kind in ("gate", "up"):
+            tensors[f"blk.7.ffn_{kind}.weight"][3] *= 300
+        tensors["blk.7.ffn_down.weight"][:, 3] /= 300**2
+
+    model = models.dense(tmp_path / "model", width=32, layers=8, alter=massive)
+    imatrix.plan(model, None, "9bpw", sensitivities=tmp_path / "s", **SMALL)
+    costs = json.loads((tmp_path / "s").read_text())["standard"]
+    assert costs["blk.7.ffn_down.weight"].keys() == {"Q4_0", "Q5_0", "Q8_0", "IQ4_NL"}
+    assert {"Q4_1", "Q5_1"} < costs["blk.7.ffn_up.weight"].keys()
+    sound, ruined = (tmp_path / kind for kind in ("Q5_0", "Q5_1"))
+    for path in (sound, ruined):
+        imatrix.quantize(model, path, path.name)
+    text = {"ctx_size": 32, "chunks": 2, "threads": 1}
+    assert imatrix.evaluate(model, sound, **text).models[0].kld < 1
+    with pytest.raises(ModelError, match="NaN"):
+        imatrix.evaluate(model, ruined, **text)
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_one_logit_that_is_not_finite_counts_but_a_masked_token_does_not(value):
     base, logits = np.random.default_rng(0).normal(size=(2, 4, 50)).astype(np.float32)

@@ -20,7 +20,6 @@ import numpy as np
 from imatrix.encode.jobs import Conversion, Job, Written
 from imatrix.encode.tensor_types import at_the_ends
 from imatrix.encode.writer import Writer, importances_of
-from imatrix.errors import EngineError
 from imatrix.matrix import Entry, Imatrix
 from imatrix.pipeline.checkpoint import SaveTimer
 from imatrix.pipeline.drivers import Stage, drive
@@ -171,7 +170,8 @@ class Ladder(Stage):
             copies = self._copies(model, weights, window.stop)
             if window.stop < graph.nodes:
                 visit.run(stream.leave(copies))
-        self._heed_device()
+        if self._device:
+            self._session.heed_device(self._writer.device_failure())
         self.encoding_seconds += time.monotonic() - started
         unfinished = {n: e for n, e in stats.matrix.items() if graph.last_use[n] >= window.stop}
         return ChunkStats(Imatrix(unfinished))
@@ -302,10 +302,3 @@ class Ladder(Stage):
                 self.bar.advance(each.source.nbytes)
             first.places.extend(each.places)
         return list(merged.values())
-
-    def _heed_device(self) -> None:
-        if self._device and (reason := self._writer.device_failure()):
-            if self._session.options.sums == "device":
-                raise EngineError(f"--sums device cannot work: {reason}; leave it out.")
-            log.warning("Summing correlations on the host, which is slower, since %s.", reason)
-            self._device = None

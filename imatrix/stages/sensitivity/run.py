@@ -183,6 +183,7 @@ class Measuring(Stage):
                 uses[-1]["group"] = self._group(uses[-1])
         stats = self._run_streams(visit, uses, watched)
         self._sample(uses, files, stats)
+        self._session.heed_device(self._sampler.call(lambda it: it.device_failure()))
         return stats
 
     def _run_streams(

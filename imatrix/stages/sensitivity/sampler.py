@@ -28,6 +28,9 @@ _JUDGED = 256  # Inputs. The others give the correlations.
 _MOST_INPUTS = 8192
 _TELLING = "Q8_0", "Q4_0"  # They show the rounding of inputs, outliers and correlations.
 _ALIKE = 1.5
+# For these types llama.cpp sums each 32 inputs in half precision, which ends at 65,504.
+_SUMMED_IN_HALF = "Q4_1", "Q5_1"
+_MOST_IN_HALF = 1 << 15
 
 
 class _Inputs:
@@ -70,10 +73,15 @@ class Sampler:
         self._gram = Gram(self._pool.map, "narrow", device)
         self._on_gpu = on_gpu
 
+    def device_failure(self) -> str | None:
+        return self._gram.failure
+
     def errors(self, subjects: Sequence[Subject]) -> list[Errors]:
         """For tensors that share an input."""
         first = subjects[0]
         types = [kind for kind in families.ALL if families.fits(kind, first.tensor.shape[0])]
+        if first.inputs and first.inputs.largest() > _MOST_IN_HALF:
+            types = [kind for kind in types if kind not in _SUMMED_IN_HALF]
         counts = [
             first.inputs.count(m) if first.inputs else 1 for m in range(first.tensor.matrices)
         ]
@@ -86,9 +94,10 @@ class Sampler:
         for subject in subjects:
             errors = _errors(subject, telling, inputs, self._pool)
             if subject.like and _resemble(errors, subject.like):
-                found.append(subject.like)
-                continue
-            errors |= _errors(subject, [k for k in types if k not in telling], inputs, self._pool)
+                errors = subject.like
+            else:
+                others = [kind for kind in types if kind not in telling]
+                errors |= _errors(subject, others, inputs, self._pool)
             found.append({kind: errors[kind] for kind in types if kind in errors})
         return found
 
