@@ -64,7 +64,7 @@ class Encoder:
         if key not in self._grams:
             self._grams.setdefault(key, Gram(spread, *key))  # Another thread may be quicker.
         gram = self._grams[key]
-        return Tools(gram, gram.subtract, spread, self._beside.submit)
+        return Tools(gram, gram.subtract, self._beside.submit)
 
     def _matrix(self, job: Job, matrix: int) -> dict[Spot, str | None]:
         """Does one matrix of each tensor. For those converted: why by the standard way, if so."""

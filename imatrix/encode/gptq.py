@@ -21,7 +21,6 @@ or not, the weight errs as plain rounding would on (I + F)⁻¹ x. That is short
 like those in H, and the damping is raised until it is at most STRETCH times as long for any x.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -30,7 +29,6 @@ from numpy.typing import NDArray
 
 from imatrix.encode.jobs import STRETCH, Bytes, Codec, Floats, Subtract
 from imatrix.encode.within import Block, is_known
-from imatrix.engine.gathered import Spread
 
 # The paper's 0.01 fits the calibration text's domain at the expense of all others.
 DAMPING = 0.15
@@ -77,12 +75,10 @@ def damping(diagonal: Floats, rows: int) -> Floats:
     return np.asarray(diagonal * (DAMPING + len(diagonal) / rows) + DAMPING * typical, "f4")
 
 
-def prepare(
-    products: Floats, rows: int, size: int, subtract: Subtract = _subtract, spread: Spread = map
-) -> Feedback:
+def prepare(products: Floats, rows: int, size: int, subtract: Subtract = _subtract) -> Feedback:
     """From the sum of x xᵀ over `rows` inputs, for blocks of `size` columns."""
     diagonal = products.diagonal()
-    if not (np.isfinite(diagonal).all() and diagonal.max() > 0):
+    if not (np.isfinite(products).all() and diagonal.max() > 0):
         raise FloatingPointError("the inputs are all zero, or not finite")
     order = np.argsort(-diagonal.reshape(-1, size).sum(axis=1, dtype=float), kind="stable")
     columns = (order[:, None] * size + np.arange(size)).ravel()
@@ -90,19 +86,14 @@ def prepare(
     scale = np.float32(diagonal.mean(dtype=float))
     usual = damping(diagonal[columns] / scale, rows)
     extra = 0
-
-    def copy(h: Floats, first: int) -> bool:
-        some = slice(first, first + 256)
-        np.divide(_in_order(products[columns[some]], order), scale, out=h[some])
-        return bool(np.isfinite(h[some]).all())
-
     while True:
         h = np.empty_like(products)
-        if not all(list(spread(functools.partial(copy, h), range(0, len(h), 256)))):
-            raise FloatingPointError("the correlations are not finite")
+        for first in range(0, len(h), 256):
+            some = slice(first, first + 256)
+            np.divide(_in_order(products[columns[some]], order), scale, out=h[some])
         np.fill_diagonal(h, h.diagonal() + usual + extra)
         _factor(h, size, subtract)
-        if _is_bounded(h, size, subtract):
+        if _is_bounded(h, size):
             # The extra is to tame F alone, and must not level the importances.
             importance = np.maximum(h.diagonal() - extra, usual)
             return Feedback(order, h, importance.reshape(-1, size), scale)
@@ -118,25 +109,26 @@ def _factor(h: Floats, size: int, subtract: Subtract) -> None:
         if is_block and part.start:
             earlier = slice(part.start)
             h[part, earlier] = h[earlier, part].T
-            h[earlier, part] = 0
-            subtract(h[earlier, part], h[part, earlier].T, -np.linalg.inv(h[part, part]))
+            h[earlier, part] = h[earlier, part] @ np.linalg.inv(h[part, part])
     if not (h.diagonal() > 0).all():
         raise FloatingPointError("the correlations are not positive definite")
 
 
 @np.errstate(all="ignore")  # What overflows is NaN, and so beyond any bound.
-def _is_bounded(gains: Floats, size: int, subtract: Subtract) -> bool:
+def _is_bounded(gains: Floats, size: int) -> bool:
     """Whether power iteration finds no input that (I + F)⁻¹ makes over STRETCH times as long."""
     x = np.random.default_rng(0).standard_normal((len(gains), 4), np.float32)
-    every = slice(0, len(gains))
+    starts = range(0, len(gains), size)
     for _ in range(_ITERATIONS):
         x /= np.linalg.norm(x, axis=0)
-        for part, later, _ in _turns(every, size, backwards=True):  # Solves by I + F,
-            if later.start < later.stop:
-                subtract(x[part], gains[part, later], x[later])
-        for part, earlier, _ in _turns(every, size):  # and then by its transpose.
-            if earlier.start < earlier.stop:
-                subtract(x[part], gains[earlier, part].T, x[earlier])
+        for start in reversed(starts):  # Solves by I + F, and then by its transpose.
+            block = slice(start, start + size)
+            later = slice(start + size, None)
+            x[block] -= gains[block, later] @ x[later]
+        for start in starts:
+            block = slice(start, start + size)
+            later = slice(start + size, None)
+            x[later] -= gains[block, later].T @ x[block]
         if not np.linalg.norm(x, axis=0).max() <= STRETCH**2:
             return False
     return True

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from imatrix.engine.gathered import Gathered, Spread
+from imatrix.engine.gathered import Gathered
 from imatrix.formats.header import TensorInfo
 
 Floats = NDArray[np.float32]
@@ -49,7 +49,6 @@ class Tools(NamedTuple):
     # The sum of aᵀ b over the batches (a, b) that its argument gives. a may be b.
     products: Callable[[Callable[[], Iterable[tuple[Gathered, Gathered]]]], Floats]
     subtract: Subtract
-    spread: Spread
     meanwhile: Callable[[Callable[[], Floats]], Future[Floats]]  # On another thread.
 
 

@@ -1,13 +1,11 @@
 """Rows that are picked from a table without being copied. Importable without the engine."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
-Spread = Callable[..., Iterable[Any]]  # As `map`, on all threads.
 
 
 class Gathered(NamedTuple):
@@ -28,6 +26,7 @@ class Gathered(NamedTuple):
     def columns(self) -> int:
         return int(self.table.shape[2])
 
-    def values(self, some: slice = slice(None), out: Floats | None = None) -> Floats:
-        rows = self.table[self.pages[some], self.places[some]]
-        return np.asarray(np.multiply(rows, self.factors[some, None], out=out))
+    def values(self) -> Floats:
+        rows: Floats = self.table[self.pages, self.places]
+        rows *= self.factors[:, None]
+        return rows

@@ -35,9 +35,6 @@ FEWEST_WINDOWS = 8
 # enough that float32 does not drift.
 DEVICE_TASK_CHUNKS = 16
 
-_ON_A_CARD = 6  # Workers that replay. More only wait for each other's writes.
-_DEVICE_PROCESS = 1 << 30  # What a GPU's driver takes for each process.
-
 PASS_CHUNKS = 256  # Enough that reading the model is a small part of a pass, yet passes end.
 
 # Estimates of time, as the bytes that would cross the bus meanwhile.
@@ -187,11 +184,8 @@ def share(
 ) -> Share:
     """For a machine that may have at `most` so many workers."""
     if placed.windows and placed.window_room is not None:
-        workers = len(placed.options.device)
-        if needs.fixed_windows and not (placed.windows.unified or options.engine.rpc):
-            last = placed.windows.cards[workers - 1]
-            workers = options.workers or _replaying(machine, needs, last.room, workers, most)
-        found = resources.share(machine, _for_windows(needs, placed.windows), workers, True)
+        cards = len(placed.options.device)
+        found = resources.share(machine, _for_windows(needs, placed.windows), cards, True)
         return dataclasses.replace(found, room=placed.window_room)
     if not placed.offloading and placed.options.is_mapped:
         return resources.share(machine, needs, most, bool(options.workers))
@@ -205,15 +199,3 @@ def share(
         )
     # Each worker would hold its own copy of the weights.
     return Share.sharing(machine.cores, options.workers or 1)
-
-
-def _replaying(machine: Machine, needs: Needs, room: int, cards: int, most: int) -> int:
-    """The workers for so many cards, each with this `room`.
-
-    A card computes a chunk's rows far sooner than one core can take them, so workers share it.
-    They leave half of its memory for the correlations, and half of the host's for the rows.
-    """
-    each = 2 * needs.window + needs.worker + _DEVICE_PROCESS
-    most = min(most, cards * min(_ON_A_CARD, room // 2 // each))
-    counts = range(cards, most + 1, cards)
-    return max((n for n in counts if needs.streamed(n) <= machine.memory // 2), default=cards)

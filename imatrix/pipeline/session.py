@@ -298,8 +298,7 @@ class Session:
         """Where windows go to several cards, each of a machine's workers has one of them."""
         if self._placed.window_room is None:
             return self.setup
-        cards = self.setup.engine.device
-        engine = dataclasses.replace(self.setup.engine, device=(cards[number % len(cards)],))
+        engine = dataclasses.replace(self.setup.engine, device=(self.setup.engine.device[number],))
         return dataclasses.replace(self.setup, engine=engine)
 
     def _record_settings(self) -> None:
@@ -354,7 +353,7 @@ class Session:
         self, chunks: Sequence[Chunk], window: range, trials: Sequence[Trial]
     ) -> Iterator[Replayed]:
         """In the chunks' order. The files that the trials write must exist."""
-        step = 1
+        step = self.graph.task_chunks or 1
         if not trials[0].summed:  # Otherwise the tasks decide the order in which sums are added.
             step = -(-len(chunks) // (_REPLAYS_A_WORKER * len(self.group.workers)))
         replays = (

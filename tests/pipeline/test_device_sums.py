@@ -87,22 +87,6 @@ def test_refining_on_a_gpu_gains_as_on_the_cpu(vulkan, model, text_file, tmp_pat
     assert gpu.kld == pytest.approx(cpu.kld, rel=0.2)
 
 
-def test_workers_that_share_a_gpu_refine_to_the_same_bytes(vulkan, model, text_file, tmp_path):
-    text = {"files": text_file, "ctx_size": 64, "chunks": 3, "threads": 2, "llama_cpp": vulkan}
-    paths = [tmp_path / name for name in ("one", "two")]
-    started = []
-    with pytest.MonkeyPatch.context() as patch:
-        load = Session.load
-        patch.setattr(
-            Session, "load", lambda it, *a: (load(it, *a), started.append(len(it.group.workers)))
-        )
-        for workers, path in enumerate(paths, 1):
-            options = {"workers": workers, "sums": "device", "refine": True}
-            imatrix.quantize(model("moe"), path, "Q4_0", **options, **text)
-    assert started == [1, 2]
-    assert paths[0].read_bytes() == paths[1].read_bytes()
-
-
 def test_refining_keeps_experts_off_the_gpu_if_asked(vulkan, model, text_file, tmp_path):
     text = {"files": text_file, "ctx_size": 32, "chunks": 16, "threads": 1, "llama_cpp": vulkan}
     held = []

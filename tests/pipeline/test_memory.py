@@ -151,14 +151,3 @@ def test_each_card_with_room_for_a_window_gets_a_worker(replays):
     assert placed.options.device == ("GPU0", "GPU1", "GPU2")
     assert (share.workers, share.threads) == (3, 5)
     assert share.room < 70 * GB
-
-
-@pytest.mark.parametrize(
-    ("rooms", "host", "workers"),
-    [((78,), 128, 6), ((78, 78), 128, 12), ((12,), 128, 2), ((3,), 128, 1), ((78,), 7, 3)],
-)
-def test_workers_that_replay_share_a_card_as_far_as_half_of_each_memory_goes(rooms, host, workers):
-    """Each takes 2.4 GB of its card, and 1 GB of the host beside the caller's 0.4."""
-    case = Case(16 * GB, tuple(room * GB for room in rooms), host * GB, replays=True)
-    assert case.settle()[1].workers == workers
-    assert dataclasses.replace(case, unified=True).settle()[1].workers == len(rooms)

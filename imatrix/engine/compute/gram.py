@@ -11,15 +11,14 @@ from imatrix.engine.abi.kernel import Kernel
 from imatrix.engine.abi.operations import Operations, Unfit
 from imatrix.engine.abi.tensor import elements
 from imatrix.engine.compute import kernel, sums
-from imatrix.engine.compute.matmul import Floats, narrowest, require_kernel, scratch
-from imatrix.engine.gathered import Gathered, Spread
+from imatrix.engine.compute.matmul import Floats, Spread, narrowest, require_kernel, scratch
+from imatrix.engine.gathered import Gathered
 from imatrix.ggml_types import F16, F32
 
 SOURCE = kernel.read_source("vectors", "gram")
 
 _STRIP = 256  # As in gram.h. It does not depend on the threads, so neither do the results.
 _WORTH_THREADS = 1 << 24  # Multiplications.
-_GATHERED = 1 << 19  # Values that a thread copies at a time.
 WORTH_A_DEVICE = 1 << 31
 _TOLERANCE = 1e-4
 _PRODUCT_TOLERANCE = 2e-3  # A device may round the factors to half precision.
@@ -33,7 +32,7 @@ class Gram:
     """Calling it gives the sum of aᵀ b. If the device fails, the host takes over for good."""
 
     def __init__(self, spread: Spread, matmul: str, device: str | None = None) -> None:
-        self.spread = spread
+        self._spread = spread
         self._turn = threading.Lock()
         self._backend = matmul if matmul in ("blas", "kernel") else narrowest(F16)
         self._device = next((d.handle for d in available() if d.name == device), None)
@@ -42,7 +41,7 @@ class Gram:
         self.failure: str | None = None
 
     def __call__(self, batches: Batches) -> Floats:
-        total = self._try_device(lambda ops: _on_device(ops, map(self._values, batches())))
+        total = self._try_device(lambda ops: _on_device(ops, batches))
         return self._on_host(batches) if total is None else total
 
     def subtract(self, target: Floats, a: Floats, b: Floats) -> None:
@@ -58,7 +57,7 @@ class Gram:
         def job(first: int) -> None:
             target[first : first + _STRIP] -= a[first : first + _STRIP] @ b
 
-        spread = self.spread if work >= _WORTH_THREADS else map
+        spread = self._spread if work >= _WORTH_THREADS else map
         list(spread(job, range(0, len(a), _STRIP)))
 
     def _try_device(self, compute: Callable[[Operations], Floats]) -> Floats | None:
@@ -80,8 +79,8 @@ class Gram:
                 total = np.zeros((a.columns, b.columns), np.float32)
                 half = a is b
             odd = a.columns % 32 or b.columns % 32
-            job = self._by_blas if odd or self._backend == "blas" else self._by_kernel
-            list(self.spread(job(total, a, b), range(0, b.columns, _STRIP)[::-1]))
+            job = _by_blas if odd or self._backend == "blas" else self._by_kernel
+            list(self._spread(job(total, a, b), range(0, b.columns, _STRIP)[::-1]))
         assert total is not None
 
         def mirror(first: int) -> None:
@@ -92,37 +91,8 @@ class Gram:
                 total[later : later + _STRIP, strip] = total[strip, later : later + _STRIP].T
 
         if half:
-            list(self.spread(mirror, range(0, len(total), _STRIP)))
+            list(self._spread(mirror, range(0, len(total), _STRIP)))
         return total
-
-    def _values(self, pair: tuple[Gathered, Gathered]) -> tuple[Floats, Floats]:
-        """They last until this thread asks for the next."""
-        a, b = pair
-        right = self._gathered(b, "b")
-        return right if a is b else self._gathered(a, "a"), right
-
-    def _gathered(self, rows: Gathered, use: str) -> Floats:
-        count = len(rows.places)
-        values = scratch(4 * count * rows.columns, use).view(np.float32).reshape(count, -1)
-        step = max(1, _GATHERED // rows.columns)
-
-        def job(first: int) -> None:
-            some = slice(first, first + step)
-            rows.values(some, values[some])
-
-        list(self.spread(job, range(0, count, step)))
-        return values
-
-    def _by_blas(self, total: Floats, a: Gathered, b: Gathered) -> Callable[[int], None]:
-        left, right = self._values((a, b))
-
-        def job(first: int) -> None:
-            strip = slice(first, first + _STRIP)
-            upper = slice(first + _STRIP if a is b else None)
-            with np.errstate(all="ignore"):  # Whoever takes the sum checks it.
-                total[upper, strip] += left[:, upper].T @ right[:, strip]
-
-        return job
 
     def _by_kernel(self, total: Floats, a: Gathered, b: Gathered) -> Callable[[int], None]:
         """Each column has its own scales, so rounding to 8 bits needs no check for outliers.
@@ -151,8 +121,25 @@ class Gram:
         def job(first: int) -> None:
             library.pack_strip(*addresses, count, rows.columns, first, panels.ctypes.data)
 
-        list(self.spread(job, range(0, rows.columns, _STRIP)))
+        list(self._spread(job, range(0, rows.columns, _STRIP)))
         return panels
+
+
+def _values(a: Gathered, b: Gathered) -> tuple[Floats, Floats]:
+    right = b.values()
+    return right if a is b else a.values(), right
+
+
+def _by_blas(total: Floats, a: Gathered, b: Gathered) -> Callable[[int], None]:
+    left, right = _values(a, b)
+
+    def job(first: int) -> None:
+        strip = slice(first, first + _STRIP)
+        upper = slice(first + _STRIP if a is b else None)
+        with np.errstate(all="ignore"):  # Whoever takes the sum checks it.
+            total[upper, strip] += left[:, upper].T @ right[:, strip]
+
+    return job
 
 
 def _product_on_device(ops: Operations, a: Floats, b: Floats) -> Floats:
@@ -174,13 +161,14 @@ def _product_on_device(ops: Operations, a: Floats, b: Floats) -> Floats:
     return product
 
 
-def _on_device(ops: Operations, pairs: Iterable[tuple[Floats, Floats]]) -> Floats:
+def _on_device(ops: Operations, batches: Batches) -> Floats:
     """Only the total comes back. A corner of it is checked against the host's."""
     held = None
     corner = np.zeros(1)
     lengths = [np.zeros(1), np.zeros(1)]
     try:
-        for a, b in pairs:
+        for pair in batches():
+            a, b = _values(*pair)
             if held is None:
                 held = ops.zeros({"total": (b.shape[1], a.shape[1])})
             ops.begin()

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -13,7 +14,6 @@ from imatrix.engine.abi.blocks import blocks_of
 from imatrix.engine.abi.kernel import Kernel, Routes, Weight
 from imatrix.engine.abi.tensor import Tensor, elements
 from imatrix.engine.compute import kernel
-from imatrix.engine.gathered import Spread
 from imatrix.engine.graph.routing import Indices, Routing
 from imatrix.errors import EngineError
 from imatrix.ggml_types import BF16, F16, F32, Q8_0
@@ -23,6 +23,7 @@ _JOB_VALUES = 1 << 20
 _local = threading.local()
 
 Floats = NDArray[np.float32]
+Spread = Callable[..., Iterable[Any]]
 
 
 class Arithmetic(NamedTuple):

@@ -54,7 +54,7 @@ class Fit(NamedTuple):
         sums = None
         if lacks:  # Much of factoring takes one thread, which leaves the others for these.
             sums = tools.meanwhile(lambda: tools.products(lambda: inputs.batches(matrix, lacks)))
-        feedback = gptq.prepare(products, count, size, tools.subtract, tools.spread)
+        feedback = gptq.prepare(products, count, size, tools.subtract)
         del products
         blocks = {kind: gptq.diagonal_blocks(feedback, kind) for kind in kinds}
         shift = None

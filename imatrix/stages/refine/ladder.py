@@ -233,10 +233,8 @@ class Ladder(Stage):
         visit = stream.visit
         rows = visit.file(f"rows of {stream.name}", site.inputs + site.lacking)
         trial = stream.trial(site.node, copies)
-        # What takes no multiplication on the CPU is quicker to do again than to keep.
-        setup = self._session.setup
-        passed = [other.weight for other in self._session.graph.sites if other.node in trial.nodes]
-        if any(weight in setup.on_host or not setup.offloading for weight in passed):
+        # What takes no multiplication is quicker to do again than to keep.
+        if any(other.node in trial.nodes for other in self._session.graph.sites):
             trial = stream.stop_at(site, trial)
         if original:
             trial = trial._replace(watched={site.node: Watch(rows, original.path)})

@@ -59,8 +59,8 @@ class _Inputs:
                 continue
             self.rounded[size] = _in_bytes(self.judged, 32 if self._on_gpu else size)
             if self._products is not None:
-                tools = self._gram.subtract, self._gram.spread
-                self.feedback[size] = gptq.prepare(self._products, self._count, size, *tools)
+                subtract = self._gram.subtract
+                self.feedback[size] = gptq.prepare(self._products, self._count, size, subtract)
 
 
 class Sampler:
