@@ -6,6 +6,7 @@ from pathlib import Path
 from imatrix.engine.abi import tensor
 from imatrix.engine.graph.hook import ForwardPass
 from imatrix.pipeline.worker import Worker
+from imatrix.stages.sensitivity.sampler import Sampler
 
 
 class Whole(Worker):
@@ -42,3 +43,8 @@ class Sending(Worker):
         replayed = super().replay(replay)
         Path(os.environ["COUNTS"]).write_text(str(tensor.sent["bytes"]))
         return replayed
+
+
+class GivingUp(Sampler):
+    def device_failure(self):
+        return "GPU0 is full"

@@ -8,7 +8,9 @@ from imatrix.errors import ModelError
 from imatrix.pipeline.checkpoint import Checkpoint
 from imatrix.pipeline.effects import Predictions
 from imatrix.pipeline.session import Session
+from imatrix.stages.sensitivity import run
 from imatrix.workers.launchers import Local
+from imatrix.workers.process import Remote
 from tests.support import random_models as models
 
 SMALL = {"ctx_size": 32, "chunks": 2, "threads": 1, "check": False}
@@ -92,6 +94,12 @@ def test_a_tensor_gets_no_type_that_its_inputs_overflow(tmp_path):
     assert imatrix.evaluate(model, sound, **text).models[0].kld < 1
     with pytest.raises(ModelError, match="NaN"):
         imatrix.evaluate(model, ruined, **text)
+
+
+def test_measuring_says_once_that_the_host_has_taken_over(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(run, "_sampler", lambda how: Remote("tests.plan.counting:GivingUp", how))
+    imatrix.plan(models.dense(tmp_path / "model", width=32), None, "9bpw", **SMALL)
+    assert caplog.text.count("on the host, which is slower, since GPU0 is full.") == 1
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
