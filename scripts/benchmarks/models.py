@@ -64,7 +64,7 @@ def _stack(
     with tempfile.TemporaryFile(dir=folder) as file:
         weights = np.memmap(file, convert.DTYPES["BF16"], "w+", shape=(experts, *shape))
     for expert in weights:
-        expert[:] = random_models.random_weights(random, shape).view(np.uint32) >> 16
+        expert[:] = random_models.truncated(random_models.random_weights(random, shape))
     return weights
 
 

@@ -113,9 +113,6 @@ def llama_8b(path, layers=32):
     shapes = attention(width) | _feed_forward("", inner, width)
     shapes |= dict.fromkeys(("attn_k", "attn_v"), (1024, width))
 
-    def truncated(values):
-        return (values.view(np.uint32) >> 16).astype(convert.DTYPES["BF16"])
-
     def add_matrices(tensors):
         random = np.random.default_rng(1)
         for name in ("token_embd.weight", "output.weight"):
@@ -192,6 +189,11 @@ def random_weights(random, shape):
         # Uneven norms make some columns matter more than others, as in a trained model.
         return np.exp(values * 0.5 - 0.25)
     return values / np.float32(np.sqrt(shape[-1]))
+
+
+def truncated(values):
+    """To BF16, which for large tensors is much quicker than rounding."""
+    return (values.view(np.uint32) >> 16).astype(convert.DTYPES["BF16"])
 
 
 def _heads(width):
